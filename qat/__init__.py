@@ -1,0 +1,1 @@
+from qat.qtypes import *

@@ -1,0 +1,1 @@
+"""Fused implementations of the reference quantizer."""

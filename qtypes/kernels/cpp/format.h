@@ -1,0 +1,93 @@
+// Formats, and the arithmetic of elements.py, noise.py and hadamard.py, operation for operation.
+#pragma once
+
+#include "simd.h"
+
+enum Grid : int32_t { kEven, kAway, kUp, kTapered, kNormal };
+enum Rule : int32_t { kNone, kPow2, kNvfp4, kHifx, kGgml, kAbsMax, kMinMax, kMean };
+enum ScaleType : int32_t { kScaleFp32, kScaleBf16, kScaleFp16 };
+
+struct Element {
+  Grid grid;
+  int32_t sign_bit, mantissa, emin;
+  float lowest, highest;
+};
+
+// Filled by cpu.py.
+struct Format {
+  int32_t quantizes;  // 0: rotate only
+  Rule rule;
+  int32_t elementwise, stochastic, four_over_six;
+  ScaleType scale_type;
+  int32_t rceil, exponent_carry, exponent_offset, exponent_limit;
+  Element element;
+  float divisor, tensor_top, table[16];
+};
+
+constexpr Element kE4M3{kEven, 1, 3, -6, -448.0f, 448.0f};
+constexpr Element kE6M2{kEven, 1, 2, -48, -49152.0f, 49152.0f};
+constexpr Element kFp16{kEven, 1, 10, -14, -kFp16Max, kFp16Max};
+constexpr Element kBf16{kEven, 1, 7, -126, -kBf16Max, kBf16Max};
+
+template <bool Stochastic> INLINE Floats round_to_table(Floats x, const float* table, Floats noise) {
+  Floats below = splat(table[0]), above = splat(table[1]);
+  for (int i = 1; i < 15; ++i) {
+    below = x >= table[i] ? splat(table[i]) : below;
+    above = x >= table[i] ? splat(table[i + 1]) : above;
+  }
+  if (Stochastic) return (x - below) / (above - below) > noise ? above : below;
+  return x > (below + above) * 0.5f ? above : below;
+}
+
+template <Grid G = kEven, bool Stochastic = false>
+INLINE Floats round_to(Floats x, const Element& e, Floats noise = Floats{},
+                       const float* table = nullptr) {
+  x = clamp(x, e.lowest, e.highest);
+  if (G == kNormal) return round_to_table<Stochastic>(x, table, noise);
+  if (G == kUp && !Stochastic) return truncate(x + 8.5f) - 8.0f;
+
+  Ints binade = greater((Ints)x & kInfinityBits, splat((e.emin + 127) << 23));
+  Ints mantissa = splat(e.mantissa);
+  if (G == kTapered) {
+    Ints exponent = (binade >> 23) - 127, size = greater(exponent, -exponent);
+    mantissa = -((size <= 3) + (size <= 7) + (size <= 15));
+  }
+  Floats steps = magnitude(x) * (Floats)(kInfinityBits - binade) * power_of_two(mantissa - 1);
+  if (G == kEven && !Stochastic) {
+    steps = (steps + 0x1p23f) - 0x1p23f;
+  } else {
+    Floats whole = truncate(steps);
+    steps = (Stochastic ? steps - whole > noise : steps - whole >= 0.5f) ? whole + 1.0f : whole;
+  }
+  Floats size = steps * power_of_two(-mantissa) * (Floats)binade;
+  // Adding -0 changes nothing; adding +0 turns an integer's -0 into +0.
+  return (Floats)((Ints)size | ((Ints)x & INT32_MIN)) + splat(e.sign_bit ? -0.0f : 0.0f);
+}
+
+// `counter` is the position plus the first key.
+INLINE Floats uniform(Words counter, uint32_t key) {
+  Words h = (counter ^ counter >> 16) * 0x21F0AAADu;
+  h = (h ^ h >> 15 ^ key) * 0x735A2D97u;
+  return to_floats((Ints)((h ^ h >> 15) >> 8)) * 0x1p-24f;
+}
+
+inline void rotate(Floats* tile, int64_t size, int signs) {
+  float factor[16];
+  for (int i = 0; i < 16; ++i) factor[i] = signs >> i & 1 ? -0.25f : 0.25f;
+  for (Floats* run = tile; run + 16 <= tile + size; run += 16) {
+    Floats v[16];
+#pragma GCC unroll 16
+    for (int i = 0; i < 16; ++i) v[i] = run[i] * factor[i];
+#pragma GCC unroll 4
+    for (int level = 0; level < 4; ++level) {
+#pragma GCC unroll 16
+      for (int i = 0; i < 16; ++i) {
+        if (i >> level & 1) continue;
+        Floats a = v[i], b = v[i | 1 << level];
+        v[i] = a + b, v[i | 1 << level] = a - b;
+      }
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < 16; ++i) run[i] = v[i];
+  }
+}

@@ -1,0 +1,155 @@
+// The Python module. It sees only addresses and sizes, so one build serves every version of torch.
+// setup.py compiles this file once for each instruction set, under the name MODULE_NAME.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "quantize.h"
+#include "threads.h"
+
+namespace {
+
+// Calls f(tile, place) on every tile of `source`, and writes the tiles to `target` if there is one.
+template <class Tiles, class F>
+void walk(Buffer source, const Buffer* target, const Layout& layout, int signs, int threads, F f) {
+  const Tiles shape(layout);
+  const int64_t size = layout.block_size(), vectors = size * shape.group();
+  parallel_for(shape.items(), vectors * kLanes, threads, [&](int64_t begin, int64_t end) {
+    Tiles tiles = shape;
+    std::unique_ptr<Floats[]> scratch(new Floats[vectors]);
+    for (int64_t item = begin; item < end; ++item) {
+      const int count = tiles.seek(item);
+      source.visit([&](auto type, auto* from) { tiles.gather(type, from, scratch.get()); });
+      for (int t = 0; t < count; ++t) {
+        if (signs) rotate(&scratch[t * size], size, signs);
+        f(&scratch[t * size], tiles.place(t));
+      }
+      if (target) target->visit([&](auto type, auto* to) { tiles.scatter(type, to, scratch.get()); });
+    }
+  });
+}
+
+template <class F>
+void for_each_tile(Buffer source, const Buffer* target, const Layout& layout, int signs, int threads,
+                   F f) {
+  if (layout.block_cols == 1) return walk<ColumnTiles>(source, target, layout, signs, threads, f);
+  walk<RowTiles>(source, target, layout, signs, threads, f);
+}
+
+void quantize(Buffer source, Buffer target, const Layout& layout, Job job, int signs, int threads) {
+  std::vector<uint32_t> offsets(job.format.stochastic ? layout.block_size() : 0);
+  for (size_t k = 0; k < offsets.size(); ++k) {
+    offsets[k] = uint32_t(k / layout.block_cols * layout.cols + k % layout.block_cols);
+  }
+  job.size = layout.block_size(), job.offsets = offsets.data(), job.top = target.top();
+  const Grid grid = job.format.element.grid;
+  const auto run = job.format.stochastic ? tile_function<true>(grid) : tile_function<false>(grid);
+  for_each_tile(source, &target, layout, signs, threads, [&](Floats* tile, const Place& place) {
+    if (job.format.quantizes) run(tile, job, place);
+  });
+}
+
+// The largest finite magnitude.
+float largest(Buffer source, const Layout& layout, int signs, int threads) {
+  std::atomic<int32_t> result{0};
+  auto fold = [](Ints so_far, Floats x) {
+    Ints size = magnitude_bits(x);
+    return greater(so_far, size < kInfinityBits ? size : Ints{});
+  };
+  auto publish = [&](Ints lanes) {
+    int32_t top = 0;
+    for (int i = 0; i < kLanes; ++i) top = std::max(top, lanes[i]);
+    for (int32_t seen = result; top > seen && !result.compare_exchange_weak(seen, top);) {}
+  };
+  if (signs) {
+    for_each_tile(source, nullptr, layout, signs, threads, [&](Floats* tile, const Place&) {
+      Ints top{};
+      for (int64_t k = 0; k < layout.block_size(); ++k) top = fold(top, tile[k]);
+      publish(top);
+    });
+  } else {
+    const int64_t count = layout.batch * layout.rows * layout.cols;
+    parallel_for(count, 1, threads, [&](int64_t begin, int64_t end) {
+      source.visit([&](auto type, auto* from) {
+        using T = decltype(type);
+        Ints top{};
+        int64_t i = begin;
+        for (; i + kLanes <= end; i += kLanes) top = fold(top, load<T>(from + i));
+        publish(fold(top, load<T>(from + i, end - i)));
+      });
+    });
+  }
+  return ((Floats)splat(result.load()))[0];
+}
+
+// Runs `work` without the interpreter lock. Returns false with MemoryError set if it ran out.
+template <class F> bool unlocked(F work) {
+  bool done = true;
+  PyThreadState* state = PyEval_SaveThread();
+  try {
+    work();
+  } catch (const std::bad_alloc&) {
+    done = false;
+  }
+  PyEval_RestoreThread(state);
+  if (!done) PyErr_NoMemory();
+  return done;
+}
+
+#define BUFFER(b) &(b).address, &(b).dtype
+#define LAYOUT(l) &(l).batch, &(l).rows, &(l).cols, &(l).block_rows, &(l).block_cols
+static_assert(sizeof(uintptr_t) == sizeof(unsigned long long), "addresses are parsed as 64 bits");
+
+PyObject* py_quantize(PyObject*, PyObject* args) {
+  Buffer source, target;
+  Layout layout;
+  Job job{};
+  const char* format;
+  Py_ssize_t format_size;
+  uintptr_t whole_range, block_ranges;
+  int signs, threads;
+  if (!PyArg_ParseTuple(args, "(Ki)(Ki)(LLLLL)y#KK(II)ii", BUFFER(source), BUFFER(target),
+                        LAYOUT(layout), &format, &format_size, &whole_range, &block_ranges,
+                        &job.keys[0], &job.keys[1], &signs, &threads)) {
+    return nullptr;
+  }
+  if (format_size != sizeof job.format) {
+    return PyErr_Format(PyExc_RuntimeError, "the CPU kernel is out of date; reinstall qat-toolkit");
+  }
+  std::memcpy(&job.format, format, sizeof job.format);
+  job.whole_range = reinterpret_cast<const float*>(whole_range);
+  job.block_ranges = reinterpret_cast<const float*>(block_ranges);
+  if (!unlocked([&] { quantize(source, target, layout, job, signs, threads); })) return nullptr;
+  Py_RETURN_NONE;
+}
+
+PyObject* py_largest(PyObject*, PyObject* args) {
+  Buffer source;
+  Layout layout;
+  int signs, threads;
+  if (!PyArg_ParseTuple(args, "(Ki)(LLLLL)ii", BUFFER(source), LAYOUT(layout), &signs, &threads)) {
+    return nullptr;
+  }
+  float result = 0;
+  if (!unlocked([&] { result = largest(source, layout, signs, threads); })) return nullptr;
+  return PyFloat_FromDouble(result);
+}
+
+PyMethodDef methods[] = {{"quantize", py_quantize, METH_VARARGS, nullptr},
+                         {"largest", py_largest, METH_VARARGS, nullptr},
+                         {}};
+
+#define QUOTE_(x) #x
+#define QUOTE(x) QUOTE_(x)
+#define JOIN_(a, b) a##b
+#define JOIN(a, b) JOIN_(a, b)
+
+PyModuleDef module = {PyModuleDef_HEAD_INIT, QUOTE(MODULE_NAME), nullptr, 0, methods,
+                      nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+
+PyMODINIT_FUNC JOIN(PyInit_, MODULE_NAME)() { return PyModule_Create(&module); }

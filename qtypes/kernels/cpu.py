@@ -1,0 +1,124 @@
+"""The fused C++ kernel, behind the same two functions as the reference."""
+
+import importlib
+import struct
+from functools import cache, lru_cache
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from qat.qtypes import hadamard, reference, scales
+from qat.qtypes.blocks import Layout, layout_of, runs
+from qat.qtypes.elements import NF4_LEVELS
+from qat.qtypes.table import SCALE_TYPES, Format, Rule
+
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+# The builds that a processor can run, best first, by what torch has detected.
+_BUILDS = {"AVX512": ("avx512", "avx2", "baseline"), "AVX2": ("avx2", "baseline")}
+
+
+@cache
+def builds() -> dict[str, ModuleType]:
+    """The installed builds that this processor can run, best first."""
+    found = {}
+    for name in _BUILDS.get(torch.backends.cpu.get_cpu_capability(), ("baseline",)):
+        try:
+            found[name] = importlib.import_module(f"qat.qtypes.kernels._{name}")
+        except ImportError:
+            continue
+    return found
+
+
+@cache
+def extension() -> ModuleType | None:
+    return next(iter(builds().values()), None)
+
+
+def tensor_range(x: Tensor, fmt: Format, dim: int = -1, rotate: bool = False) -> Tensor:
+    if fmt.rule in (Rule.MINMAX, Rule.MEAN) or x.dtype not in _DTYPES or x.numel() == 0:
+        return reference.tensor_range(x, fmt, dim, rotate)
+    x = x.contiguous()
+    layout = runs(x.shape, dim, hadamard.SIZE) if rotate else _flat(x)
+    largest = extension().largest(  # type: ignore[union-attr]
+        (x.data_ptr(), _DTYPES[x.dtype]), layout, rotate * hadamard.SIGNS, torch.get_num_threads()
+    )
+    return x.new_full((1,), largest, dtype=torch.float32)
+
+
+def quantize(
+    x: Tensor,
+    fmt: Format,
+    dim: int,
+    whole_range: Tensor | None,
+    block_ranges: Tensor | None,
+    seed: Tensor | None,
+    rotate: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    if dtype not in _DTYPES:
+        return reference.quantize(x, fmt, dim, whole_range, block_ranges, seed, rotate, dtype)
+    if not fmt.elementwise:
+        layout = layout_of(x.shape, fmt, dim)
+        if rotate and (fmt.block[0] > 1 or layout.block_rows * layout.block_cols % hadamard.SIZE):
+            x, rotate = hadamard.rotate(x, dim), False  # its runs would straddle the blocks
+    else:
+        layout = runs(x.shape, dim, hadamard.SIZE) if rotate else _flat(x)
+    x = (x if x.dtype in _DTYPES else reference.to_fp32(x)).contiguous()
+
+    # The kernel reads these through bare pointers.
+    width = 2 if fmt.rule is Rule.MINMAX else 1
+    if whole_range is not None:
+        whole_range = whole_range.to("cpu", torch.float32).reshape(width).contiguous()
+    if block_ranges is not None:
+        block_ranges = block_ranges.to("cpu", torch.float32).reshape(*layout.counts, width)
+        block_ranges = block_ranges.contiguous()
+
+    out = x.new_empty(x.shape, dtype=dtype)
+    extension().quantize(  # type: ignore[union-attr]
+        (x.data_ptr(), _DTYPES[x.dtype]),
+        (out.data_ptr(), _DTYPES[dtype]),
+        layout,
+        _as_struct(fmt),
+        0 if whole_range is None else whole_range.data_ptr(),
+        0 if block_ranges is None else block_ranges.data_ptr(),
+        (0, 0) if seed is None else seed.tolist(),
+        rotate * hadamard.SIGNS,
+        torch.get_num_threads(),
+    )
+    return out
+
+
+def _flat(x: Tensor) -> Layout:
+    """Any layout serves where neighbours do not matter. This one reads memory in order."""
+    return Layout(1, 1, x.numel(), 1, 64)
+
+
+@lru_cache(maxsize=1024)
+def _as_struct(fmt: Format) -> bytes:
+    """`fmt` as the `Format` of format.h."""
+    element = fmt.element
+    if element is None:
+        return struct.pack("14i20f", *[0] * 34)
+    return struct.pack(
+        "14i20f",
+        True,
+        fmt.rule,
+        fmt.elementwise,
+        fmt.stochastic,
+        fmt.four_over_six,
+        list(SCALE_TYPES).index(fmt.scale_type),
+        fmt.exponent_rule == "rceil",
+        scales.exponent_carry(fmt, element),
+        scales.exponent_offset(fmt, element),
+        scales.exponent_limit(fmt) if fmt.rule is Rule.POW2 else 0,
+        element.grid,
+        element.sign_bit,
+        element.mantissa,
+        element.emin,
+        element.lowest,
+        element.highest,
+        fmt.divisor,
+        fmt.tensor_top,
+        *NF4_LEVELS,
+    )

@@ -1,0 +1,167 @@
+"""The `qat::quantize` operator, the choice of its backend, and `fake_quantize`."""
+
+import logging
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qat.qtypes import noise, reference
+from qat.qtypes.descriptor import QType, parse
+from qat.qtypes.kernels import cpu
+from qat.qtypes.table import Rule
+
+logger = logging.getLogger(__name__)
+
+BACKENDS = ("reference", "cpu", "triton")
+
+# The low-level registration costs a few microseconds a call; `custom_op` costs ten times that.
+_library = torch.library.Library("qat", "DEF")
+_library.define(
+    "quantize(Tensor x, str desc, int dim, Tensor? whole_range, Tensor? block_ranges,"
+    " Tensor? seed, bool rotate, ScalarType dtype, str? backend) -> Tensor"
+)
+_library.define("tensor_range(Tensor x, str desc) -> Tensor")
+
+
+def fake_quantize(
+    x: Tensor, qtype: QType | str, dim: int = -1, *, backend: str | None = None
+) -> Tensor:
+    """Round `x` to `qtype` in blocks along `dim`. Gradients pass straight through.
+
+    The result has the dtype, shape and device of `x`. Values past the format's range saturate;
+    a block that holds a NaN or an infinity comes out as NaN. `backend` is chosen by device
+    unless given, and one that is given raises if it cannot run.
+    """
+    check_operand(x, dim)
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}")
+    desc, stochastic = _describe(qtype.desc if isinstance(qtype, QType) else qtype)
+    if desc == "none":
+        return x
+    seed = noise.new_seed(x.device) if stochastic else None
+    rounded = torch.ops.qat.quantize(x.detach(), desc, dim, None, None, seed, False, x.dtype, backend)
+    return straight_through(x, rounded)
+
+
+def quantize(
+    x: Tensor,
+    qtype: QType,
+    dim: int = -1,
+    *,
+    whole_range: Tensor | None = None,
+    block_ranges: Tensor | None = None,
+    rotate: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`fake_quantize` for the layers: no gradient, and control over the scales.
+
+    `whole_range` and `block_ranges` replace the ranges that would be measured on `x`. `rotate`
+    applies the Hadamard rotation along `dim` first, and leaves the result rotated.
+    """
+    seed = noise.new_seed(x.device) if qtype.format.stochastic else None
+    result: Tensor = torch.ops.qat.quantize(
+        x.detach(), qtype.desc, dim, whole_range, block_ranges, seed, rotate, dtype or x.dtype, None
+    )
+    return result
+
+
+def tensor_range(x: Tensor, qtype: QType) -> Tensor:
+    """The range of `x` that sets its tensor scale. Ranges of several tensors merge by maximum."""
+    result: Tensor = torch.ops.qat.tensor_range(x.detach(), qtype.desc)
+    return result
+
+
+def straight_through(x: Tensor, rounded: Tensor) -> Tensor:
+    """The values of `rounded`, with the gradient going to `x` unchanged."""
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return rounded
+    result: Tensor = _StraightThrough.apply(x, rounded)
+    return result
+
+
+def check_operand(x: Tensor, dim: int) -> None:
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise ValueError(f"only floating-point tensors can be quantized, not {found}")
+    if not -max(x.ndim, 1) <= dim < max(x.ndim, 1):
+        raise ValueError(f"dim {dim} is out of range for a tensor of shape {tuple(x.shape)}")
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rounded: Tensor) -> Tensor:
+        return rounded.detach()  # not a view to autograd, so in-place operations may follow
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def _describe(desc: str) -> tuple[str, bool]:
+    qtype = QType(desc)
+    return qtype.desc, qtype.format.stochastic
+
+
+# What `torch.compiler.assume_constant_result` does, without its second-long import of the compiler.
+_describe._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@cache
+def _backend(device: str, requested: str | None) -> ModuleType:
+    if requested == "triton":
+        raise ValueError("this version has no Triton kernels; leave `backend` unset")
+    if requested == "cpu" and device != "cpu":
+        raise ValueError(f"the 'cpu' backend cannot quantize a tensor on {device}")
+    if requested == "reference" or device != "cpu":
+        return reference
+    if cpu.extension() is not None:
+        return cpu
+    advice = "the CPU kernel is not built; reinstall qat-toolkit with a C++17 compiler on the path"
+    if requested:
+        raise ValueError(advice)
+    logger.warning("Using the slower reference quantizer: %s.", advice)
+    return reference
+
+
+def _quantize(
+    x: Tensor,
+    desc: str,
+    dim: int,
+    whole_range: Tensor | None,
+    block_ranges: Tensor | None,
+    seed: Tensor | None,
+    rotate: bool,
+    dtype: torch.dtype,
+    backend: str | None,
+) -> Tensor:
+    fmt, kernels = parse(desc)[1], _backend(x.device.type, backend)
+    if x.numel() == 0:
+        return x.new_empty(x.shape, dtype=dtype)
+    if not fmt.has_tensor_scale:
+        whole_range = None
+    elif whole_range is None:
+        whole_range = kernels.tensor_range(x, fmt, dim, rotate)
+    result: Tensor = kernels.quantize(x, fmt, dim, whole_range, block_ranges, seed, rotate, dtype)
+    return result
+
+
+def _tensor_range(x: Tensor, desc: str) -> Tensor:
+    result: Tensor = _backend(x.device.type, None).tensor_range(x, parse(desc)[1])
+    return result
+
+
+def _quantize_shape(x: Tensor, *args: Any) -> Tensor:
+    return x.new_empty(x.shape, dtype=args[6])
+
+
+def _tensor_range_shape(x: Tensor, desc: str) -> Tensor:
+    return x.new_empty(2 if parse(desc)[1].rule is Rule.MINMAX else 1, dtype=torch.float32)
+
+
+_library.impl("quantize", _quantize, "CompositeExplicitAutograd")
+_library.impl("tensor_range", _tensor_range, "CompositeExplicitAutograd")
+_library.impl("quantize", _quantize_shape, "Meta")
+_library.impl("tensor_range", _tensor_range_shape, "Meta")
