@@ -1,4 +1,4 @@
-"""The fixed-sign Hadamard rotation that spreads outliers over a block."""
+"""Hadamard rotations, which spread an outlier over its neighbours."""
 
 import torch
 from torch import Tensor
@@ -19,3 +19,16 @@ def rotate(x: Tensor, dim: int) -> Tensor:
         a, b = y.reshape(-1, 2, stride).unbind(1)
         y = torch.stack((a + b, a - b), 1)
     return y.reshape(x.shape).movedim(-1, dim).contiguous()
+
+
+def rotate_channels(x: Tensor, size: int) -> Tensor:
+    """Multiply each run of `size` along the last axis by Sylvester's matrix, scaled to be its own
+    inverse. Size 0 does nothing. Differentiable, and exempt from autocast."""
+    if not size:
+        return x
+    matrix = x.new_ones(1, 1, dtype=torch.promote_types(x.dtype, torch.float32))
+    while len(matrix) < size:
+        matrix = torch.cat((torch.cat((matrix, matrix), 1), torch.cat((matrix, -matrix), 1)))
+    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+        rotated = x.reshape(-1, size).to(matrix.dtype) @ (matrix * size**-0.5)
+    return rotated.to(x.dtype).reshape(x.shape)

@@ -24,6 +24,7 @@ _library.define(
     " Tensor? seed, bool rotate, ScalarType dtype, str? backend) -> Tensor"
 )
 _library.define("tensor_range(Tensor x, str desc) -> Tensor")
+_library.define("keep_mask(Tensor x, int drop) -> Tensor")
 
 
 def fake_quantize(
@@ -71,6 +72,12 @@ def quantize(
 def tensor_range(x: Tensor, qtype: QType) -> Tensor:
     """The range of `x` that sets its tensor scale. Ranges of several tensors merge by maximum."""
     result: Tensor = torch.ops.qat.tensor_range(x.detach(), qtype.desc)
+    return result
+
+
+def keep_mask(x: Tensor, drop: int) -> Tensor:
+    """False at the `drop` smallest magnitudes along the last axis; among equals, at the first."""
+    result: Tensor = torch.ops.qat.keep_mask(x.detach(), drop)
     return result
 
 
@@ -153,6 +160,11 @@ def _tensor_range(x: Tensor, desc: str) -> Tensor:
     return result
 
 
+def _keep_mask(x: Tensor, drop: int) -> Tensor:
+    result: Tensor = _backend(x.device.type, None).keep_mask(x, drop)
+    return result
+
+
 def _quantize_shape(x: Tensor, *args: Any) -> Tensor:
     return x.new_empty(x.shape, dtype=args[6])
 
@@ -165,3 +177,5 @@ _library.impl("quantize", _quantize, "CompositeExplicitAutograd")
 _library.impl("tensor_range", _tensor_range, "CompositeExplicitAutograd")
 _library.impl("quantize", _quantize_shape, "Meta")
 _library.impl("tensor_range", _tensor_range_shape, "Meta")
+_library.impl("keep_mask", _keep_mask, "CompositeExplicitAutograd")
+_library.impl("keep_mask", lambda x, drop: x.new_empty(x.shape, dtype=torch.bool), "Meta")

@@ -92,6 +92,12 @@ def quantize(
     return layout_of(x.shape, fmt, dim).join(decode(encoded, dtype), x.shape)
 
 
+def keep_mask(x: Tensor, drop: int) -> Tensor:
+    """False at the `drop` smallest magnitudes along the last axis; among equals, at the first."""
+    smallest = x.abs().argsort(dim=-1, stable=True)[..., :drop]
+    return x.new_ones(x.shape, dtype=torch.bool).scatter_(-1, smallest, False)
+
+
 def choose_scales(
     blocks: Tensor, ranges: Tensor, fmt: Format, whole_range: Tensor | None
 ) -> Scales:

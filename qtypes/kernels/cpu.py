@@ -1,4 +1,4 @@
-"""The fused C++ kernel, behind the same two functions as the reference."""
+"""The fused C++ kernel, behind the same functions as the reference."""
 
 import importlib
 import struct
@@ -87,6 +87,22 @@ def quantize(
         torch.get_num_threads(),
     )
     return out
+
+
+def keep_mask(x: Tensor, drop: int) -> Tensor:
+    if x.dtype not in _DTYPES or x.numel() == 0 or not 0 < drop < x.shape[-1]:
+        return reference.keep_mask(x, drop)
+    x = x.contiguous()
+    keep, width = x.new_empty(x.shape, dtype=torch.bool), x.shape[-1]
+    extension().keep_mask(  # type: ignore[union-attr]
+        (x.data_ptr(), _DTYPES[x.dtype]),
+        keep.data_ptr(),
+        x.numel() // width,
+        width,
+        drop,
+        torch.get_num_threads(),
+    )
+    return keep
 
 
 def _flat(x: Tensor) -> Layout:

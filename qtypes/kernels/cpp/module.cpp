@@ -4,10 +4,10 @@
 #include <Python.h>
 
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "quantize.h"
+#include "select.h"
 #include "threads.h"
 
 namespace {
@@ -138,8 +138,24 @@ PyObject* py_largest(PyObject*, PyObject* args) {
   return PyFloat_FromDouble(result);
 }
 
+PyObject* py_keep_mask(PyObject*, PyObject* args) {
+  Buffer source;
+  uintptr_t keep;
+  long long rows, width, drop;
+  int threads;
+  if (!PyArg_ParseTuple(args, "(Ki)KLLLi", BUFFER(source), &keep, &rows, &width, &drop, &threads)) {
+    return nullptr;
+  }
+  auto select = [&](int64_t begin, int64_t end) {
+    select_rows(source, reinterpret_cast<uint8_t*>(keep), begin, end, width, drop);
+  };
+  if (!unlocked([&] { parallel_for(rows, width, threads, select); })) return nullptr;
+  Py_RETURN_NONE;
+}
+
 PyMethodDef methods[] = {{"quantize", py_quantize, METH_VARARGS, nullptr},
                          {"largest", py_largest, METH_VARARGS, nullptr},
+                         {"keep_mask", py_keep_mask, METH_VARARGS, nullptr},
                          {}};
 
 #define QUOTE_(x) #x

@@ -1,0 +1,98 @@
+"""What all quantized layers share: adopting a float layer, and assigning formats."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+from torch import nn
+
+from qat.layers.quantizer import Quantizer
+from qat.layers.ranges import load_ranges
+from qat.layers.spec import LayerSpec
+from qat.qtypes import QType
+
+
+class QuantizedLayer(nn.Module):
+    """A layer with one `Quantizer` child for each of its weight matrices."""
+
+    quantizer: Quantizer
+    # The settings that follow another: "input" the weight's format, "grad" and "output" the input's.
+    follows: frozenset[str]
+
+    def _attach(self) -> None:
+        for name in self.weight_names():
+            self.add_module(_quantizer_name(name), Quantizer().train(self.training))
+        self.follows = frozenset({"input", "grad"})
+
+    @classmethod
+    def adopt(cls, layer: nn.Module) -> Self:
+        """A layer of this class with the parameters, hooks and attributes of `layer`."""
+        new: Self = shallow_copy(layer, cls)
+        if not isinstance(layer, QuantizedLayer):
+            new._attach()
+        return new
+
+    def weight_names(self) -> tuple[str, ...]:
+        return ("weight",)
+
+    def quantizers(self) -> dict[str, Quantizer]:
+        """By the name of the parameter that each one quantizes."""
+        return {name: getattr(self, _quantizer_name(name)) for name in self.weight_names()}
+
+    @property
+    def spec(self) -> LayerSpec:
+        return next(iter(self.quantizers().values())).spec
+
+    def configure(self, spec: LayerSpec, follows: frozenset[str] = frozenset()) -> None:
+        if "input" in follows:
+            spec = replace(spec, input=spec.weight)
+        followers: dict[str, Any] = dict.fromkeys(follows - {"input"}, spec.input)
+        spec = replace(spec, kv=None, **followers)
+        self.follows = follows
+        for quantizer in self.quantizers().values():
+            quantizer.configure(spec)
+
+    def transfer(self, layer: nn.Module) -> None:
+        """Take over the very `Parameter` objects of `layer`, and its train or eval mode."""
+        ours, theirs = self.weight.shape, layer.weight.shape
+        if ours != theirs:
+            raise ValueError(f"cannot take a weight of shape {theirs} into a layer of shape {ours}")
+        self.weight, self.bias = layer.weight, layer.bias
+        self.train(layer.training)
+
+    def assign_qparams(self, Q: QType | str) -> None:
+        """Set the weight's format. Inputs take it too, unless they were given their own."""
+        self.configure(replace(self.spec, weight=QType(Q)), self.follows)
+
+    def assign_input_qparams(self, Q: QType | str) -> None:
+        self.configure(replace(self.spec, input=QType(Q)), self.follows - {"input"})
+
+    def set_quant_grad(self, flag: bool) -> None:
+        """Whether the output's gradient is quantized, in the input's format."""
+        self._follow("grad", flag, replace(self.spec, grad=None, dx_grad=None, dw_grad=None))
+
+    def set_quant_output(self, flag: bool) -> None:
+        """Whether the output is quantized, in the input's format. Gradients pass through."""
+        self._follow("output", flag, replace(self.spec, output=None))
+
+    def _follow(self, name: str, flag: bool, cleared: LayerSpec) -> None:
+        self.configure(cleared, self.follows | {name} if flag else self.follows - {name})
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        load_ranges(self, state, prefix)
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+
+
+def shallow_copy(module: nn.Module, cls: type[Any]) -> Any:
+    """An instance of `cls` that shares the parameters, children and hooks of `module`.
+
+    Sharing the hooks' tables keeps the handles that remove them working.
+    """
+    new = cls.__new__(cls)
+    new.__dict__.update(module.__dict__)
+    for table in ("_parameters", "_buffers", "_modules"):
+        new.__dict__[table] = module.__dict__[table].copy()
+    return new
+
+
+def _quantizer_name(weight_name: str) -> str:
+    return "quantizer" if weight_name == "weight" else f"{weight_name}_quantizer"

@@ -1,0 +1,179 @@
+"""The one autograd function behind linear, convolution and expert layers."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qat.layers.products import Cast, Matmul
+from qat.layers.spec import LayerSpec
+from qat.qtypes import QType, hadamard
+from qat.qtypes.ops import quantize
+
+_UNCHANGED = QType("none")
+
+
+class Operand(NamedTuple):
+    """An operand of the forward product, with what it takes to quantize it again."""
+
+    value: Tensor
+    quantized: Tensor  # in the product's dtype; carries no gradient
+    whole_range: Tensor | None = None
+    block_ranges: Tensor | None = None
+
+
+class Source(NamedTuple):
+    """A cheap way to rebuild a layer's input from two tensors that are saved anyway."""
+
+    rebuild: Callable[[Tensor, Tensor], Tensor]
+    first: Tensor
+    second: Tensor
+
+
+def cast_activation(
+    x: Tensor, qtype: QType | None, product: Matmul, dtype: torch.dtype, whole: Tensor | None = None
+) -> Tensor:
+    if qtype is None:
+        return x.detach().to(dtype)
+    return product.along_channels(
+        x, lambda t, dim: quantize(t, qtype, dim, whole_range=whole, dtype=dtype)
+    )
+
+
+def cast_weight(
+    weight: Tensor,
+    qtype: QType | None,
+    product: Matmul,
+    dtype: torch.dtype,
+    whole: Tensor | None = None,
+    blocks: Tensor | None = None,
+    dim: int = -1,
+) -> Tensor:
+    if qtype is None:
+        return weight.detach().to(dtype)
+    matrices = product.to_matrices(weight.detach(), qtype)
+    rounded = quantize(matrices, qtype, dim, whole_range=whole, block_ranges=blocks, dtype=dtype)
+    return product.from_matrices(rounded, weight, qtype)
+
+
+def multiply(
+    x: Operand,
+    weight: Operand,
+    bias: Tensor | None,
+    spec: LayerSpec,
+    product: Matmul,
+    keep: bool = False,
+    source: Source | None = None,
+) -> Tensor:
+    """The product of the quantized operands, with the gradients that `spec` describes.
+
+    Backward quantizes the operands again, which costs little and saves holding a second copy of
+    each, unless `keep` is set.
+    """
+    if not torch.is_grad_enabled():
+        return _output(x.quantized, weight.quantized, bias, product)
+
+    x_ready = spec.dw_input is None and (keep or _is_random(spec.input))
+    w_ready = spec.dx_weight is None and (keep or _is_random(spec.weight))
+    x_kept: tuple[Tensor | None, Tensor | None] = (x.value.detach(), None)
+    if not weight.value.requires_grad:
+        x_kept, source = (None, None), None
+    elif source is not None and not x_ready:
+        x_kept = (source.first.detach(), source.second.detach())
+    elif x_ready or (spec.input is None and spec.dw_input is None):
+        x_kept, x_ready, source = (x.quantized, None), True, None
+    w_kept = weight.quantized if w_ready else weight.value.detach()
+
+    plan = _Backward(spec, product, x_ready, w_ready, source.rebuild if source else None)
+    result: Tensor = _Product.apply(
+        x.value, weight.value, bias, plan, x.quantized.detach(), weight.quantized.detach(),
+        *(None if t is None else t.detach() for t in (*x_kept, w_kept)),
+        x.whole_range, weight.whole_range, weight.block_ranges,
+    )  # fmt: skip
+    return result
+
+
+class _Backward(NamedTuple):
+    spec: LayerSpec
+    product: Matmul
+    x_ready: bool  # whether what is saved is quantized already
+    w_ready: bool
+    rebuild: Callable[[Tensor, Tensor], Tensor] | None
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        plan: _Backward,
+        xq: Tensor,
+        wq: Tensor,
+        x_kept: Tensor | None,
+        x_second: Tensor | None,
+        w_kept: Tensor,
+        x_range: Tensor | None,
+        w_range: Tensor | None,
+        block_ranges: Tensor | None,
+    ) -> Tensor:
+        ctx.plan, ctx.x_shape = plan, x.shape
+        ctx.save_for_backward(x_kept, x_second, w_kept, x_range, w_range, block_ranges)
+        return _output(xq, wq, bias, plan.product)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        spec, product, x_ready, w_ready, rebuild = ctx.plan
+        x, x_second, w, x_range, w_range, block_ranges = ctx.saved_tensors
+        dtype = dy.dtype
+        dx = dw = db = None
+
+        if ctx.needs_input_grad[0]:
+            wq = w
+            if spec.dx_weight is not None:
+                wq = cast_weight(w, spec.dx_weight, product, dtype, dim=-2)
+            elif not w_ready:
+                wq = cast_weight(w, spec.weight, product, dtype, w_range, block_ranges)
+            dyq = cast_activation(dy, _first(spec.dx_grad, spec.grad), product, dtype)
+            dx = product.input_grad(dyq, wq, ctx.x_shape)
+
+        if ctx.needs_input_grad[1]:
+            if rebuild is not None:
+                x = rebuild(x, x_second).reshape(ctx.x_shape)
+            if spec.dw_input is None and not x_ready:
+                x = cast_activation(x, spec.input, product, dtype, x_range)
+            formats = _first(spec.dw_grad, spec.grad), spec.dw_input
+            casts = None
+            if formats[0] is not None or formats[1] is not None:
+                casts = tuple(_token_cast(qtype, spec.hadamard, dtype) for qtype in formats)
+            dw = product.weight_grad(dy, x, w.shape, casts)
+
+        if ctx.needs_input_grad[2]:
+            db = product.bias_grad(dy)
+        return dx, dw, db, *[None] * 9
+
+
+def _output(xq: Tensor, wq: Tensor, bias: Tensor | None, product: Matmul) -> Tensor:
+    return product.output(xq, wq, None if bias is None else bias.to(wq.dtype))
+
+
+def _token_cast(qtype: QType | None, rotate: bool, dtype: torch.dtype) -> Cast:
+    def cast(matrix: Tensor, dim: int) -> Tensor:
+        if qtype is None and not rotate:
+            return matrix
+        if rotate and matrix.shape[-2] % hadamard.SIZE:
+            matrix = F.pad(matrix, (0, 0, 0, -matrix.shape[-2] % hadamard.SIZE))
+        return quantize(matrix, _UNCHANGED if qtype is None else qtype, dim, rotate=rotate, dtype=dtype)
+
+    return cast
+
+
+def _first(special: QType | None, general: QType | None) -> QType | None:
+    return general if special is None else special
+
+
+def _is_random(qtype: QType | None) -> bool:
+    return qtype is not None and qtype.format.stochastic

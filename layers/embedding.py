@@ -1,0 +1,27 @@
+"""An embedding with a quantized table."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qat.layers.base import QuantizedLayer
+from qat.qtypes.ops import straight_through
+
+
+class QEmbedding(QuantizedLayer, nn.Embedding):
+    """Blocks run along the embedding's width, so a tied head of the same format rounds alike."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        rounded = self.quantizer.weight_operand(self.weight, self.weight.dtype).quantized
+        table = straight_through(self.weight, rounded)
+        return F.embedding(
+            input, table, self.padding_idx, None, self.norm_type, self.scale_grad_by_freq, self.sparse
+        )
+
+
+class QScaledEmbedding(QEmbedding):
+    """Gemma's embedding, which multiplies what it looks up by `embed_scale`."""
+
+    embed_scale: Tensor
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input) * self.embed_scale.to(self.weight.dtype)

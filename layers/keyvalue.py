@@ -1,0 +1,92 @@
+"""Quantized keys and values for transformers' attention modules.
+
+Every such module hands its keys (after the rotary embedding) and values to `cache.update`, whatever
+attention backend follows. Standing in for the cache therefore quantizes the same tensors in
+training and in generation, each token once.
+"""
+
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+
+from qat.layers.ranges import RangeKeeper, load_ranges
+from qat.qtypes import QType
+from qat.qtypes.ops import quantize, straight_through
+
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past")
+
+
+class KeyValueQuantizer(RangeKeeper):
+    """Blocks run along the width of a head."""
+
+    RANGES = ("key_range", "value_range")
+
+    def __init__(self, qtype: QType, argument: str) -> None:
+        super().__init__()
+        self.qtype, self.argument = qtype, argument
+
+    def forward(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return self._round("key_range", key), self._round("value_range", value)
+
+    def _round(self, name: str, x: Tensor) -> Tensor:
+        whole = self.activation_range(name, x, self.qtype)
+        return straight_through(x, quantize(x, self.qtype, whole_range=whole))
+
+    def extra_repr(self) -> str:
+        return str(self.qtype)
+
+
+def cache_argument(module: nn.Module) -> str | None:
+    """The name under which an attention module takes its cache, or None for other modules."""
+    if not type(module).__name__.endswith("Attention"):
+        return None
+    parameters = inspect.signature(type(module).forward).parameters
+    return next((name for name in _CACHE_ARGUMENTS if name in parameters), None)
+
+
+def quantize_keys_and_values(attention: nn.Module, qtype: QType | None) -> None:
+    """Give `attention` this format, in place of any earlier one."""
+    current = getattr(attention, "kv_quantizer", None)
+    if current is not None and current.qtype == qtype:
+        return
+    if qtype is None:
+        if current is not None:
+            attention.add_module("kv_quantizer", None)
+        return
+    if not hasattr(attention, "kv_quantizer"):
+        attention.register_forward_pre_hook(_swap_cache, with_kwargs=True)
+        attention.register_forward_hook(_check_used, with_kwargs=True)
+        attention.register_load_state_dict_pre_hook(load_ranges)
+    argument = cache_argument(attention)
+    assert argument is not None
+    attention.kv_quantizer = KeyValueQuantizer(qtype, argument).train(attention.training)
+
+
+class _QuantizingCache:
+    def __init__(self, quantizer: KeyValueQuantizer, cache: Any) -> None:
+        self.quantizer, self.cache, self.used = quantizer, cache, False
+
+    def update(self, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self.used = True
+        key, value = self.quantizer(key, value)
+        return (key, value) if self.cache is None else self.cache.update(key, value, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.cache, name)
+
+
+def _swap_cache(attention: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if (quantizer := attention.kv_quantizer) is None:
+        return None
+    stand_in = _QuantizingCache(quantizer, kwargs.get(quantizer.argument))
+    return args, {**kwargs, quantizer.argument: stand_in}
+
+
+def _check_used(attention: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    quantizer = attention.kv_quantizer
+    if quantizer is not None and not kwargs[quantizer.argument].used:
+        raise ValueError(
+            f"{type(attention).__name__} does not pass its keys and values through the cache, so "
+            "they cannot be quantized; remove `kv` from the plan"
+        )

@@ -1,0 +1,71 @@
+"""Linear layers: quantized, sparse, both, and GPT-2's transposed kind."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from qat.layers.base import QuantizedLayer
+from qat.layers.core import Source
+
+
+class Projection(QuantizedLayer):
+    """A layer that is one matrix product."""
+
+    weight: Tensor
+    bias: Any
+
+    def matrix(self) -> Tensor:
+        """The weight as [out, in]."""
+        return self.weight
+
+    def forward(self, input: Tensor, source: Source | None = None) -> Tensor:
+        result: Tensor = self.quantizer(input, self.matrix(), self.bias, source=source)
+        return result
+
+
+class QLinear(Projection, nn.Linear):
+    """An `nn.Linear` with quantized operands. It computes in float until it is given a format."""
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True, **kwargs: Any):
+        nn.Linear.__init__(self, in_features, out_features, bias, **kwargs)
+        self._attach()
+
+
+class _Sparse(Projection, nn.Linear):
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        sparse_ratio: float | str = 0.0,
+        **kwargs: Any,
+    ):
+        nn.Linear.__init__(self, in_features, out_features, bias, **kwargs)
+        self._attach()
+        self.sparse_ratio = sparse_ratio
+
+    @property
+    def sparse_ratio(self) -> float | str:
+        """The share of each token's inputs that is zeroed, or a pattern such as "2:4"."""
+        return self.spec.sparsity
+
+    @sparse_ratio.setter
+    def sparse_ratio(self, value: float | str) -> None:
+        self.configure(replace(self.spec, sparsity=value, threshold=0.0), self.follows)
+
+
+class SLinear(_Sparse):
+    """An `nn.Linear` that zeroes the `int(sparse_ratio * in_features)` smallest inputs of each
+    token."""
+
+
+class QSLinear(_Sparse, QLinear):
+    """A `QLinear` that zeroes inputs as `SLinear` does, before it quantizes them."""
+
+
+class QConv1D(Projection):
+    """The counterpart of transformers' `Conv1D`: a linear layer whose weight is [in, out]."""
+
+    def matrix(self) -> Tensor:
+        return self.weight.T

@@ -1,0 +1,113 @@
+"""The output head and its loss, a few tokens at a time, so that all the logits never exist."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+IGNORED = -100
+# Logits in one chunk. Larger blocks come fresh from the system, and page faults then dominate.
+_CPU_CHUNK, _DEVICE_CHUNK = 2**23 - 2**18, 2**26
+
+
+class Logits(NamedTuple):
+    """Logits that are not computed yet: `softcap * tanh((hidden @ weight.T + bias) / softcap)`."""
+
+    hidden: Tensor  # [tokens, width]; the logits themselves if there is no weight
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    softcap: float | None = None
+
+    def rows(self, index: Tensor | slice) -> "Logits":
+        return self._replace(hidden=self.hidden[index])
+
+    def chunks(self) -> Iterator[slice]:
+        vocabulary = self.hidden.shape[-1] if self.weight is None else len(self.weight)
+        size = max((_CPU_CHUNK if self.hidden.is_cpu else _DEVICE_CHUNK) // vocabulary, 16)
+        size -= size % 16
+        return (slice(start, start + size) for start in range(0, len(self.hidden), size))
+
+    def compute(self) -> Tensor:
+        """The logits, in at least fp32."""
+        logits = self.hidden
+        if self.weight is not None:
+            logits = torch.nn.functional.linear(logits, self.weight, self.bias)
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
+
+    def cast(self) -> "Logits":
+        """The operands in autocast's dtype, so that they are converted once for all chunks."""
+        device = self.hidden.device.type
+        if self.weight is None or not torch.is_autocast_enabled(device):
+            return self
+        dtype = torch.get_autocast_dtype(device)
+        bias = None if self.bias is None else self.bias.to(dtype)
+        return Logits(self.hidden.to(dtype), self.weight.to(dtype), bias, self.softcap)
+
+
+def summed_loss(logits: Logits, target: Tensor | Logits) -> Tensor:
+    """Cross-entropy against token ids, or KL(target ‖ logits), summed over the tokens."""
+    needs = [t is not None and t.requires_grad and torch.is_grad_enabled() for t in logits[:3]]
+    result: Tensor = _ChunkedLoss.apply(*logits, target, needs)
+    return result
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Finds the gradients in the forward pass, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        softcap: float | None,
+        target: Tensor | Logits,
+        needs: list[bool],
+    ) -> Tensor:
+        whole = Logits(hidden, weight, bias, softcap).cast()
+        target = target.cast() if isinstance(target, Logits) else target
+        wide = torch.promote_types(hidden.dtype, torch.float32)
+        total = hidden.new_zeros((), dtype=wide)
+        d_hidden, d_weight, d_bias = (
+            torch.zeros_like(t, dtype=wide) if need and t is not None else None
+            for t, need in zip((hidden, weight, bias), needs, strict=True)
+        )
+        for rows in whole.chunks():
+            chunk = whole.rows(rows)
+            logits = chunk.compute()
+            loss, grad = _loss_and_gradient(logits, target, rows)
+            total += loss
+            if not any(needs):
+                continue
+            if softcap is not None:
+                grad *= 1 - (logits / softcap).square()
+            if d_bias is not None:
+                d_bias += grad.sum(0)
+            grad = grad.to(chunk.hidden.dtype)
+            if d_hidden is not None:
+                d_hidden[rows] = grad if chunk.weight is None else grad @ chunk.weight
+            if d_weight is not None and grad.dtype == wide:
+                d_weight.addmm_(grad.T, chunk.hidden)
+            elif d_weight is not None:
+                d_weight += grad.T @ chunk.hidden
+        ctx.save_for_backward(d_hidden, d_weight, d_bias)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if g is None else g * scale for g in ctx.saved_tensors), None, None, None
+
+
+def _loss_and_gradient(logits: Tensor, target: Tensor | Logits, rows: slice) -> tuple[Tensor, Tensor]:
+    log_q = logits.log_softmax(-1)
+    if isinstance(target, Logits):
+        log_p = target.rows(rows).compute().log_softmax(-1)
+        p = log_p.exp()
+        # A token that the teacher rules out adds nothing, where the product would be NaN.
+        loss = log_p.sub_(log_q).masked_fill_(p == 0, 0).mul_(p).sum()
+        return loss, log_q.exp_().sub_(p)
+    ids = target[rows, None]
+    loss = -log_q.gather(-1, ids).sum()
+    return loss, log_q.exp_().scatter_add_(-1, ids, log_q.new_full(ids.shape, -1))

@@ -1,0 +1,169 @@
+"""`Quantizer`: the settings and state that go with one weight matrix."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from qat.layers import core
+from qat.layers.cache import SharedInput, WeightCache
+from qat.layers.core import Operand, Source
+from qat.layers.products import MATMUL, Matmul
+from qat.layers.ranges import RangeKeeper
+from qat.layers.sparsity import sparsify
+from qat.layers.spec import LayerSpec
+from qat.qtypes import PackedTensor, pack
+from qat.qtypes.hadamard import rotate_channels
+from qat.qtypes.ops import straight_through, tensor_range
+
+
+class Quantizer(RangeKeeper):
+    """Runs one product of a layer as its `LayerSpec` says. Training, evaluation and export all
+    take the quantized weight from here."""
+
+    RANGES = ("input_range", "output_range", "weight_range", "block_ranges")
+    input_range: Tensor | None
+    output_range: Tensor | None
+    weight_range: Tensor | None
+    block_ranges: Tensor | None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.spec = LayerSpec()
+        self.fastforward = False
+        # The layers, this one's included, whose weights share one tensor scale.
+        self.peers: tuple[Any, ...] = ()
+        self.shared_input: SharedInput | None = None
+        # Maps (weight, block ranges) to what is quantized in their place, while it trains.
+        self.adapter: nn.Module | None = None
+        self.cache = WeightCache()
+
+    def configure(self, spec: LayerSpec) -> None:
+        """Take a new spec, and forget the ranges that were found for another."""
+        old, self.spec = self.spec, spec
+        if (old.weight, old.rotation) != (spec.weight, spec.rotation):
+            self.weight_range = self.block_ranges = None
+        if (old.input, old.rotation) != (spec.input, spec.rotation):
+            self.input_range = None
+        if old.output != spec.output:
+            self.output_range = None
+        for quantizer in (self, *(peer.quantizer for peer in self.peers)):
+            quantizer.cache.clear()
+
+    def forward(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        product: Matmul = MATMUL,
+        slot: int = 0,
+        source: Source | None = None,
+    ) -> Tensor:
+        """`slot` tells apart the matrices of a stack, such as experts, in the cache."""
+        spec, device = self.spec, x.device.type
+        x_dtype, w_dtype = x.dtype, weight.dtype
+        if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
+            x_dtype = w_dtype = torch.get_autocast_dtype(device)
+        if spec.sparsity or spec.threshold or spec.rotation:
+            source = None
+
+        if self._shares_input():
+            assert self.shared_input is not None
+            how = (spec.input, spec.sparsity, spec.threshold, spec.rotation, x_dtype)
+            x_operand = self.shared_input.get(
+                x, how, self.input_range, lambda: self.input_operand(x, x_dtype, product)
+            )
+        else:
+            x_operand = self.input_operand(x, x_dtype, product)
+        w_operand = self.weight_operand(weight, w_dtype, product, slot)
+        y = core.multiply(x_operand, w_operand, bias, spec, product, self.fastforward, source)
+
+        if spec.output is not None:
+            whole = self.activation_range("output_range", y, spec.output)
+            y = straight_through(y, core.cast_activation(y, spec.output, product, y.dtype, whole))
+        return y.reshape(*x.shape[:-1], y.shape[-1]) if type(product) is Matmul else y
+
+    def input_operand(self, x: Tensor, dtype: torch.dtype, product: Matmul = MATMUL) -> Operand:
+        spec = self.spec
+        if type(product) is Matmul:
+            x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+            x = rotate_channels(sparsify(x, spec), spec.rotation)
+        whole = self.activation_range("input_range", x, spec.input)
+        return Operand(x, core.cast_activation(x, spec.input, product, dtype, whole), whole)
+
+    def weight_operand(
+        self, weight: Tensor, dtype: torch.dtype, product: Matmul = MATMUL, slot: int = 0
+    ) -> Operand:
+        qtype = self.spec.weight
+
+        def make() -> Operand:
+            value, blocks = self.latent(weight)
+            whole = self.whole_range(value)
+            rounded = core.cast_weight(value, qtype, product, dtype, whole, blocks)
+            return Operand(value, rounded, whole, blocks)
+
+        if not self.fastforward or torch.compiler.is_compiling():
+            return make()
+        if qtype is None or qtype.format.stochastic or self.adapter is not None:
+            return make()
+        sources = [weight, *(peer.weight for peer in self.peers)]
+        sources += [r for r in (self.weight_range, self.block_ranges) if r is not None]
+        cached = self.cache.get(slot, sources, dtype, lambda: _without_value(make()))
+        return cached._replace(value=self.latent(weight)[0]) if torch.is_grad_enabled() else cached
+
+    def latent(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The float values that are rounded, and their blocks' ranges if those are state."""
+        weight = rotate_channels(weight, self.spec.rotation)
+        if self.adapter is None:
+            return weight, self.block_ranges
+        adapted: tuple[Tensor, Tensor | None] = self.adapter(weight, self.block_ranges)
+        return adapted
+
+    def round(self, latent: Tensor) -> Tensor:
+        """A latent matrix on the grid of the current scales."""
+        whole = self.whole_range(latent)
+        return core.cast_weight(latent, self.spec.weight, MATMUL, latent.dtype, whole, self.block_ranges)
+
+    def whole_range(self, latent: Tensor) -> Tensor | None:
+        """The range behind the weight's tensor scale, if its format has one."""
+        qtype = self.spec.weight
+        if qtype is None or not qtype.format.has_tensor_scale:
+            return None
+        if self.weight_range is not None:
+            return self.weight_range
+        whole = tensor_range(latent, qtype)
+        for peer in self.peers:
+            other = peer.quantizer
+            if other is not self and other.spec.weight is not None:
+                if other.spec.weight.desc != qtype.desc:
+                    continue
+                theirs = other.latent(peer.matrix().detach())[0]
+                whole = torch.maximum(whole, tensor_range(theirs, qtype))
+        return whole
+
+    @torch.no_grad()
+    def pack(self, weight: Tensor, product: Matmul = MATMUL) -> PackedTensor:
+        """The codes and scales of the very weight that `forward` multiplies by."""
+        qtype = self.spec.weight
+        assert qtype is not None
+        value, blocks = self.latent(weight)
+        matrices = product.to_matrices(value, qtype)
+        return pack(matrices, qtype, whole_range=self.whole_range(value), block_ranges=blocks)
+
+    def _shares_input(self) -> bool:
+        if self.shared_input is None or self.observed is not None or torch.compiler.is_compiling():
+            return False  # the compiler finds common work itself
+        return self.spec.input is None or not self.spec.input.format.stochastic
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.cache.clear()
+        return super()._apply(fn, recurse)
+
+    def extra_repr(self) -> str:
+        return str(self.spec)
+
+
+def _without_value(operand: Operand) -> Operand:
+    return operand._replace(value=operand.quantized)

@@ -1,0 +1,27 @@
+"""Zeroing the smallest inputs of each token."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qat.layers.spec import LayerSpec
+from qat.qtypes.ops import keep_mask
+
+
+def sparsify(x: Tensor, spec: LayerSpec) -> Tensor:
+    """A copy of `x` without the entries that `spec` drops; these get no gradient either.
+
+    Among equal magnitudes the first goes first. A NaN counts as the largest, so it stays.
+    """
+    width = x.shape[-1]
+    if spec.threshold:
+        keep = ~(x.detach().abs() < spec.threshold)
+    elif isinstance(spec.sparsity, str):
+        kept, size = (int(n) for n in spec.sparsity.split(":"))
+        runs = F.pad(x.detach(), (0, -width % size)).unflatten(-1, (-1, size))
+        keep = keep_mask(runs, size - kept).flatten(-2)[..., :width]
+    elif count := int(spec.sparsity * width):
+        keep = keep_mask(x, count)
+    else:
+        return x
+    return torch.where(keep, x, 0.0)

@@ -1,0 +1,78 @@
+"""Batches as users give them: `input_ids` tensors, or dicts of model inputs."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qat.layers.loss import IGNORED
+
+Batch = Tensor | Mapping[str, Any]
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+def each_batch(batches: Iterable[Batch], device: torch.device) -> Iterator[dict[str, Any]]:
+    """The batches as dicts on `device`. Raises if there are none."""
+    if isinstance(batches, Mapping | str):
+        raise ValueError("batches must be an iterable of batches; put a single one in a list")
+    empty = True
+    for batch in batches:
+        empty = False
+        yield as_dict(batch, device)
+    if empty:
+        raise ValueError("there are no batches")
+
+
+def as_dict(batch: Batch, device: torch.device) -> dict[str, Any]:
+    if isinstance(batch, Tensor):
+        batch = {"input_ids": batch[None] if batch.ndim == 1 else batch}
+    if not isinstance(batch, Mapping):
+        raise ValueError(f"a batch is a tensor or a dict of model inputs, not {type(batch).__name__}")
+    return {k: v.to(device) if isinstance(v, Tensor) else v for k, v in batch.items()}
+
+
+def call(model: nn.Module, batch: Mapping[str, Any]) -> Any:
+    """Run `model` without a cache or a loss. A lone tensor is passed by position."""
+    config = getattr(model, "config", None)
+    needs_labels = getattr(config, "is_encoder_decoder", False)
+    inputs = {k: v for k, v in batch.items() if k != "labels" or needs_labels}
+    options = {"use_cache": False} if hasattr(config, "use_cache") else {}
+    if inputs.keys() == {"input_ids"}:
+        return model(inputs["input_ids"], **options)
+    return model(**{**inputs, **options})
+
+
+def next_tokens(batch: Mapping[str, Any]) -> Tensor:
+    """What each position predicts: IGNORED for padding, masked labels and a document's end."""
+    targets = batch.get("labels", batch["input_ids"])[:, 1:].long()
+    if (mask := batch.get("attention_mask")) is not None:
+        targets = targets.masked_fill((mask[:, 1:] == 0) | (mask[:, :-1] == 0), IGNORED)
+    if (positions := batch.get("position_ids")) is not None:
+        targets = targets.masked_fill(positions[:, 1:] == 0, IGNORED)
+    return F.pad(targets, (0, 1), value=IGNORED)
+
+
+def unpadded_rows(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Each sequence of a token batch alone and without padding, so that no statistic depends on
+    padding or on how the sequences were batched. Other batches come back whole."""
+    ids = batch.get("input_ids")
+    if ids is None or ids.is_floating_point() or ids.ndim != 2:
+        yield dict(batch)
+        return
+    for index in range(len(ids)):
+        row = {}
+        for key, value in batch.items():
+            if isinstance(value, Tensor) and value.ndim and len(value) == len(ids):
+                decoder = key.startswith("decoder_") or key == "labels"
+                mask = batch.get("decoder_attention_mask" if decoder else "attention_mask")
+                value = value[index : index + 1]
+                if mask is not None and mask.ndim == 2 and value.shape[1:2] == mask.shape[1:]:
+                    value = value[:, mask[index] != 0]
+            row[key] = value
+        if row["input_ids"].numel():
+            yield row

@@ -1,0 +1,1 @@
+"""Measurements of a model that set its scales, sparsity and formats."""

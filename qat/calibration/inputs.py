@@ -1,0 +1,62 @@
+"""Freezing the per-tensor scales of activations."""
+
+import logging
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from qat.batches import Batch, call, device_of, each_batch, unpadded_rows
+from qat.convert import evaluating
+from qat.layers.keyvalue import KeyValueQuantizer
+from qat.layers.quantizer import Quantizer
+from qat.layers.ranges import RangeKeeper
+from qat.progress import progress
+
+logger = logging.getLogger(__name__)
+
+
+@torch.no_grad()
+def calibrate_inputs(model: nn.Module, batches: Iterable[Batch]) -> None:
+    """Freeze each per-tensor activation scale, such as NVFP4's, at the largest range in `batches`.
+
+    Until then these scales follow each batch, so a token's result depends on its neighbours.
+    Padding is ignored, and calling this again starts afresh.
+    """
+    keepers = tensor_scaled(model)
+    if not keepers:
+        return
+    seen: dict[str, dict[str, torch.Tensor]] = {name: {} for name in keepers}
+    try:
+        for name, keeper in keepers.items():
+            keeper.observed = seen[name]
+        with evaluating(model):
+            for batch in each_batch(progress(batches, "Input scales"), device_of(model)):
+                for row in unpadded_rows(batch):
+                    call(model, row)
+    finally:
+        for keeper in keepers.values():
+            keeper.observed = None
+    if not any(seen.values()):
+        raise ValueError("the batches reached no quantized layer; are they all padding?")
+    for name, keeper in keepers.items():
+        for buffer, found in seen[name].items():
+            with torch.inference_mode(False):  # training must be able to save it for backward
+                setattr(keeper, buffer, found.clone())
+    if idle := [name for name in keepers if not seen[name]]:
+        logger.warning("These never ran, so their scales stay dynamic: %s", ", ".join(idle))
+
+
+def tensor_scaled(model: nn.Module) -> dict[str, RangeKeeper]:
+    """The modules that quantize an activation under a tensor scale."""
+    found: dict[str, RangeKeeper] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, Quantizer):
+            qtypes = [module.spec.input, module.spec.output]
+        elif isinstance(module, KeyValueQuantizer):
+            qtypes = [module.qtype]
+        else:
+            continue
+        if any(qtype is not None and qtype.format.has_tensor_scale for qtype in qtypes):
+            found[name] = module
+    return found

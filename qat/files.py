@@ -1,0 +1,109 @@
+"""Reading settings safely, and writing files so that a crash leaves no half of one."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+MAX_BYTES = 4 * 2**20
+MAX_DEPTH = 16
+
+PathLike = str | os.PathLike[str]
+
+
+def read_settings(path: PathLike, max_bytes: int = MAX_BYTES) -> Any:
+    """The contents of a YAML or JSON file of bounded size and nesting."""
+    path = Path(path)
+    if not path.is_file():
+        raise ValueError(f"{path}: no such file")
+    if path.stat().st_size > max_bytes:
+        raise ValueError(f"{path}: a settings file holds at most {max_bytes // 2**20} MiB")
+    raw = path.read_bytes()
+    try:
+        if path.suffix.lower() == ".json":
+            return json.loads(raw)
+        _check_yaml(raw)
+        return yaml.load(raw, _Loader)
+    except RecursionError:
+        raise ValueError(f"{path}: settings nest at most {MAX_DEPTH} deep") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise ValueError(f"{path}: {' '.join(str(error).split())}") from None
+
+
+def check_version(contents: Any, kind: str, newest: int, path: PathLike) -> None:
+    """Refuse a stored file that is not of this `kind`, or that a later release wrote."""
+    if not isinstance(contents, dict) or contents.get("format") != kind:
+        raise ValueError(f"{path} is not a {kind} file")
+    version = contents.get("version")
+    if type(version) is not int or not 1 <= version <= newest:
+        raise ValueError(
+            f"{path} has format version {version!r}, but this release reads up to {newest}; "
+            "upgrade qat-toolkit"
+        )
+
+
+def write_json(path: PathLike, contents: Any) -> None:
+    with staged(path) as draft:
+        draft.write_text(json.dumps(contents, indent=1) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def staged(path: PathLike) -> Iterator[Path]:
+    """A path to write a file or folder to. It replaces `path` only if the block succeeds."""
+    path = Path(path).resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    scratch.mkdir()
+    try:
+        yield scratch / path.name
+        if path.is_dir():  # a rename cannot replace a folder that has contents
+            path.rename(scratch / f"{path.name}.old")
+        (scratch / path.name).replace(path)
+    finally:
+        if (scratch / f"{path.name}.old").exists() and not path.exists():
+            (scratch / f"{path.name}.old").rename(path)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads numbers as people type them: `1e-4` is one, and `2:4` is not 124."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        if kind is not yaml.ScalarNode or not implicit[0]:
+            return tag
+        if ":" in value:
+            return "tag:yaml.org,2002:str"
+        if tag.endswith(":str") and value[:1] in "+-.0123456789":
+            try:
+                float(value)
+            except ValueError:
+                return tag
+            return "tag:yaml.org,2002:float"
+        return tag
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise ValueError(f"line {key.start_mark.line + 1} repeats {key.value!r}")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _check_yaml(raw: bytes) -> None:
+    depth = 0
+    for event in yaml.parse(raw, yaml.SafeLoader):
+        if isinstance(event, yaml.AliasEvent):  # a few lines of them can expand to gigabytes
+            raise ValueError("YAML aliases (*name) are not supported; put patterns in quotes")
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise RecursionError

@@ -1,0 +1,90 @@
+"""Choosing what trains, and the learning rate of each kind of parameter."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from qat.layers.adapter import Adapter
+from qat.layers.linear import Projection
+from qat.qtypes.hadamard import rotate_channels
+
+MODES = ("all", "scales", "lora")
+# Adam moves each value by about its rate, so the rates follow the size of what they train.
+RATES = {"weight": 1e-3, "gain": 1e-3, "vector": 1e-3, "lora": 1e-3, "other": 1e-4}
+
+
+def add_adapters(model: nn.Module, trainable: str = "all", rank: int = 16) -> None:
+    """Make the scales of the quantized linear layers learnable, and choose what else trains.
+
+    "all" leaves every parameter as it is; "scales" freezes all but norms and biases; "lora" adds
+    to those a low-rank update that is quantized together with each weight. Finish with
+    `merge_adapters`.
+    """
+    if trainable not in MODES:
+        raise ValueError(f"trainable must be one of {', '.join(MODES)}, not {trainable!r}")
+    if trainable == "lora" and rank < 1:
+        raise ValueError(f"a LoRA rank is at least 1, not {rank}")
+    layers = [m for m in model.modules() if isinstance(m, Projection)]
+    if any(layer.quantizer.adapter is not None for layer in layers):
+        raise ValueError("this model has adapters already; call merge_adapters first")
+    uses = [id(p) for _, p in model.named_parameters(remove_duplicate=False)]
+    layers = [layer for layer in layers if uses.count(id(layer.weight)) == 1]  # merging would leak
+
+    frozen = [p for p in model.parameters() if trainable != "all" and p.ndim > 1 and p.requires_grad]
+    for parameter in frozen:
+        parameter.requires_grad_(False)
+    vars(model)["_frozen_for_adapters"] = frozen
+    with torch.no_grad():  # a scale that is shared must not move with one of its weights
+        wholes = [m.quantizer.whole_range(m.quantizer.latent(m.matrix())[0]) for m in layers]
+    for layer, whole in zip(layers, wholes, strict=True):
+        quantizer = layer.quantizer
+        scales = trainable != "all" or quantizer.block_ranges is not None
+        if scales:
+            quantizer.weight_range = whole
+            used_rank = rank if trainable == "lora" else 0
+            quantizer.adapter = Adapter(layer.matrix(), quantizer.spec.weight, scales, used_rank)
+
+
+@torch.no_grad()
+def merge_adapters(model: nn.Module) -> None:
+    """Fold the adapters into the weights and scales, and unfreeze what they froze."""
+    for layer in model.modules():
+        if isinstance(layer, Projection) and layer.quantizer.adapter is not None:
+            quantizer = layer.quantizer
+            latent, quantizer.block_ranges = quantizer.latent(layer.matrix())
+            quantizer.adapter = None
+            if quantizer.spec.rotation:
+                # Rotating there and back is not exact, so keep clear of the rounding boundaries.
+                rounded = quantizer.round(latent)
+                latent = rotate_channels(latent.lerp(rounded, 2**-10), quantizer.spec.rotation)
+            layer.matrix().copy_(latent)
+    for parameter in vars(model).pop("_frozen_for_adapters", ()):
+        parameter.requires_grad_(True)
+
+
+@torch.no_grad()
+def parameter_groups(model: nn.Module, lr: float | None, boost: float = 1.0) -> list[dict[str, Any]]:
+    """Optimizer groups. `lr` is the rate of the model's own parameters, or None to choose."""
+    rates: dict[nn.Parameter, float] = {}
+    for layer in model.modules():
+        if not isinstance(layer, Projection):
+            continue
+        size = _size(layer.weight)
+        rates[layer.weight] = lr or RATES["weight"] * size
+        adapter = layer.quantizer.adapter
+        for name, parameter in adapter.named_parameters() if adapter is not None else ():
+            lora = lr or RATES["lora"] * (size if name == "up" else 1)
+            rates[parameter] = RATES["gain"] if name == "log_gain" else lora
+    groups: dict[float, list[nn.Parameter]] = {}
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            kind = "vector" if parameter.ndim < 2 else "other"
+            rate = rates.get(parameter) or lr or RATES[kind] * _size(parameter)
+            groups.setdefault(rate * boost, []).append(parameter)
+    return [{"params": parameters, "lr": rate} for rate, parameters in groups.items()]
+
+
+def _size(parameter: torch.Tensor) -> float:
+    """The mean magnitude, to the nearest half power of two so that there are few groups."""
+    return float(2 ** (parameter.abs().mean().float().clamp(min=0.01).log2() * 2).round().div(2))
