@@ -1,10 +1,13 @@
 """What trains in place of a weight: a gain for each block's scale, and a low-rank update."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from qat.qtypes import QType
 from qat.qtypes.blocks import layout_of
+from qat.qtypes.sharding import is_sharded
 
 
 class Adapter(nn.Module):
@@ -30,9 +33,19 @@ class Adapter(nn.Module):
         adapted = weight
         if self.up is not None and self.down is not None:
             with torch.autocast(weight.device.type, enabled=False):
-                adapted = torch.addmm(weight.float(), self.up, self.down)
+                adapted = torch.addmm(weight.float(), _whole(self.up), _whole(self.down))
         if self.layout is not None and self.log_gain is not None:
-            gain = self.log_gain.exp()
+            gain = _whole(self.log_gain).exp()
             adapted = self.layout.join(self.layout.split(adapted) * gain, weight.shape)
-            ranges = None if ranges is None else ranges * gain.detach()
+            gain = gain.detach().to_local() if is_sharded(gain) else gain.detach()  # type: ignore[attr-defined]
+            ranges = None if ranges is None else ranges * gain
         return adapted.to(weight.dtype), ranges
+
+
+def _whole(parameter: Any) -> Tensor:
+    """Under tensor parallelism, this makes backward join the parts of the gradient."""
+    return (
+        parameter.redistribute(placements=parameter.placements)
+        if is_sharded(parameter)
+        else parameter
+    )  # type: ignore[no-any-return]

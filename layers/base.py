@@ -1,14 +1,17 @@
 """What all quantized layers share: adopting a float layer, and assigning formats."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from qat.layers.products import MATMUL, Matmul
 from qat.layers.quantizer import Quantizer
 from qat.layers.ranges import load_ranges
 from qat.layers.spec import LayerSpec
-from qat.qtypes import QType
+from qat.qtypes import PackedTensor, QType
 
 
 class QuantizedLayer(nn.Module):
@@ -50,6 +53,39 @@ class QuantizedLayer(nn.Module):
         self.follows = follows
         for quantizer in self.quantizers().values():
             quantizer.configure(spec)
+
+    def product(self) -> Matmul:
+        return MATMUL
+
+    def matrices(self, name: str) -> tuple[Tensor, ...]:
+        """The weights that the parameter `name` holds, as `product` takes them."""
+        return (getattr(self, name),)
+
+    def from_matrices(self, matrices: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+        """The parameter of this shape, from what `pack` has packed."""
+        return matrices[0]
+
+    def pack(self, name: str) -> list[PackedTensor]:
+        quantizer = self.quantizers()[name]
+        if quantizer.stored is not None:
+            return quantizer.stored.matrices()  # type: ignore[operator, no-any-return]
+        return [quantizer.pack(matrix, self.product()) for matrix in self.matrices(name)]
+
+    @torch.no_grad()
+    def rounded(self, name: str = "weight", dtype: torch.dtype | None = None) -> Tensor:
+        """The parameter as the forward pass multiplies by it."""
+        quantizer, parameter, product = self.quantizers()[name], getattr(self, name), self.product()
+        dtype, stored = dtype or parameter.dtype, cast(Any, quantizer.stored)
+        if stored is not None:
+            return self.from_matrices([m.unpack() for m in stored.matrices(dtype)], stored.shape)
+        operands = (
+            quantizer.weight_operand(m, dtype, product, i)
+            for i, m in enumerate(self.matrices(name))
+        )
+        qtype = quantizer.spec.weight or QType("none")
+        return self.from_matrices(
+            [product.to_matrices(w.quantized, qtype) for w in operands], parameter.shape
+        )
 
     def transfer(self, layer: nn.Module) -> None:
         """Take over the very `Parameter` objects of `layer`, and its train or eval mode."""

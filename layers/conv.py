@@ -1,5 +1,6 @@
 """Quantized two-dimensional convolution."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch.nn.functional as F
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 
 from qat.layers.base import QuantizedLayer
 from qat.layers.products import Convolution
+from qat.qtypes import QType
 
 
 class QConv2d(QuantizedLayer, nn.Conv2d):
@@ -20,6 +22,9 @@ class QConv2d(QuantizedLayer, nn.Conv2d):
         own = self.padding_mode == "zeros" and not isinstance(self.padding, str)
         padding: Any = self.padding if own else (0, 0)
         return Convolution(self.stride, padding, self.dilation, self.groups)
+
+    def from_matrices(self, matrices: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+        return self.product().from_matrices(matrices[0], shape, self.spec.weight or QType("none"))
 
     def forward(self, input: Tensor) -> Tensor:
         x = input[None] if input.ndim == 3 else input

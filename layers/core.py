@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qat.layers.products import Cast, Matmul
+from qat.layers.sources import Source
 from qat.layers.spec import LayerSpec
 from qat.qtypes import QType, hadamard
 from qat.qtypes.ops import quantize
@@ -22,14 +23,6 @@ class Operand(NamedTuple):
     quantized: Tensor  # in the product's dtype; carries no gradient
     whole_range: Tensor | None = None
     block_ranges: Tensor | None = None
-
-
-class Source(NamedTuple):
-    """A cheap way to rebuild a layer's input from two tensors that are saved anyway."""
-
-    rebuild: Callable[[Tensor, Tensor], Tensor]
-    first: Tensor
-    second: Tensor
 
 
 def cast_activation(
@@ -55,7 +48,7 @@ def cast_weight(
         return weight.detach().to(dtype)
     matrices = product.to_matrices(weight.detach(), qtype)
     rounded = quantize(matrices, qtype, dim, whole_range=whole, block_ranges=blocks, dtype=dtype)
-    return product.from_matrices(rounded, weight, qtype)
+    return product.from_matrices(rounded, weight.shape, qtype)
 
 
 def multiply(
@@ -77,20 +70,21 @@ def multiply(
 
     x_ready = spec.dw_input is None and (keep or _is_random(spec.input))
     w_ready = spec.dx_weight is None and (keep or _is_random(spec.weight))
-    x_kept: tuple[Tensor | None, Tensor | None] = (x.value.detach(), None)
+    x_kept: tuple[Tensor, ...] = (x.value,)
+    rebuild = None
     if not weight.value.requires_grad:
-        x_kept, source = (None, None), None
+        x_kept = ()
     elif source is not None and not x_ready:
-        x_kept = (source.first.detach(), source.second.detach())
+        rebuild, x_kept = source
     elif x_ready or (spec.input is None and spec.dw_input is None):
-        x_kept, x_ready, source = (x.quantized, None), True, None
-    w_kept = weight.quantized if w_ready else weight.value.detach()
+        x_kept, x_ready = (x.quantized,), True
+    w_kept = weight.quantized if w_ready else weight.value
 
-    plan = _Backward(spec, product, x_ready, w_ready, source.rebuild if source else None)
+    plan = _Backward(spec, product, x_ready, w_ready, rebuild)
     result: Tensor = _Product.apply(
         x.value, weight.value, bias, plan, x.quantized.detach(), weight.quantized.detach(),
-        *(None if t is None else t.detach() for t in (*x_kept, w_kept)),
         x.whole_range, weight.whole_range, weight.block_ranges,
+        *(t.detach() for t in (w_kept, *x_kept)),
     )  # fmt: skip
     return result
 
@@ -100,7 +94,7 @@ class _Backward(NamedTuple):
     product: Matmul
     x_ready: bool  # whether what is saved is quantized already
     w_ready: bool
-    rebuild: Callable[[Tensor, Tensor], Tensor] | None
+    rebuild: Callable[..., Tensor] | None
 
 
 class _Product(torch.autograd.Function):
@@ -113,21 +107,16 @@ class _Product(torch.autograd.Function):
         plan: _Backward,
         xq: Tensor,
         wq: Tensor,
-        x_kept: Tensor | None,
-        x_second: Tensor | None,
-        w_kept: Tensor,
-        x_range: Tensor | None,
-        w_range: Tensor | None,
-        block_ranges: Tensor | None,
+        *saved: Tensor | None,
     ) -> Tensor:
         ctx.plan, ctx.x_shape = plan, x.shape
-        ctx.save_for_backward(x_kept, x_second, w_kept, x_range, w_range, block_ranges)
+        ctx.save_for_backward(*saved)
         return _output(xq, wq, bias, plan.product)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         spec, product, x_ready, w_ready, rebuild = ctx.plan
-        x, x_second, w, x_range, w_range, block_ranges = ctx.saved_tensors
+        x_range, w_range, block_ranges, w, *x_kept = ctx.saved_tensors
         dtype = dy.dtype
         dx = dw = db = None
 
@@ -141,8 +130,7 @@ class _Product(torch.autograd.Function):
             dx = product.input_grad(dyq, wq, ctx.x_shape)
 
         if ctx.needs_input_grad[1]:
-            if rebuild is not None:
-                x = rebuild(x, x_second).reshape(ctx.x_shape)
+            x = x_kept[0] if rebuild is None else rebuild(*x_kept).reshape(ctx.x_shape)
             if spec.dw_input is None and not x_ready:
                 x = cast_activation(x, spec.input, product, dtype, x_range)
             formats = _first(spec.dw_grad, spec.grad), spec.dw_input
@@ -153,7 +141,7 @@ class _Product(torch.autograd.Function):
 
         if ctx.needs_input_grad[2]:
             db = product.bias_grad(dy)
-        return dx, dw, db, *[None] * 9
+        return dx, dw, db, *[None] * (7 + len(x_kept))
 
 
 def _output(xq: Tensor, wq: Tensor, bias: Tensor | None, product: Matmul) -> Tensor:
@@ -166,7 +154,9 @@ def _token_cast(qtype: QType | None, rotate: bool, dtype: torch.dtype) -> Cast:
             return matrix
         if rotate and matrix.shape[-2] % hadamard.SIZE:
             matrix = F.pad(matrix, (0, 0, 0, -matrix.shape[-2] % hadamard.SIZE))
-        return quantize(matrix, _UNCHANGED if qtype is None else qtype, dim, rotate=rotate, dtype=dtype)
+        return quantize(
+            matrix, _UNCHANGED if qtype is None else qtype, dim, rotate=rotate, dtype=dtype
+        )
 
     return cast
 

@@ -14,7 +14,13 @@ class QEmbedding(QuantizedLayer, nn.Embedding):
         rounded = self.quantizer.weight_operand(self.weight, self.weight.dtype).quantized
         table = straight_through(self.weight, rounded)
         return F.embedding(
-            input, table, self.padding_idx, None, self.norm_type, self.scale_grad_by_freq, self.sparse
+            input,
+            table,
+            self.padding_idx,
+            None,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            self.sparse,
         )
 
 

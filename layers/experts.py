@@ -1,6 +1,6 @@
 """The experts of a mixture-of-experts block, as transformers fuses them into 3-D parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch
@@ -39,6 +39,10 @@ class QExperts(QuantizedLayer):
         """Each expert's weight as [out, in]."""
         stack: Tensor = getattr(self, name)
         return (stack.mT if self.is_transposed else stack).unbind(0)
+
+    def from_matrices(self, matrices: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+        stack = torch.stack(tuple(matrices))
+        return stack.mT if self.is_transposed else stack
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         (up_name, up), (down_name, down) = self.quantizers().items()

@@ -70,7 +70,9 @@ class _QuantizingCache:
     def update(self, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         self.used = True
         key, value = self.quantizer(key, value)
-        return (key, value) if self.cache is None else self.cache.update(key, value, *args, **kwargs)
+        return (
+            (key, value) if self.cache is None else self.cache.update(key, value, *args, **kwargs)
+        )
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.cache, name)

@@ -1,12 +1,12 @@
 """Linear layers: quantized, sparse, both, and GPT-2's transposed kind."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from qat.layers.base import QuantizedLayer
-from qat.layers.core import Source
 
 
 class Projection(QuantizedLayer):
@@ -19,8 +19,11 @@ class Projection(QuantizedLayer):
         """The weight as [out, in]."""
         return self.weight
 
-    def forward(self, input: Tensor, source: Source | None = None) -> Tensor:
-        result: Tensor = self.quantizer(input, self.matrix(), self.bias, source=source)
+    def matrices(self, name: str) -> tuple[Tensor, ...]:
+        return (self.matrix(),)
+
+    def forward(self, input: Tensor) -> Tensor:
+        result: Tensor = self.quantizer(input, self.matrix(), self.bias)
         return result
 
 
@@ -69,3 +72,6 @@ class QConv1D(Projection):
 
     def matrix(self) -> Tensor:
         return self.weight.T
+
+    def from_matrices(self, matrices: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+        return matrices[0].T

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 IGNORED = -100
+_RULED_OUT = -1e30  # stands for a log-probability of -inf, which would make 0 * inf
 # Logits in one chunk. Larger blocks come fresh from the system, and page faults then dominate.
 _CPU_CHUNK, _DEVICE_CHUNK = 2**23 - 2**18, 2**26
+_CPU_SLIVER = 2**19
 
 
 class Logits(NamedTuple):
@@ -28,11 +30,21 @@ class Logits(NamedTuple):
         size -= size % 16
         return (slice(start, start + size) for start in range(0, len(self.hidden), size))
 
+    def project(self) -> "Logits":
+        """The same logits with the head applied."""
+        if self.weight is None:
+            return self
+        projected = torch.nn.functional.linear(self.hidden, self.weight, self.bias)
+        return Logits(projected, softcap=self.softcap)
+
+    def slivers(self) -> Iterator[slice]:
+        """Few enough rows for many passes over their logits to stay in a CPU's cache."""
+        size = max(_CPU_SLIVER // self.hidden.shape[-1], 2) if self.hidden.is_cpu else 2**31
+        return (slice(start, start + size) for start in range(0, len(self.hidden), size))
+
     def compute(self) -> Tensor:
         """The logits, in at least fp32."""
-        logits = self.hidden
-        if self.weight is not None:
-            logits = torch.nn.functional.linear(logits, self.weight, self.bias)
+        logits = self.project().hidden
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
 
@@ -76,16 +88,17 @@ class _ChunkedLoss(torch.autograd.Function):
         )
         for rows in whole.chunks():
             chunk = whole.rows(rows)
-            logits = chunk.compute()
-            loss, grad = _loss_and_gradient(logits, target, rows)
-            total += loss
-            if not any(needs):
-                continue
-            if softcap is not None:
-                grad *= 1 - (logits / softcap).square()
+            logits = chunk.project()
+            wanted = target.rows(rows).project() if isinstance(target, Logits) else target[rows]
+            grad = logits.hidden if weight is not None else torch.empty_like(logits.hidden)
+            for part in logits.slivers():
+                values = logits.rows(part).compute()
+                loss, slope = _loss_and_gradient(values, wanted, part)
+                total += loss
+                if any(needs):
+                    grad[part] = slope if softcap is None else slope * (1 - (values / softcap) ** 2)
             if d_bias is not None:
-                d_bias += grad.sum(0)
-            grad = grad.to(chunk.hidden.dtype)
+                d_bias += grad.sum(0, dtype=wide)
             if d_hidden is not None:
                 d_hidden[rows] = grad if chunk.weight is None else grad @ chunk.weight
             if d_weight is not None and grad.dtype == wide:
@@ -100,13 +113,14 @@ class _ChunkedLoss(torch.autograd.Function):
         return *(None if g is None else g * scale for g in ctx.saved_tensors), None, None, None
 
 
-def _loss_and_gradient(logits: Tensor, target: Tensor | Logits, rows: slice) -> tuple[Tensor, Tensor]:
+def _loss_and_gradient(
+    logits: Tensor, target: Tensor | Logits, rows: slice
+) -> tuple[Tensor, Tensor]:
     log_q = logits.log_softmax(-1)
     if isinstance(target, Logits):
         log_p = target.rows(rows).compute().log_softmax(-1)
         p = log_p.exp()
-        # A token that the teacher rules out adds nothing, where the product would be NaN.
-        loss = log_p.sub_(log_q).masked_fill_(p == 0, 0).mul_(p).sum()
+        loss = log_p.clamp_(min=_RULED_OUT).sub_(log_q.clamp_(min=_RULED_OUT)).mul_(p).sum()
         return loss, log_q.exp_().sub_(p)
     ids = target[rows, None]
     loss = -log_q.gather(-1, ids).sum()

@@ -1,6 +1,6 @@
 """The three products of each kind of layer, and the axes that their operands are blocked along."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -23,7 +23,7 @@ class Matmul:
         """The weight as [..., out, in]."""
         return weight
 
-    def from_matrices(self, matrices: Tensor, like: Tensor, qtype: QType) -> Tensor:
+    def from_matrices(self, matrices: Tensor, shape: Sequence[int], qtype: QType) -> Tensor:
         return matrices
 
     def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -63,10 +63,10 @@ class Convolution(Matmul):
             return grouped.flatten(2)
         return grouped.permute(3, 4, 0, 1, 2)
 
-    def from_matrices(self, matrices: Tensor, like: Tensor, qtype: QType) -> Tensor:
+    def from_matrices(self, matrices: Tensor, shape: Sequence[int], qtype: QType) -> Tensor:
         if qtype.format.span != "row":
             matrices = matrices.permute(2, 3, 4, 0, 1)
-        return matrices.reshape(like.shape).contiguous()
+        return matrices.reshape(shape).contiguous()
 
     def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)

@@ -1,7 +1,7 @@
 """`Quantizer`: the settings and state that go with one weight matrix."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Self
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from qat.layers import core
 from qat.layers.cache import SharedInput, WeightCache
-from qat.layers.core import Operand, Source
+from qat.layers.core import Operand
 from qat.layers.products import MATMUL, Matmul
 from qat.layers.ranges import RangeKeeper
+from qat.layers.sources import source_of
 from qat.layers.sparsity import sparsify
 from qat.layers.spec import LayerSpec
 from qat.qtypes import PackedTensor, pack
@@ -38,7 +39,14 @@ class Quantizer(RangeKeeper):
         self.shared_input: SharedInput | None = None
         # Maps (weight, block ranges) to what is quantized in their place, while it trains.
         self.adapter: nn.Module | None = None
+        # The packed weight, in a layer that holds nothing else.
+        self.stored: nn.Module | None = None
         self.cache = WeightCache()
+
+    @property
+    def input_treatment(self) -> Hashable:
+        """Equal for layers that do the same to their input."""
+        return self.spec.input, self.spec.sparsity, self.spec.threshold, self.spec.rotation
 
     def configure(self, spec: LayerSpec) -> None:
         """Take a new spec, and forget the ranges that were found for another."""
@@ -59,26 +67,25 @@ class Quantizer(RangeKeeper):
         bias: Tensor | None,
         product: Matmul = MATMUL,
         slot: int = 0,
-        source: Source | None = None,
     ) -> Tensor:
         """`slot` tells apart the matrices of a stack, such as experts, in the cache."""
         spec, device = self.spec, x.device.type
         x_dtype, w_dtype = x.dtype, weight.dtype
         if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
             x_dtype = w_dtype = torch.get_autocast_dtype(device)
-        if spec.sparsity or spec.threshold or spec.rotation:
-            source = None
+        source = None if spec.sparsity or spec.threshold or spec.rotation else source_of(x)
 
         if self._shares_input():
             assert self.shared_input is not None
-            how = (spec.input, spec.sparsity, spec.threshold, spec.rotation, x_dtype)
+            how = (self.input_treatment, x_dtype)
             x_operand = self.shared_input.get(
                 x, how, self.input_range, lambda: self.input_operand(x, x_dtype, product)
             )
         else:
             x_operand = self.input_operand(x, x_dtype, product)
         w_operand = self.weight_operand(weight, w_dtype, product, slot)
-        y = core.multiply(x_operand, w_operand, bias, spec, product, self.fastforward, source)
+        keep = self.fastforward or self.stored is not None
+        y = core.multiply(x_operand, w_operand, bias, spec, product, keep, source)
 
         if spec.output is not None:
             whole = self.activation_range("output_range", y, spec.output)
@@ -97,6 +104,8 @@ class Quantizer(RangeKeeper):
         self, weight: Tensor, dtype: torch.dtype, product: Matmul = MATMUL, slot: int = 0
     ) -> Operand:
         qtype = self.spec.weight
+        if self.stored is not None:
+            return Operand(weight, weight.to(dtype))
 
         def make() -> Operand:
             value, blocks = self.latent(weight)
@@ -106,10 +115,11 @@ class Quantizer(RangeKeeper):
 
         if not self.fastforward or torch.compiler.is_compiling():
             return make()
-        if qtype is None or qtype.format.stochastic or self.adapter is not None:
+        if qtype is None or qtype.format.stochastic:
             return make()
         sources = [weight, *(peer.weight for peer in self.peers)]
         sources += [r for r in (self.weight_range, self.block_ranges) if r is not None]
+        sources += [] if self.adapter is None else self.adapter.parameters()
         cached = self.cache.get(slot, sources, dtype, lambda: _without_value(make()))
         return cached._replace(value=self.latent(weight)[0]) if torch.is_grad_enabled() else cached
 
@@ -124,7 +134,9 @@ class Quantizer(RangeKeeper):
     def round(self, latent: Tensor) -> Tensor:
         """A latent matrix on the grid of the current scales."""
         whole = self.whole_range(latent)
-        return core.cast_weight(latent, self.spec.weight, MATMUL, latent.dtype, whole, self.block_ranges)
+        return core.cast_weight(
+            latent, self.spec.weight, MATMUL, latent.dtype, whole, self.block_ranges
+        )
 
     def whole_range(self, latent: Tensor) -> Tensor | None:
         """The range behind the weight's tensor scale, if its format has one."""

@@ -37,7 +37,9 @@ class RangeKeeper(nn.Module):
         self.observed[name] = torch.maximum(self.observed.get(name, found), found)
         return found
 
-    def adopt_ranges(self, state: dict[str, Tensor], prefix: str, like: Tensor, whole: bool) -> None:
+    def adopt_ranges(
+        self, state: dict[str, Tensor], prefix: str, like: Tensor, whole: bool
+    ) -> None:
         """Make room for the ranges in `state`. Missing ones go if `state` is a `whole` layer's."""
         for name in self.RANGES:
             if (given := state.get(prefix + name)) is not None:

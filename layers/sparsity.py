@@ -6,6 +6,7 @@ from torch import Tensor
 
 from qat.layers.spec import LayerSpec
 from qat.qtypes.ops import keep_mask
+from qat.qtypes.sharding import is_sharded, locally
 
 
 def sparsify(x: Tensor, spec: LayerSpec) -> Tensor:
@@ -14,6 +15,11 @@ def sparsify(x: Tensor, spec: LayerSpec) -> Tensor:
     Among equal magnitudes the first goes first. A NaN counts as the largest, so it stays.
     """
     width = x.shape[-1]
+    if not (spec.sparsity or spec.threshold):
+        return x
+    if is_sharded(x):
+        span = int(spec.sparsity.split(":")[1]) if isinstance(spec.sparsity, str) else width
+        return locally(x, {-1: 1 if spec.threshold else span}, lambda part, _: sparsify(part, spec))
     if spec.threshold:
         keep = ~(x.detach().abs() < spec.threshold)
     elif isinstance(spec.sparsity, str):

@@ -32,7 +32,9 @@ def as_dict(batch: Batch, device: torch.device) -> dict[str, Any]:
     if isinstance(batch, Tensor):
         batch = {"input_ids": batch[None] if batch.ndim == 1 else batch}
     if not isinstance(batch, Mapping):
-        raise ValueError(f"a batch is a tensor or a dict of model inputs, not {type(batch).__name__}")
+        raise ValueError(
+            f"a batch is a tensor or a dict of model inputs, not {type(batch).__name__}"
+        )
     return {k: v.to(device) if isinstance(v, Tensor) else v for k, v in batch.items()}
 
 

@@ -1,5 +1,6 @@
 """The one walker that applies a plan to a model."""
 
+import copy
 import difflib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from qat.layers.embedding import QEmbedding
 from qat.layers.keyvalue import quantize_keys_and_values
 from qat.layers.linear import Projection
 from qat.layers.multihead import QMultiheadAttention
+from qat.layers.packed import is_packed
 from qat.layers.quantizer import Quantizer
 from qat.plan import Plan, matches, resolve
 from qat.report import Entry, Report
@@ -49,12 +51,9 @@ def prepare(
     if not specs and any(spec is not None for _, spec in rules):
         raise ValueError(f"the plan converts no layer of this model:\n{report(model, decisions)}")
 
-    swap(model, sites, specs)
+    reconfigure(model, specs, share_scales)
     for name, spec in kv.items():
         quantize_keys_and_values(attentions[name], spec.kv)
-    if share_scales:
-        for names in families.fused_sets(model):
-            share_weight_scale(model, names)
     return report(model, decisions)
 
 
@@ -84,6 +83,11 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
         for quantizer in slow:
             set_fastforward(quantizer, False)
+
+
+def sharing_copy(model: nn.Module) -> nn.Module:
+    """A copy of the modules alone, to convert while the original stays in float."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 def quantizers(model: nn.Module) -> list[Quantizer]:
@@ -130,6 +134,13 @@ def swap(
         layers[site.name] = layer
     _close_fast_paths(model)
     return layers
+
+
+def reconfigure(model: nn.Module, specs: Mapping[str, LayerSpec], share_scales: bool) -> None:
+    """Give converted layers new specs."""
+    swap(model, survey(model), specs)
+    for names in families.fused_sets(model) if share_scales else ():
+        share_weight_scale(model, names)
 
 
 def share_weight_scale(model: nn.Module, names: Sequence[str]) -> None:
@@ -186,7 +197,9 @@ def site_matches(pattern: str, site: Site, to_end: bool = False) -> bool:
     return any(matches(pattern, name, site.role, to_end=to_end) for name in site.names)
 
 
-def _decide(site: Site, rules: Sequence[tuple[str, LayerSpec | None]], bare: bool) -> LayerSpec | str:
+def _decide(
+    site: Site, rules: Sequence[tuple[str, LayerSpec | None]], bare: bool
+) -> LayerSpec | str:
     """A spec, or the reason to leave the site alone."""
     for pattern, spec in rules:
         if not site_matches(pattern, site):
@@ -232,6 +245,10 @@ def _check(site: Site, spec: LayerSpec) -> None:
         raise ValueError(
             f"{site.name} is offloaded or has a patched forward, which would bypass its quantizer; "
             "load the model on one device, without device_map, and prepare it first"
+        )
+    if is_packed(site.module):
+        raise ValueError(
+            f"{site.name} is packed, so its format is fixed; start from the saved model"
         )
     if site.becomes(QConv2d) and (spec.sparsity or spec.threshold or spec.rotation):
         raise ValueError(f"{site.name}: a convolution takes neither sparsity nor a rotation")

@@ -167,7 +167,10 @@ def family_of(module: nn.Module) -> Family | None:
     """The row that describes `module`, if it is a known block."""
     names = {cls.__name__ for cls in type(module).__mro__}
     for family in FAMILIES:
-        if family.block in names and find(module, f"{family.attention}.{family.qkv[0]}") is not None:
+        if (
+            family.block in names
+            and find(module, f"{family.attention}.{family.qkv[0]}") is not None
+        ):
             return family
     return None
 
@@ -194,7 +197,10 @@ def role_paths(family: Family) -> dict[str, str]:
     qkv = ("q", "k", "v") if len(family.qkv) == 3 else ("qkv",)
     mlp = {2: ("gate", "up"), 1: ("gate_up" if family.gated else "up",), 0: ()}[len(family.mlp_in)]
     return {
-        **{f"attention_{r}": f"{family.attention}.{p}" for r, p in zip(qkv, family.qkv, strict=True)},
+        **{
+            f"attention_{r}": f"{family.attention}.{p}"
+            for r, p in zip(qkv, family.qkv, strict=True)
+        },
         "attention_out": family.out,
         **{f"mlp_{r}": path for r, path in zip(mlp, family.mlp_in, strict=True)},
         **({"mlp_down": family.down} if family.down else {}),
@@ -207,7 +213,9 @@ def fused_sets(model: nn.Module) -> list[tuple[str, ...]]:
     Siblings are recognised by the table's names wherever they stand, so this also serves the many
     families that have no row but name their layers as Llama does.
     """
-    known = {f.qkv for f in FAMILIES} | {tuple(p.split(".")[-1] for p in f.mlp_in) for f in FAMILIES}
+    known = {f.qkv for f in FAMILIES} | {
+        tuple(p.split(".")[-1] for p in f.mlp_in) for f in FAMILIES
+    }
     return [
         tuple(f"{name}.{child}" if name else child for child in siblings)
         for name, module in model.named_modules()

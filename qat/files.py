@@ -48,9 +48,15 @@ def check_version(contents: Any, kind: str, newest: int, path: PathLike) -> None
         )
 
 
-def write_json(path: PathLike, contents: Any) -> None:
+def check_free(path: PathLike, overwrite: bool) -> None:
+    if Path(path).is_dir() or (Path(path).exists() and not overwrite):
+        way_out = "" if Path(path).is_dir() else ", or pass --overwrite"
+        raise ValueError(f"{path} exists; choose another --output{way_out}")
+
+
+def write_json(path: PathLike, contents: Any, indent: int | None = 1) -> None:
     with staged(path) as draft:
-        draft.write_text(json.dumps(contents, indent=1) + "\n", encoding="utf-8")
+        draft.write_text(json.dumps(contents, indent=indent) + "\n", encoding="utf-8")
 
 
 @contextmanager

@@ -17,7 +17,9 @@ def lm_loss(model: nn.Module, batch: Batch, teacher: nn.Module | None = None) ->
     Padding and labels of -100 do not count. The head runs on a few tokens at a time.
     """
     inputs = as_dict(batch, device_of(model))
-    return token_losses(model, inputs, teacher) / (next_tokens(inputs) != IGNORED).sum().clamp(min=1)
+    return token_losses(model, inputs, teacher) / (next_tokens(inputs) != IGNORED).sum().clamp(
+        min=1
+    )
 
 
 def token_losses(

@@ -14,7 +14,9 @@ PRESETS: dict[str, LayerSpec] = {
     "w8a8": LayerSpec("int8", "int8"),
     "w4a4": LayerSpec("nvfp4", "nvfp4"),
     # Square blocks round a weight and its transpose alike, so dX reuses the forward weight.
-    "nvfp4-training": LayerSpec("nvfp4:16x16", "nvfp4", "nvfp4:sr", dw_input="nvfp4", hadamard=True),
+    "nvfp4-training": LayerSpec(
+        "nvfp4:16x16", "nvfp4", "nvfp4:sr", dw_input="nvfp4", hadamard=True
+    ),
     # The floor rule clips each block's largest value, which biases gradients; rceil never clips.
     "mxfp8-training": _training("mxfp8:rceil", "mxfp8:rceil"),
     "mxfp4-training": _training("mxfp4:even", "mxfp4:rceil:sr", hadamard=True),

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch import nn
 
-from qat.calibration.files import read_ranking, read_ratios
+from qat.calibration.files import check_model, check_names, read_ranking, read_ratios
 from qat.convert import as_patterns, check_patterns, quantized_layers, report, site_matches, swap
 from qat.files import PathLike
 from qat.layers import LayerSpec, QConv2d, QLinear, QSLinear, SLinear
@@ -92,8 +92,10 @@ def replace_linear_mixfp(
         raise ValueError(f"ratio must lie between 0 and 1, not {ratio}")
     formats = {site.name: w_Q for site in _sites(module, _LINEAR)}
     if errors is not None or ratio > 0:
-        ranking = read_ranking(_default_ranking(w_Q) if errors is None else errors)
-        _check_names([name for name, _ in ranking], formats)
+        errors = _default_ranking(w_Q) if errors is None else errors
+        ranking = read_ranking(errors)
+        check_model(errors, module)
+        check_names([name for name, _ in ranking], formats)
         count = int(ratio * len(ranking))
         formats.update({name: high_Q for name, _ in ranking[len(ranking) - count :]})
     _convert(module, formats, None, quant_grad)
@@ -140,28 +142,25 @@ def _convert(
         specs[name] = spec if ratios is None else replace(spec, sparsity=ratios[name], threshold=0)
     for name, layer in swap(module, survey(module), specs, linear_class).items():
         if name in specs:
-            layer.configure(specs[name], frozenset(follows[name] | ({"grad"} if quant_grad else set())))
+            layer.configure(
+                specs[name], frozenset(follows[name] | ({"grad"} if quant_grad else set()))
+            )
 
 
 def _ratios(module: nn.Module, given: Ratios) -> dict[str, float | str]:
     ratios: dict[str, float | str] = {site.name: 0.0 for site in _sites(module, _LINEAR)}
     chosen = {} if given is None else read_ratios(given)
-    _check_names(chosen, ratios)
+    check_model(given, module)
+    check_names(chosen, ratios)
     return ratios | chosen
-
-
-def _check_names(names: Iterable[str], layers: Mapping[str, object]) -> None:
-    if unknown := [name for name in names if name not in layers]:
-        raise ValueError(
-            f"the calibration names {len(unknown)} layers that this model lacks, such as "
-            f"{unknown[0]!r}; was it made for another model?"
-        )
 
 
 def _default_ranking(qtype: QType) -> Path:
     base, colon, options = qtype.desc.partition(":")
     names = [base, *(alias for alias, name in ALIASES.items() if name == base)]
-    paths = [Path(f"mix_fp/mixfp_err_{n}{colon}{options}{s}") for s in (".json", ".pt") for n in names]
+    paths = [
+        Path(f"mix_fp/mixfp_err_{n}{colon}{options}{s}") for s in (".json", ".pt") for n in names
+    ]
     for path in paths:
         if path.is_file():
             return path

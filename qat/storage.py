@@ -1,5 +1,7 @@
 """Saving a prepared model with its master weights, and loading it again."""
 
+import copy
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,14 @@ from qat.convert import quantized_layers, quantizers, share_weight_scale, swap
 from qat.files import PathLike, check_version, read_settings, staged, write_json
 from qat.layers import LayerSpec, QLinear, QSLinear, SLinear
 from qat.layers.keyvalue import quantize_keys_and_values
+from qat.layers.packed import is_packed
 from qat.qtypes import QType
 from qat.survey import attention_modules, survey
 
 FORMAT, VERSION = "qat-model", 1
 # Not `model.safetensors`: `from_pretrained` would open that as a float model without a word.
 MANIFEST, WEIGHTS = "qat.json", "qat.safetensors"
+PACKED_FORMAT = "qat-packed"
 RUN_SUBFOLDER = "model"
 
 _LINEAR_CLASSES = {cls.__name__: cls for cls in (QLinear, QSLinear, SLinear)}
@@ -33,13 +37,9 @@ def save(model: nn.Module, folder: PathLike) -> None:
         raise ValueError(f"{folder} is a file; a model is saved to a folder")
     if any(quantizer.adapter is not None for quantizer in quantizers(model)):
         raise ValueError("this model has adapters in training; call qat.merge_adapters first")
-    tensors, ties = untied(model.state_dict(keep_vars=True))
-    # `.to(dtype)` also rounds buffers that are not state, such as the rotary frequencies.
-    tensors |= {
-        name: buffer.detach().clone()
-        for name, buffer in model.named_buffers()
-        if buffer.is_floating_point() and name not in tensors and name not in ties
-    }
+    if is_packed(model):
+        raise ValueError("a packed model has no master weights to save; use qat.export")
+    tensors, ties = untied(full_state(model))
     manifest = {"format": FORMAT, "version": VERSION, **describe(model), "ties": ties}
     with staged(folder / WEIGHTS) as draft:
         save_file(tensors, draft)
@@ -48,22 +48,42 @@ def save(model: nn.Module, folder: PathLike) -> None:
 
 
 def load(folder: PathLike, model: nn.Module | None = None) -> nn.Module:
-    """Open what `save` wrote, or a run's folder. Returns the model in eval mode, on the CPU.
+    """Open what `save` wrote, a packed export or a run's folder. Returns the model in eval mode, on the CPU.
 
     A transformers model is rebuilt from its config. For any other, pass a float `model` of the
     same architecture, which is converted and filled in place.
     """
-    folder = model_folder(folder)
+    return open_saved(model_folder(folder), model, mapped=False)
+
+
+def open_saved(folder: Path, model: nn.Module | None, mapped: bool) -> nn.Module:
+    """`load`. With `mapped` the tensors stay in the file, for a caller that copies what it needs."""
+    from qat.export import packed
+
     manifest = read_settings(folder / MANIFEST, max_bytes=2**28)
-    check_version(manifest, FORMAT, VERSION, folder / MANIFEST)
-    tensors = read_tensors(folder / WEIGHTS)
+    if is_export := isinstance(manifest, dict) and manifest.get("format") == PACKED_FORMAT:
+        check_version(manifest, PACKED_FORMAT, packed.VERSION, folder / MANIFEST)
+        manifest = packed.read_manifest(folder / packed.WEIGHTS)
+    else:
+        check_version(manifest, FORMAT, VERSION, folder / MANIFEST)
     try:
         model = _build(folder, manifest) if model is None else model
         restore(model, manifest)
-        _fill(model, tensors, manifest["ties"])
+        if is_export:
+            packed.fill(model, folder / packed.WEIGHTS, manifest)
+        else:
+            fill(model, read_tensors(folder / WEIGHTS), manifest["ties"], mapped)
     except (KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise ValueError(f"{folder} is damaged or does not fit this model: {error}") from error
     return model.eval()
+
+
+def full_state(model: nn.Module) -> dict[str, Tensor]:
+    """With the buffers that are not state, such as rotary frequencies: `.to(dtype)` rounds them."""
+    buffers = {name: buffer for name, buffer in model.named_buffers() if buffer.is_floating_point()}
+    return {name: buffer.clone() for name, buffer in buffers.items()} | model.state_dict(
+        keep_vars=True
+    )
 
 
 def model_folder(folder: PathLike) -> Path:
@@ -82,7 +102,9 @@ def describe(model: Any) -> dict[str, Any]:
     layers = quantized_layers(model)
     names = {layer: name for name, layer in layers.items()}
     groups = {tuple(names[peer] for peer in q.peers) for q in quantizers(model) if q.peers}
-    library = next((c for c in type(model).__mro__ if c.__module__.startswith("transformers.")), None)
+    library = next(
+        (c for c in type(model).__mro__ if c.__module__.startswith("transformers.")), None
+    )
     return {
         "class": library and library.__name__,
         "attention": library and model.config._attn_implementation,
@@ -152,28 +174,47 @@ def _build(folder: Path, manifest: dict[str, Any]) -> nn.Module:
     if manifest["class"] is None:
         raise ValueError(f"{folder} is not a transformers model; pass a float one as `model`")
     import transformers
-    from accelerate import init_empty_weights
 
     cls = getattr(transformers, manifest["class"], None)
     if not isinstance(cls, type) or not hasattr(cls, "config_class") or cls.config_class is None:
         raise ValueError(f"transformers cannot build {manifest['class']}; pass one as `model`")
     config = cls.config_class.from_pretrained(folder)
+    config.name_or_path = str(folder)
+    vars(config).pop("quantization_config", None)
     # Other attention backends need a GPU, or would be fetched from the hub.
     options = {"attn_implementation": "eager"} if manifest["attention"] == "eager" else {}
-    with init_empty_weights():
-        model = cls._from_config(config, **options)
+    generation = None
     if (folder / "generation_config.json").is_file():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        generation = transformers.GenerationConfig.from_pretrained(folder)
+    return skeleton(cls, config, generation, **options)
+
+
+def skeleton(cls: Any, config: Any, generation: Any, **options: Any) -> nn.Module:
+    """A transformers model whose parameters hold no memory yet."""
+    from accelerate import init_empty_weights
+
+    with init_empty_weights():
+        model = cls._from_config(copy.deepcopy(config), **options)
+    if generation is not None:
+        model.generation_config = generation
     return model  # type: ignore[no-any-return]
 
 
-def _fill(model: nn.Module, tensors: dict[str, Tensor], ties: dict[str, str]) -> None:
+def outline(layer: nn.Module, name: str, shape: Sequence[int]) -> None:
+    """Make a parameter one of this shape that holds no memory."""
+    dtype = getattr(layer, name).dtype
+    setattr(layer, name, nn.Parameter(torch.empty(*shape, dtype=dtype, device="meta")))
+
+
+def fill(
+    model: nn.Module, tensors: dict[str, Tensor], ties: dict[str, str], mapped: bool = False
+) -> None:
     def owner(name: str) -> tuple[nn.Module, str]:
         path, _, attribute = name.rpartition(".")
         return model.get_submodule(path), attribute
 
     # Copies: the file's tensors are mapped from disk, and their alignment can change a result.
-    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    tensors = {name: tensor if mapped else tensor.clone() for name, tensor in tensors.items()}
     for name in {name for name, _ in model.named_buffers()} - model.state_dict().keys():
         if name in tensors:
             setattr(*owner(name), tensors.pop(name))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.families import Family, family_of, find
+from qat.layers.norm import epsilon_of
 
 
 class Affine(NamedTuple):
@@ -135,10 +136,6 @@ def blocks(model: nn.Module) -> list[Block]:
     """The blocks of `model` that the family table describes, in order."""
     found = ((name, module, family_of(module)) for name, module in model.named_modules())
     return [Block(name, module, family) for name, module, family in found if family is not None]
-
-
-def epsilon_of(norm: Any) -> float:
-    return float(norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps)
 
 
 def _rows(affine: Affine, rows: Tensor | slice) -> Affine:

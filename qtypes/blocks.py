@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
+from qat.qtypes.hadamard import SIZE as ROTATED
 from qat.qtypes.table import Format
 
 
@@ -50,6 +51,18 @@ def runs(shape: Sequence[int], dim: int, length: int) -> Layout:
     if inner == 1:
         return Layout(1, outer, shape[dim], 1, length)
     return Layout(outer, shape[dim], inner, length, 1)
+
+
+def kernel_layout(shape: Sequence[int], fmt: Format, dim: int, rotate: bool) -> tuple[Layout, bool]:
+    """The blocks that a kernel walks, and whether it can rotate within them."""
+    if fmt.elementwise:  # neighbours do not matter, so memory is read in order
+        return runs(shape, dim, ROTATED) if rotate else Layout(
+            1, 1, math.prod(shape), 1, 64
+        ), rotate
+    layout = layout_of(shape, fmt, dim)
+    return layout, rotate and fmt.block[
+        0
+    ] == 1 and layout.block_rows * layout.block_cols % ROTATED == 0
 
 
 def layout_of(shape: Sequence[int], fmt: Format, dim: int) -> Layout:

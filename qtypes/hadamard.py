@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from qat.qtypes.sharding import is_sharded, locally
+
 SIZE = 16
 SIGNS = 0xD7E8  # bit i negates input i; any fixed irregular pattern serves
 
@@ -26,6 +28,8 @@ def rotate_channels(x: Tensor, size: int) -> Tensor:
     inverse. Size 0 does nothing. Differentiable, and exempt from autocast."""
     if not size:
         return x
+    if is_sharded(x):
+        return locally(x, {-1: size}, lambda part, _: rotate_channels(part, size))
     matrix = x.new_ones(1, 1, dtype=torch.promote_types(x.dtype, torch.float32))
     while len(matrix) < size:
         matrix = torch.cat((torch.cat((matrix, matrix), 1), torch.cat((matrix, -matrix), 1)))

@@ -1,21 +1,16 @@
-"""The `qat::quantize` operator, the choice of its backend, and `fake_quantize`."""
+"""The `qat::quantize` operator and `fake_quantize`."""
 
-import logging
-from functools import cache
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qat.qtypes import noise, reference
+from qat.qtypes import noise
+from qat.qtypes.backends import BACKENDS, backend_for
 from qat.qtypes.descriptor import QType, parse
-from qat.qtypes.kernels import cpu
+from qat.qtypes.sharding import is_sharded, largest_of_parts, locally
 from qat.qtypes.table import Rule
-
-logger = logging.getLogger(__name__)
-
-BACKENDS = ("reference", "cpu", "triton")
 
 # The low-level registration costs a few microseconds a call; `custom_op` costs ten times that.
 _library = torch.library.Library("qat", "DEF")
@@ -43,7 +38,9 @@ def fake_quantize(
     if desc == "none":
         return x
     seed = noise.new_seed(x.device) if stochastic else None
-    rounded = torch.ops.qat.quantize(x.detach(), desc, dim, None, None, seed, False, x.dtype, backend)
+    rounded = torch.ops.qat.quantize(
+        x.detach(), desc, dim, None, None, seed, False, x.dtype, backend
+    )
     return straight_through(x, rounded)
 
 
@@ -62,6 +59,8 @@ def quantize(
     `whole_range` and `block_ranges` replace the ranges that would be measured on `x`. `rotate`
     applies the Hadamard rotation along `dim` first, and leaves the result rotated.
     """
+    if is_sharded(x):
+        return _quantize_sharded(x.detach(), qtype, dim, whole_range, block_ranges, rotate, dtype)
     seed = noise.new_seed(x.device) if qtype.format.stochastic else None
     result: Tensor = torch.ops.qat.quantize(
         x.detach(), qtype.desc, dim, whole_range, block_ranges, seed, rotate, dtype or x.dtype, None
@@ -71,6 +70,10 @@ def quantize(
 
 def tensor_range(x: Tensor, qtype: QType) -> Tensor:
     """The range of `x` that sets its tensor scale. Ranges of several tensors merge by maximum."""
+    if is_sharded(x):
+        if qtype.format.rule is Rule.MEAN:
+            return tensor_range(x.detach().full_tensor(), qtype)  # type: ignore[attr-defined]
+        return largest_of_parts(x.detach(), lambda part: tensor_range(part, qtype))
     result: Tensor = torch.ops.qat.tensor_range(x.detach(), qtype.desc)
     return result
 
@@ -107,6 +110,31 @@ class _StraightThrough(torch.autograd.Function):
         return grad, None
 
 
+def _quantize_sharded(
+    x: Tensor,
+    qtype: QType,
+    dim: int,
+    whole: Tensor | None,
+    blocks: Tensor | None,
+    rotate: bool,
+    dtype: torch.dtype | None,
+) -> Tensor:
+    fmt, dim = qtype.format, dim % x.ndim
+    across, along = fmt.block
+    spans = {dim: x.shape[dim] if fmt.span == "row" else along, 1 - dim: across}
+    if fmt.stochastic or rotate:  # the noise follows a value's place in the whole tensor
+        spans = dict(enumerate(x.shape))
+    elif fmt.has_tensor_scale and whole is None:
+        whole = tensor_range(x, qtype)
+
+    def run(local: Tensor, part: Callable[[Tensor], Tensor]) -> Tensor:
+        ranges = None if blocks is None else part(blocks[0])
+        options: dict[str, Any] = {"rotate": rotate, "dtype": dtype}
+        return quantize(local, qtype, dim, whole_range=whole, block_ranges=ranges, **options)
+
+    return locally(x, spans, run)
+
+
 def _describe(desc: str) -> tuple[str, bool]:
     qtype = QType(desc)
     return qtype.desc, qtype.format.stochastic
@@ -114,23 +142,6 @@ def _describe(desc: str) -> tuple[str, bool]:
 
 # What `torch.compiler.assume_constant_result` does, without its second-long import of the compiler.
 _describe._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-@cache
-def _backend(device: str, requested: str | None) -> ModuleType:
-    if requested == "triton":
-        raise ValueError("this version has no Triton kernels; leave `backend` unset")
-    if requested == "cpu" and device != "cpu":
-        raise ValueError(f"the 'cpu' backend cannot quantize a tensor on {device}")
-    if requested == "reference" or device != "cpu":
-        return reference
-    if cpu.extension() is not None:
-        return cpu
-    advice = "the CPU kernel is not built; reinstall qat-toolkit with a C++17 compiler on the path"
-    if requested:
-        raise ValueError(advice)
-    logger.warning("Using the slower reference quantizer: %s.", advice)
-    return reference
 
 
 def _quantize(
@@ -144,24 +155,25 @@ def _quantize(
     dtype: torch.dtype,
     backend: str | None,
 ) -> Tensor:
-    fmt, kernels = parse(desc)[1], _backend(x.device.type, backend)
+    fmt, kernels = parse(desc)[1], backend_for(x.device.type, backend)
     if x.numel() == 0:
         return x.new_empty(x.shape, dtype=dtype)
     if not fmt.has_tensor_scale:
         whole_range = None
     elif whole_range is None:
         whole_range = kernels.tensor_range(x, fmt, dim, rotate)
-    result: Tensor = kernels.quantize(x, fmt, dim, whole_range, block_ranges, seed, rotate, dtype)
+    run = kernels.launch if backend == "triton" else kernels.quantize  # asked for: no fallback
+    result: Tensor = run(x, fmt, dim, whole_range, block_ranges, seed, rotate, dtype)
     return result
 
 
 def _tensor_range(x: Tensor, desc: str) -> Tensor:
-    result: Tensor = _backend(x.device.type, None).tensor_range(x, parse(desc)[1])
+    result: Tensor = backend_for(x.device.type, None).tensor_range(x, parse(desc)[1])
     return result
 
 
 def _keep_mask(x: Tensor, drop: int) -> Tensor:
-    result: Tensor = _backend(x.device.type, None).keep_mask(x, drop)
+    result: Tensor = backend_for(x.device.type, None).keep_mask(x, drop)
     return result
 
 

@@ -1,0 +1,1 @@
+"""Faster building blocks, swapped into a model by declarative policies."""

@@ -50,6 +50,7 @@ class Stream:
             hooks.enter_context(self.blocks[0].register_forward_hook(partial(_note_output, shapes)))
             with suppress(_Stop):
                 call(model, merged[0])
+        patched = {b: vars(b)["forward"] for b in self.blocks if "forward" in vars(b)}
         try:
             for index, block in enumerate(self.blocks):
                 vars(block)["forward"] = partial(self._record, index, shapes[0])
@@ -59,6 +60,8 @@ class Stream:
         finally:
             for block in self.blocks:
                 vars(block).pop("forward", None)
+            for block, forward in patched.items():
+                vars(block)["forward"] = forward
         if any(len(arguments) != len(merged) for arguments in self._arguments):
             raise NotAStack("this model does not run each of its blocks once")
 
@@ -87,7 +90,9 @@ class Stream:
 
 
 @contextmanager
-def watching(modules: Iterable[nn.Module], see: Callable[[nn.Module, Tensor], Any]) -> Iterator[None]:
+def watching(
+    modules: Iterable[nn.Module], see: Callable[[nn.Module, Tensor], Any]
+) -> Iterator[None]:
     """Shows `see` the input of each of `modules`. If it returns True, the pass ends there."""
 
     def hook(module: nn.Module, args: tuple[Tensor, ...]) -> None:
@@ -115,11 +120,15 @@ def in_float(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def on_device(block: nn.Module, device: torch.device | str | None) -> Iterator[None]:
-    home = device_of(block)
+    """Afterwards the weights are copied back to where they were, which may be a mapped file."""
+    home, places = device_of(block), {p: p.data for p in block.parameters()}
     try:
         block.to(device or home)
         yield
     finally:
+        for parameter, place in places.items():
+            if parameter.device != home:
+                parameter.data = place.copy_(parameter.data)
         block.to(home)
 
 

@@ -22,7 +22,15 @@ from qat.stages.blockwise import Stream, in_float, on_device, watching
 
 logger = logging.getLogger(__name__)
 
-OPT = {"damp": 0.01, "ridge": 0.01, "fit": 1.0, "residual": 1.0, "weigh": 1.0, "headroom": 1.0, "hbf16": False}
+OPT = {
+    "damp": 0.1,
+    "ridge": 1.0,
+    "fit": 1.0,
+    "residual": 1.0,
+    "weigh": 1.0,
+    "headroom": 1.0,
+    "hbf16": False,
+}
 
 
 @torch.no_grad()
@@ -72,7 +80,10 @@ class _BlockWork:
 
         self.exact: dict[nn.Module, list[Tensor]] = defaultdict(list)
         watched = [*(group[0] for group in self.groups), *self.stream_before.values()]
-        with in_float(block), watching(watched, lambda m, x: self.exact[m].append(x.flatten(0, -2))):
+        with (
+            in_float(block),
+            watching(watched, lambda m, x: self.exact[m].append(x.flatten(0, -2))),
+        ):
             self.exact_outputs = stream.advance(block, index, exact)
 
     def _find_groups(self) -> list[list[Projection]]:
@@ -86,8 +97,7 @@ class _BlockWork:
             spec = layer.spec
             whole_batch = x.shape[:-1].numel() == self.rounded[0].shape[:-1].numel()
             if spec != LayerSpec() and whole_batch and sum(m is layer for m, _ in calls) == 1:
-                how = (spec.weight, spec.input, spec.sparsity, spec.threshold, spec.rotation)
-                groups[id(x), how].append(layer)
+                groups[id(x), spec.weight, layer.quantizer.input_treatment].append(layer)
         return list(groups.values())
 
     def solve(self, group: Sequence[Projection]) -> None:
@@ -109,7 +119,9 @@ class _BlockWork:
             weight += OPT["fit"] * torch.linalg.solve(ridge, drift.T.double()).T.float()
             _round_group(group, weight, hessian + (OPT["damp"] * floor).diag())
 
-    def _statistics(self, layer: Projection, exact: list[Tensor], weight: Tensor) -> tuple[Tensor, Tensor]:
+    def _statistics(
+        self, layer: Projection, exact: list[Tensor], weight: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """XᵀX and (float outputs - X Wᵀ)ᵀ X, over the quantized inputs X."""
         norm = self.stream_before.get(layer)
         hessian, cross = weight.new_zeros(2, weight.shape[1], weight.shape[1])
@@ -128,7 +140,9 @@ class _BlockWork:
             if norm is not None:
                 # What follows is normalised, so an error counts relative to its token's size.
                 size = self.exact_outputs[batch].flatten(0, -2).float().norm(dim=-1, keepdim=True)
-                weigh = ((size.median() / size.clamp(min=1e-12)).clamp(max=4) ** OPT["weigh"]).to(x.device)
+                weigh = ((size.median() / size.clamp(min=1e-12)).clamp(max=4) ** OPT["weigh"]).to(
+                    x.device
+                )
                 x, miss = x * weigh, miss * weigh
                 drift += OPT["residual"] * (((self.exact[norm][batch] - seen[norm]) * weigh).T @ x)
             cross += miss.T @ x
@@ -151,18 +165,26 @@ def _round_group(group: Sequence[Projection], weight: Tensor, hessian: Tensor) -
                 sharing = [parts[peer] for peer in quantizer.peers if peer in parts] or [part]
                 ranges = [tensor_range(matrix, spec.weight) for matrix in sharing]
                 settled = [p.quantizer.weight_range for p in quantizer.peers if p not in parts]
-                quantizer.weight_range = next((r.clone() for r in settled if r is not None), torch.stack(ranges).amax(0))
+                quantizer.weight_range = next(
+                    (r.clone() for r in settled if r is not None), torch.stack(ranges).amax(0)
+                )
             if not fmt.elementwise:
                 importance = hessian.diagonal()
                 if rounding.OPT["importance"]:
                     a = rounding.OPT["importance"]
                     importance = importance ** (1 - a) / torch.linalg.inv(hessian).diagonal() ** a
-                quantizer.block_ranges = rounding.search_ranges(part, spec.weight, quantizer.weight_range, importance)
-            grids.append(rounding.grid_of(part, fmt, quantizer.weight_range, quantizer.block_ranges))
+                quantizer.block_ranges = rounding.search_ranges(
+                    part, spec.weight, quantizer.weight_range, importance
+                )
+            grids.append(
+                rounding.grid_of(part, fmt, quantizer.weight_range, quantizer.block_ranges)
+            )
         step = torch.cat([grid.step for grid in grids])
         zero = None if grids[0].zero is None else torch.cat([grid.zero for grid in grids])
         weight = rounding.compensated(weight, hessian, rounding.Scales(step, step, zero=zero), fmt)
         if fmt.rule is Rule.HIFX:
-            weight = weight * (1 + 2**-7)  # keeps values that sit on a doubling's threshold above it
+            weight = weight * (
+                1 + 2**-7
+            )  # keeps values that sit on a doubling's threshold above it
     for layer, part in zip(group, weight.split(sizes), strict=True):
         layer.matrix().copy_(rotate_channels(part, spec.rotation))

@@ -10,7 +10,7 @@ from qat.batches import Batch
 from qat.convert import evaluating, quantizers, set_fastforward
 from qat.progress import progress
 from qat.stages.blockwise import Stream, on_device, stack_of
-from qat.stages.trainable import add_adapters, merge_adapters, parameter_groups
+from qat.stages.trainable import add_adapters, learning_rates, merge_adapters
 
 OPT = {"boost": 1.0, "tokens": 512}
 
@@ -48,7 +48,12 @@ def reconstruct(
 
 
 def _fit(
-    stream: Stream, index: int, inputs: list[Tensor], targets: list[Tensor], steps: int, trainable: str
+    stream: Stream,
+    index: int,
+    inputs: list[Tensor],
+    targets: list[Tensor],
+    steps: int,
+    trainable: str,
 ) -> None:
     block = stream.blocks[index]
     held_out = range(max(len(inputs) // 8, 1))
@@ -58,7 +63,9 @@ def _fit(
         # Relative to each token's size: a few tokens are a thousand times larger than the rest.
         output = stream.run(block, index, batch, inputs[batch]).float()
         target = targets[batch].to(output.device).float()
-        return ((output - target).square().sum(-1) / target.square().sum(-1).clamp(min=1e-12)).mean()
+        return (
+            (output - target).square().sum(-1) / target.square().sum(-1).clamp(min=1e-12)
+        ).mean()
 
     @torch.no_grad()
     def held_out_error() -> float:
@@ -67,7 +74,10 @@ def _fit(
     before, state = held_out_error(), copy.deepcopy(block.state_dict())
     add_adapters(block, trainable)
     try:
-        if groups := parameter_groups(block, None, OPT["boost"]):
+        rates = learning_rates(block).items()
+        if groups := [
+            {"params": [block.get_parameter(n)], "lr": rate * OPT["boost"]} for n, rate in rates
+        ]:
             optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), eps=1e-15, fused=True)
             schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
             for step in range(steps):

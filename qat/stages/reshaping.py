@@ -26,7 +26,7 @@ def reshape(
     model: nn.Module,
     batches: Iterable[Batch],
     *,
-    smoothing: float = 0.5,
+    smoothing: float | None = None,
     device: torch.device | str | None = None,
 ) -> None:
     """Even out the input channels of each projection, and fold the change into its neighbours.
@@ -36,6 +36,9 @@ def reshape(
     proportional. Each attention head's values are also rotated by a Hadamard matrix. Nothing is
     left to do at run time. Frozen scales are dropped, since they no longer fit.
     """
+    if smoothing is None:
+        specs = [quantizer.spec for quantizer in quantizers(model)]
+        smoothing = 0.35 if any(spec.input is not None for spec in specs) else 0.2
     if not 0 <= smoothing <= 1:
         raise ValueError(f"smoothing must lie between 0 and 1, not {smoothing}")
     known = {block.module: block for block in blocks(model)}
@@ -60,15 +63,23 @@ def _reshape_block(
 ) -> list[Tensor]:
     family = block.family
     layers = {role: _Layer(block, path) for role, path in role_paths(family).items()}
-    qkv = [layer for role, layer in layers.items() if role.startswith("attention") and role != "attention_out"]
-    mlp_in = [layer for role, layer in layers.items() if role.startswith("mlp") and role != "mlp_down"]
+    qkv = [
+        layer
+        for role, layer in layers.items()
+        if role.startswith("attention") and role != "attention_out"
+    ]
+    mlp_in = [
+        layer for role, layer in layers.items() if role.startswith("mlp") and role != "mlp_down"
+    ]
     out, down = layers["attention_out"], layers.get("mlp_down")
 
     _, heads, kv_heads, head_dim = block.hidden_heads()
     value_rows = block.qkv_rows()[2] if len(qkv) == 1 else slice(None)
     if OPT["rotate"]:
         size = head_dim & -head_dim
-        qkv[-1].edit_rows(value_rows, lambda rows: rotate_channels(rows.movedim(0, -1), size).movedim(-1, 0))
+        qkv[-1].edit_rows(
+            value_rows, lambda rows: rotate_channels(rows.movedim(0, -1), size).movedim(-1, 0)
+        )
         out.matrix.copy_(rotate_channels(out.matrix, size))
 
     energy: dict[nn.Module, Any] = {}
@@ -83,8 +94,12 @@ def _reshape_block(
         hidden = stream.advance(block.module, index, hidden)
 
     def factors(readers: list[_Layer], share: Any = lambda v: v) -> Tensor:
-        weights = sum(r.matrix.float().square().sum(0) / r.matrix.float().square().sum() for r in readers)
-        ratio = _relative(share(energy[readers[0].module])) / _relative(share(weights)) ** OPT["wpow"]
+        weights = sum(
+            r.matrix.float().square().sum(0) / r.matrix.float().square().sum() for r in readers
+        )
+        ratio = (
+            _relative(share(energy[readers[0].module])) / _relative(share(weights)) ** OPT["wpow"]
+        )
         scale: Tensor = ratio ** (smoothing / 2)
         return scale / scale.log().mean().exp()
 
@@ -115,7 +130,9 @@ class _Layer:
         self.module: Any = block.module.get_submodule(path)
         if hasattr(self.module, "base_layer"):
             raise ValueError(f"{block.name}.{path} has a PEFT adapter; reshape before adding it")
-        self.matrix: Tensor = self.module.weight.T if block.family.transposed else self.module.weight
+        self.matrix: Tensor = (
+            self.module.weight.T if block.family.transposed else self.module.weight
+        )
 
     def edit_rows(self, rows: Tensor | slice, edit: Any) -> None:
         for tensor in (self.matrix, self.module.bias):

@@ -68,7 +68,9 @@ def compensated(weight: Tensor, hessian: Tensor, grid: Scales, fmt: Format) -> T
             for offset, column in enumerate(range(len(target))[panel]):
                 before = rounded[column].clone() if sweep else target[column]
                 rounded[column] = nearest(before + pull[offset], column)
-                pull[offset + 1 :].addr_(feedback[panel, column][offset + 1 :], before - rounded[column])
+                pull[offset + 1 :].addr_(
+                    feedback[panel, column][offset + 1 :], before - rounded[column]
+                )
             error[panel] = target[panel] - rounded[panel]
         feedback = hessian / hessian.diagonal()[:, None]
     return rounded[order.argsort()].T

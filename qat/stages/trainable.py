@@ -1,9 +1,7 @@
 """Choosing what trains, and the learning rate of each kind of parameter."""
 
-from typing import Any
-
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qat.layers.adapter import Adapter
 from qat.layers.linear import Projection
@@ -31,7 +29,9 @@ def add_adapters(model: nn.Module, trainable: str = "all", rank: int = 16) -> No
     uses = [id(p) for _, p in model.named_parameters(remove_duplicate=False)]
     layers = [layer for layer in layers if uses.count(id(layer.weight)) == 1]  # merging would leak
 
-    frozen = [p for p in model.parameters() if trainable != "all" and p.ndim > 1 and p.requires_grad]
+    frozen = [
+        p for p in model.parameters() if trainable != "all" and p.ndim > 1 and p.requires_grad
+    ]
     for parameter in frozen:
         parameter.requires_grad_(False)
     vars(model)["_frozen_for_adapters"] = frozen
@@ -64,9 +64,9 @@ def merge_adapters(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def parameter_groups(model: nn.Module, lr: float | None, boost: float = 1.0) -> list[dict[str, Any]]:
-    """Optimizer groups. `lr` is the rate of the model's own parameters, or None to choose."""
-    rates: dict[nn.Parameter, float] = {}
+def learning_rates(model: nn.Module, lr: float | None = None) -> dict[str, float]:
+    """By parameter name. `lr` is the rate of all but the scales, or None to choose."""
+    rates: dict[Tensor, float] = {}
     for layer in model.modules():
         if not isinstance(layer, Projection):
             continue
@@ -76,15 +76,13 @@ def parameter_groups(model: nn.Module, lr: float | None, boost: float = 1.0) -> 
         for name, parameter in adapter.named_parameters() if adapter is not None else ():
             lora = lr or RATES["lora"] * (size if name == "up" else 1)
             rates[parameter] = RATES["gain"] if name == "log_gain" else lora
-    groups: dict[float, list[nn.Parameter]] = {}
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            kind = "vector" if parameter.ndim < 2 else "other"
-            rate = rates.get(parameter) or lr or RATES[kind] * _size(parameter)
-            groups.setdefault(rate * boost, []).append(parameter)
-    return [{"params": parameters, "lr": rate} for rate, parameters in groups.items()]
+    return {
+        name: rates.get(p) or lr or RATES["vector" if p.ndim < 2 else "other"] * _size(p)
+        for name, p in model.named_parameters()
+        if p.requires_grad
+    }
 
 
-def _size(parameter: torch.Tensor) -> float:
+def _size(parameter: Tensor) -> float:
     """The mean magnitude, to the nearest half power of two so that there are few groups."""
     return float(2 ** (parameter.abs().mean().float().clamp(min=0.01).log2() * 2).round().div(2))

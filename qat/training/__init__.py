@@ -1,0 +1,1 @@
+"""The run behind `qat train`: its folder, processes, stages, loop and checkpoints."""

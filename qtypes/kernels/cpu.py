@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from qat.qtypes import hadamard, reference, scales
-from qat.qtypes.blocks import Layout, layout_of, runs
+from qat.qtypes.blocks import kernel_layout
 from qat.qtypes.elements import NF4_LEVELS
-from qat.qtypes.table import SCALE_TYPES, Format, Rule
+from qat.qtypes.kernels.operands import ready
+from qat.qtypes.table import FORMATS, SCALE_TYPES, Format, Rule
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 # The builds that a processor can run, best first, by what torch has detected.
@@ -39,7 +40,7 @@ def tensor_range(x: Tensor, fmt: Format, dim: int = -1, rotate: bool = False) ->
     if fmt.rule in (Rule.MINMAX, Rule.MEAN) or x.dtype not in _DTYPES or x.numel() == 0:
         return reference.tensor_range(x, fmt, dim, rotate)
     x = x.contiguous()
-    layout = runs(x.shape, dim, hadamard.SIZE) if rotate else _flat(x)
+    layout = kernel_layout(x.shape, FORMATS["none"], dim, rotate)[0]
     largest = extension().largest(  # type: ignore[union-attr]
         (x.data_ptr(), _DTYPES[x.dtype]), layout, rotate * hadamard.SIGNS, torch.get_num_threads()
     )
@@ -58,22 +59,10 @@ def quantize(
 ) -> Tensor:
     if dtype not in _DTYPES:
         return reference.quantize(x, fmt, dim, whole_range, block_ranges, seed, rotate, dtype)
-    if not fmt.elementwise:
-        layout = layout_of(x.shape, fmt, dim)
-        if rotate and (fmt.block[0] > 1 or layout.block_rows * layout.block_cols % hadamard.SIZE):
-            x, rotate = hadamard.rotate(x, dim), False  # its runs would straddle the blocks
-    else:
-        layout = runs(x.shape, dim, hadamard.SIZE) if rotate else _flat(x)
-    x = (x if x.dtype in _DTYPES else reference.to_fp32(x)).contiguous()
-
-    # The kernel reads these through bare pointers.
-    width = 2 if fmt.rule is Rule.MINMAX else 1
-    if whole_range is not None:
-        whole_range = whole_range.to("cpu", torch.float32).reshape(width).contiguous()
-    if block_ranges is not None:
-        block_ranges = block_ranges.to("cpu", torch.float32).reshape(*layout.counts, width)
-        block_ranges = block_ranges.contiguous()
-
+    x = x if x.dtype in _DTYPES else reference.to_fp32(x)
+    x, layout, whole_range, block_ranges, rotate = ready(
+        x, fmt, dim, whole_range, block_ranges, rotate
+    )
     out = x.new_empty(x.shape, dtype=dtype)
     extension().quantize(  # type: ignore[union-attr]
         (x.data_ptr(), _DTYPES[x.dtype]),
@@ -103,11 +92,6 @@ def keep_mask(x: Tensor, drop: int) -> Tensor:
         torch.get_num_threads(),
     )
     return keep
-
-
-def _flat(x: Tensor) -> Layout:
-    """Any layout serves where neighbours do not matter. This one reads memory in order."""
-    return Layout(1, 1, x.numel(), 1, 64)
 
 
 @lru_cache(maxsize=1024)

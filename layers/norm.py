@@ -1,0 +1,110 @@
+"""RMSNorm and LayerNorm that keep each family's order of casts and save less for backward."""
+
+from functools import partial
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qat.layers import apex
+from qat.layers.base import shallow_copy
+from qat.layers.sources import with_source
+
+
+def epsilon_of(norm: Any) -> float:
+    return float(norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps)
+
+
+class FusedRMSNorm(nn.Module):
+    """`style` says when the fp32 result is narrowed: before the weight ("llama"), after it
+    ("olmo"), or after 1 + weight ("gemma")."""
+
+    weight: Tensor
+    eps: float
+    style: str
+    kernel: nn.Module | None
+
+    @classmethod
+    def from_native_module(cls, norm: Any, style: str = "llama", backend: str = "torch") -> Self:
+        new: Self = shallow_copy(norm, cls)
+        new.eps, new.style = epsilon_of(norm), style
+        vars(new)["kernel"] = None  # not a child, so the module tree stays as it was
+        if backend == "apex":
+            build = apex.part("normalization.FusedRMSNorm")
+            vars(new)["kernel"] = build(norm.weight.shape, eps=new.eps, elementwise_affine=False)
+        return new
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.kernel is not None:
+            return _weigh(self.kernel(_wide(x)), self.weight, x.dtype, self.style)
+        if not x.is_cpu:  # torch fuses this on a GPU only
+            normal = F.rms_norm(_wide(x), self.weight.shape, None, self.eps)
+            return _weigh(normal, self.weight, x.dtype, self.style)
+        factor = torch.rsqrt(_wide(x.detach()).pow(2).mean(-1, keepdim=True) + self.eps)
+        if not torch.is_grad_enabled():
+            return _normalise(self.style, x, factor, self.weight)
+        y = _RMSNorm.apply(x, factor, self.weight, self.style)
+        return with_source(y, partial(_normalise, self.style), x, factor, self.weight)
+
+    def extra_repr(self) -> str:
+        return f"{tuple(self.weight.shape)}, eps={self.eps}, style={self.style}"
+
+
+class FusedLayerNorm(nn.LayerNorm):
+    """`nn.LayerNorm` on torch's kernel, on apex's, or as a `group_norm` of one group."""
+
+    backend: str
+    kernel: nn.Module
+
+    @classmethod
+    def from_native_module(cls, norm: nn.LayerNorm, backend: str = "torch") -> Self:
+        new: Self = shallow_copy(norm, cls)
+        new.backend = backend
+        if backend == "apex":
+            build = apex.part("normalization.FusedLayerNorm")
+            vars(new)["kernel"] = build(norm.normalized_shape, eps=norm.eps)
+        return new
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.backend == "apex":
+            own = {"weight": self.weight, "bias": self.bias}
+            result: Tensor = torch.func.functional_call(self.kernel, own, (input,))
+            return result
+        if self.backend == "group_norm":
+            tokens = input.reshape(-1, len(self.weight))
+            return F.group_norm(tokens, 1, self.weight, self.bias, self.eps).view(input.shape)
+        return super().forward(input)
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, factor: Tensor, weight: Tensor, style: str) -> Tensor:
+        ctx.style = style
+        ctx.save_for_backward(x, factor, weight)
+        return _normalise(style, x, factor, weight)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, factor, weight = ctx.saved_tensors
+        gain = _wide(weight) + 1 if ctx.style == "gemma" else _wide(weight)
+        normal, dy = _wide(x) * factor, _wide(dy)
+        aligned = dy * normal
+        along = (aligned @ gain.to(aligned.dtype)).unsqueeze(-1) / x.shape[-1]
+        dx = torch.addcmul(dy * gain, normal, along, value=-1) * factor
+        dw = aligned.reshape(-1, x.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None
+        return dx, None, dw, None
+
+
+def _normalise(style: str, x: Tensor, factor: Tensor, weight: Tensor) -> Tensor:
+    return _weigh(_wide(x) * factor, weight, x.dtype, style)
+
+
+def _weigh(normal: Tensor, weight: Tensor, dtype: torch.dtype, style: str) -> Tensor:
+    if style == "llama":
+        return weight * normal.to(dtype)
+    return (normal * (1.0 + _wide(weight) if style == "gemma" else weight)).to(dtype)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -1,0 +1,3 @@
+from qat.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,181 @@
+"""Finding the files or the hub data set that a user names, and reading their rows."""
+
+import glob
+import json
+import logging
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qat.data.decoding import NotText, encoding_of, open_text
+from qat.data.tables import read_table
+
+logger = logging.getLogger(__name__)
+
+_FILE_SUFFIXES = (".txt", ".raw", ".md", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".gz")
+_NOT_DATA = re.compile(r"(readme|licen[sc]e)(\..*)?|dataset_infos?\.json|desktop\.ini", re.I)
+
+
+class Row(NamedTuple):
+    origin: str  # rows of one origin have the same columns
+    place: str  # for messages
+    values: Any
+
+
+class TextFile(NamedTuple):
+    """One document, which may be larger than memory."""
+
+    path: Path
+    encoding: str
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, folder, glob or hub data set. `config` and `split` are for the last."""
+
+    name: str
+    config: str | None = None
+    split: str | None = None
+
+    def files(self) -> list[Path]:
+        """Empty for a hub data set."""
+        path = Path(self.name).expanduser()
+        if path.is_file():
+            return [path]
+        if path.is_dir():
+            inside = (p for p in path.rglob("*") if p.is_file())
+            found = [p for p in inside if not any(n[0] == "." for n in p.relative_to(path).parts)]
+        elif glob.has_magic(self.name):
+            matched = glob.glob(str(path), recursive=True)  # noqa: PTH207
+            found = [Path(p) for p in matched if Path(p).is_file()]
+        elif self._could_be_on_hub(path):
+            return []
+        else:
+            raise ValueError(f"{self.name}: no such file or folder")
+        if not found:
+            raise ValueError(f"{self.name} holds no files")
+        return sorted(found)
+
+    def read(self, known: Collection[str], counts: Counter[str]) -> Iterator[Row | TextFile]:
+        """`known` are column names in lower case. `counts` learns of all that is left out."""
+        files = self.files()
+        if not files or any(path.name in ("state.json", "dataset_dict.json") for path in files):
+            yield from _numbered(self.name, self._data_set(saved=bool(files)))
+            return
+        if self.config or self.split:
+            raise ValueError(f"{self.name} is local, so it has no config or split to choose")
+        in_folder = Path(self.name).expanduser().is_dir()
+        for path in files:
+            try:
+                if in_folder and _NOT_DATA.fullmatch(path.name):
+                    raise NotText(f"{path} describes the data")
+                yield from _read_file(path, known, counts)
+            except NotText as error:
+                if not in_folder:
+                    raise
+                logger.warning("Left out: %s.", error)
+                counts["files that hold no data"] += 1
+
+    def _could_be_on_hub(self, path: Path) -> bool:
+        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.name):
+            return False
+        in_local_folder = len(path.parts) > 1 and path.parent.is_dir()
+        return path.suffix.lower() not in _FILE_SUFFIXES and not in_local_folder
+
+    def _data_set(self, saved: bool) -> Iterable[Any]:
+        import datasets
+
+        try:
+            if saved:
+                data = datasets.load_from_disk(Path(self.name).expanduser())
+            else:
+                data = datasets.load_dataset(self.name, self.config, streaming=True)
+        except Exception as error:  # datasets and the hub have many classes for "not found"
+            raise ValueError(
+                f"{self.name} is neither a file nor a data set that can be read: {error}"
+            ) from error
+        if not isinstance(data, dict):
+            return data  # type: ignore[no-any-return]
+        split = self.split or ("train" if len(data) > 1 else next(iter(data)))
+        if split not in data:
+            raise ValueError(f"{self.name} has no split {split!r}, only {', '.join(data)}")
+        return data[split]  # type: ignore[no-any-return]
+
+
+def _read_file(
+    path: Path, known: Collection[str], counts: Counter[str]
+) -> Iterator[Row | TextFile]:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".parquet", ".arrow"):
+        yield from _numbered(str(path), _columnar(path, suffix[1:]))
+        return
+    encoding = encoding_of(path)
+    if suffix in (".csv", ".tsv"):
+        separator = "," if suffix == ".csv" else "\t"
+        for line, values in read_table(path, encoding, separator, known, counts):
+            yield Row(str(path), f"{path}, line {line}", values)
+    elif suffix in (".json", ".jsonl", ".ndjson"):
+        yield from _json(path, encoding, counts, by_line=suffix != ".json")
+    else:
+        yield TextFile(path, encoding)
+
+
+def _columnar(path: Path, kind: str) -> Iterator[Any]:
+    import datasets
+
+    try:
+        yield from datasets.load_dataset(
+            kind, data_files=glob.escape(str(path)), split="train", streaming=True
+        )
+    except Exception as error:
+        raise ValueError(f"{path} is not a readable {kind} file: {error}") from error
+
+
+def _json(path: Path, encoding: str, counts: Counter[str], by_line: bool) -> Iterator[Row]:
+    with open_text(path, encoding) as file:
+        if not by_line:
+            try:
+                contents = json.load(file)
+            except (json.JSONDecodeError, RecursionError) as error:
+                if getattr(error, "msg", "") != "Extra data":  # else it is JSON Lines
+                    raise _bad_json(path, getattr(error, "lineno", 1), error) from None
+                file.seek(0)
+            else:
+                yield from _numbered(str(path), _rows_in(contents, path))
+                return
+        for line, text in enumerate(file, 1):
+            if not text.strip():
+                counts["blank rows"] += 1
+                continue
+            try:  # files that were joined keep their byte-order marks
+                values = json.loads(text.removeprefix("\ufeff"))
+            except (json.JSONDecodeError, RecursionError) as error:
+                raise _bad_json(path, line, error) from None
+            yield Row(str(path), f"{path}, line {line}", values)
+
+
+def _rows_in(contents: Any, path: Path) -> list[Any]:
+    if not isinstance(contents, dict):
+        return contents if isinstance(contents, list) else [contents]
+    lists = {key: value for key, value in contents.items() if isinstance(value, list) and value}
+    nested = [key for key, rows in lists.items() if isinstance(rows[0], dict)]
+    if any(lists[key][0].keys() & {"role", "from"} for key in nested):
+        return [contents]  # one conversation
+    if len(nested) > 1:
+        raise ValueError(f"{path} has several lists of rows ({', '.join(nested)}); keep one")
+    if nested:
+        return lists[nested[0]]
+    if lists and len(lists) == len(contents) and len({len(rows) for rows in lists.values()}) == 1:
+        return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+    return [contents]
+
+
+def _numbered(origin: str, rows: Iterable[Any]) -> Iterator[Row]:
+    return (Row(origin, f"{origin}, row {n}", values) for n, values in enumerate(rows, 1))
+
+
+def _bad_json(path: Path, line: int, error: Exception) -> ValueError:
+    return ValueError(f"{path}, line {line}: broken JSON ({getattr(error, 'msg', 'too deep')})")

@@ -1,0 +1,256 @@
+"""The settings of a run. Flags, their help and the keys of a YAML file all derive from them.
+
+This module must not import torch, so that `--help` answers at once.
+"""
+
+import difflib
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+STAGES = ("reshape", "initialise", "reconstruct", "train")
+
+
+def _listed(value: Any) -> Any:
+    if value is None or value in ("none", ["none"]):
+        return []
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+Names = Annotated[list[str], BeforeValidator(_listed)]
+Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Length = Annotated[int, Field(ge=2)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Target = Literal["packed", "compressed-tensors", "gguf"]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+        coerce_numbers_to_str=True,
+    )
+
+    @classmethod
+    def checked(cls, values: dict[Any, Any]) -> Self:
+        """The settings, or a `ValueError` of one line."""
+        values = {str(key).replace("-", "_"): value for key, value in values.items()}
+        for key in values.keys() - cls.model_fields.keys():
+            closest = difflib.get_close_matches(key.lower(), cls.model_fields, 1, 0)[0]
+            raise ValueError(f"there is no setting {key!r}. Did you mean {closest!r}?")
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            message = first["msg"].removeprefix("Value error, ")
+            if first["loc"]:
+                given = "" if first["type"] == "missing" else f", not {first['input']!r}"
+                message = f"--{str(first['loc'][0]).replace('_', '-')}: {message}{given}"
+            raise ValueError(message) from None
+
+
+class ModelSettings(Settings):
+    model: str = "HuggingFaceTB/SmolLM2-135M"
+    """The hub name or folder of a causal language model."""
+    tokenizer: str | None = None
+    """The tokenizer's name or folder, if it is not the model's."""
+    trust_remote_code: bool = False
+    """Run code that comes with the model."""
+
+
+class DataSettings(ModelSettings):
+    data: str | None = None
+    """A file, folder, glob or hub data set. Without it the float model samples its own text."""
+    data_config: str | None = None
+    """The config of a hub data set."""
+    data_split: str | None = None
+    """The split of a hub data set; by default train."""
+    eval_data: str | None = None
+    """Text for the reported figures only; by default a held-out part of the data."""
+    eval_config: str | None = None
+    """The config of a hub data set for evaluation."""
+    eval_split: str | None = None
+    """The split of a hub data set for evaluation."""
+    text_column: str | None = None
+    """The column with the text, the chat or the completion."""
+    prompt_column: str | None = None
+    """The column with the prompt."""
+    learn_prompts: bool = False
+    """Put the loss on prompts and users' turns too."""
+    seq_len: Length = 256
+    """Tokens in a sequence."""
+    eval_len: Length | None = None
+    """Tokens in a window of --eval-data; by default 512, or as many as the model allows."""
+    eval_windows: PositiveInt = 16
+    """How many evenly spread sequences are evaluated."""
+    calibration_tokens: PositiveInt = 16384
+    """Tokens that calibration reads."""
+    sample_tokens: PositiveInt = 32768
+    """Tokens that the model samples when there is no data."""
+    seed: Seed = 0
+    """Decides the order of the data and all randomness."""
+
+
+class FormatSettings(Settings):
+    weights: str = "nvfp4"
+    """The weights' format; `qat formats` lists them."""
+    inputs: str = "none"
+    """The format of each layer's inputs."""
+    grads: str = "none"
+    """The format of each layer's output gradient."""
+    kv: str = "none"
+    """The format of attention's keys and values."""
+    rotation: NonNegativeInt = 0
+    """The size of a Hadamard rotation of weights and inputs, which stays at run time."""
+    plan: str | None = None
+    """A preset or a plan file, in place of the formats above."""
+    exclude: Names = []
+    """Patterns of layers to leave in float."""
+    share_scales: bool = True
+    """One weight tensor scale for q/k/v and one for gate/up, as servers need."""
+    sparsity: str | None = None
+    """A ratio, a pattern such as 2:4, or a file from `qat calibrate sparsity`."""
+    ranking: str | None = None
+    """A file from `qat calibrate mixfp`. Its most harmed layers get --high-format."""
+    high_format: str = "mxfp8"
+    """The format of those layers' weights, and of their inputs if those are quantized."""
+    high_ratio: Share = 0.25
+    """The share of the ranked layers that get --high-format."""
+
+    @model_validator(mode="after")
+    def _one_plan(self) -> Self:
+        formats = ("weights", "inputs", "grads", "kv", "rotation")
+        fields = FormatSettings.model_fields
+        changed = [name for name in formats if getattr(self, name) != fields[name].default]
+        if self.plan is not None and changed:
+            raise ValueError(f"--plan sets the formats, so leave out --{changed[0]}")
+        return self
+
+
+class TrainSettings(FormatSettings, DataSettings):
+    """Quantize a causal language model, and win back what rounding loses."""
+
+    stages: Names = ["reshape", "initialise", "train"]
+    """Any of reshape, initialise, reconstruct and train; they run in this order."""
+    smoothing: Share | None = None
+    """How far `reshape` evens out input channels; by default it depends on the formats."""
+    reconstruct_steps: PositiveInt = 32
+    """Steps for each block in `reconstruct`."""
+    steps: NonNegativeInt = 100
+    """Optimizer steps of `train`."""
+    batch_size: PositiveInt = 2
+    """Sequences in one optimizer step, over all processes."""
+    micro_batch_size: PositiveInt | None = None
+    """Sequences that a process runs at once; gradients accumulate over the rest."""
+    loss: Literal["distill", "next-token"] | None = None
+    """KL to the float model (the default), or plain next-token loss."""
+    from_scratch: bool = False
+    """Train from random weights, with next-token loss. --model gives the config."""
+    trainable: Literal["all", "scales", "lora"] = "all"
+    """Everything; scales, norms and biases; or those and LoRA adapters."""
+    lora_rank: PositiveInt = 16
+    """The rank of the adapters."""
+    train_embeddings: bool = False
+    """Also train the embeddings and the head where they are not quantized."""
+    lr: Rate | None = None
+    """The peak learning rate; by default each tensor's follows the size of its values."""
+    lr_scale: Rate = 1.0
+    """Multiplies every learning rate."""
+    warmup: Share = 0.1
+    """The share of the steps in which the rate rises; it then falls linearly to zero."""
+    weight_decay: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+    """AdamW's decay of matrices."""
+    max_grad_norm: Rate = 1.0
+    """Gradients are clipped to this norm."""
+    mixed_precision: Annotated[
+        Literal["auto", "no", "bf16", "fp16"], BeforeValidator(lambda value: value or "no")
+    ] = "auto"  # YAML reads a bare `no` as false
+    """auto takes Accelerate's setting, or else bf16 where the hardware has it."""
+    activation_checkpointing: bool = False
+    """Recompute each block in backward, to save memory."""
+    policies: bool = True
+    """Train with fused norms, attention, MLPs and loss."""
+    backend: Literal["auto", "torch", "apex"] = "auto"
+    """Who provides the norms and the optimizer."""
+    parallel: Literal["ddp", "fsdp", "tp", "fsdp+tp", "shard"] | None = None
+    """How several processes divide the work; by default ddp."""
+    tp_size: PositiveInt | None = None
+    """The processes that share a layer under fsdp+tp."""
+    output: str | None = None
+    """The run's folder, new or empty; by default one under runs/."""
+    resume: bool = False
+    """Go on from the last checkpoint in --output."""
+    checkpoint_every: PositiveInt = 100
+    """Steps between checkpoints."""
+    stop_after: PositiveInt | None = None
+    """Checkpoint and stop once this step is done, to resume later."""
+    log_with: Names = []
+    """Accelerate's trackers, such as tensorboard or wandb."""
+    export: Target | None = None
+    """Train with this runtime's numerics, and export to the run's folder."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for stage in set(self.stages) - set(STAGES):
+            closest = difflib.get_close_matches(stage, STAGES, 1, 0)[0]
+            raise ValueError(f"there is no stage {stage!r}. Did you mean {closest!r}?")
+        if self.from_scratch and (self.data is None or self.loss == "distill"):
+            raise ValueError("--from-scratch needs --data, and has no model to distil from")
+        if self.from_scratch and self.trainable != "all":
+            raise ValueError("--from-scratch trains everything, so leave out --trainable")
+        if self.resume and self.output is None:
+            raise ValueError("--resume needs the run's folder as --output")
+        if self.tp_size is not None and self.parallel not in ("tp", "fsdp+tp"):
+            raise ValueError("--tp-size needs --parallel fsdp+tp")
+        return self
+
+    @property
+    def distils(self) -> bool:
+        return self.loss != "next-token" and not self.from_scratch
+
+
+class ClassifySettings(Settings):
+    """Quantize an image classifier, and train it to follow the float model."""
+
+    model: str | None = None
+    """The hub name or folder of an image classifier; by default a small new ResNet."""
+    data: str | None = None
+    """A folder with a subfolder for each class, or a hub data set; by default small digits."""
+    image_size: PositiveInt | None = None
+    """Images are cropped and resized to this; by default the model's size, or 224."""
+    weights: str = "mxfp4"
+    """The weights' format."""
+    inputs: str = "mxfp4"
+    """The format of each layer's inputs."""
+    grads: str = "none"
+    """The format of each layer's output gradient."""
+    plan: str | None = None
+    """A preset or a plan file, in place of the formats above."""
+    exclude: Names = []
+    """Patterns of layers to leave in float."""
+    float_epochs: NonNegativeInt = 5
+    """Epochs that first fit the float model to the data; 0 if it knows the classes."""
+    epochs: NonNegativeInt = 5
+    """Epochs of quantized training."""
+    batch_size: PositiveInt = 64
+    """Images in one optimizer step, over all processes."""
+    lr: Rate = 1e-3
+    """The float model's peak learning rate. Quantized training takes half."""
+    seed: Seed = 0
+    """Decides the held-out images, their order and all randomness."""
+    parallel: Literal["ddp"] | None = None
+    """How several processes divide the work."""
+    output: str | None = None
+    """The run's folder, new or empty; by default one under runs/."""

@@ -1,0 +1,94 @@
+"""Checkpoints on `torch.distributed.checkpoint`, keyed by name so that any mode can read them.
+
+The schedule, the place in the data and all randomness follow from the step's number.
+"""
+
+import pickle
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.metadata import Metadata
+
+from qat.files import check_version, read_settings, write_json
+from qat.training.world import World
+
+FORMAT, VERSION = "qat-checkpoint", 1
+_PROGRESS = "progress.json"
+
+
+class Checkpoints:
+    """A checkpoint gets its name only once it is whole, and the one before goes only then."""
+
+    def __init__(self, folder: Path, world: World) -> None:
+        self.folder, self.world = folder, world
+
+    def latest(self) -> Path | None:
+        return max(self.folder.glob("step-*"), key=lambda p: int(p.name[5:]), default=None)
+
+    def save(self, step: int, tensors: Mapping[str, Tensor], progress: dict[str, Any]) -> None:
+        draft = self.folder / ".checkpoint.partial"
+        with _plain_errors(draft):
+            dcp.save(dict(tensors), checkpoint_id=draft, no_dist=self.world.size == 1)  # type: ignore[attr-defined]
+
+        def commit() -> None:
+            older = list(self.folder.glob("step-*"))
+            write_json(draft / _PROGRESS, {"format": FORMAT, "version": VERSION, **progress})
+            draft.rename(self.folder / f"step-{step}")
+            for path in older:
+                shutil.rmtree(path)
+
+        self.world.first(commit)
+
+    def load(self, path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Fill `tensors` in place, and return the progress. Each process reads for itself."""
+        progress: dict[str, Any] = read_settings(path / _PROGRESS, max_bytes=2**28)
+        check_version(progress, FORMAT, VERSION, path)
+        with _plain_errors(path):
+            dcp.load(dict(tensors), storage_reader=_Reader(path), no_dist=True)  # type: ignore[attr-defined]
+        return progress
+
+
+@contextmanager
+def _plain_errors(path: Path) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            yield
+    except CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        raise ValueError(f"the checkpoint {path} cannot be written or read: {cause}") from error
+
+
+class _Reader(dcp.FileSystemReader):  # type: ignore[name-defined]
+    """Torch's reader would unpickle anything that the index names."""
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        with (Path(self.path) / ".metadata").open("rb") as file:
+            metadata: Metadata = _IndexUnpickler(file).load()
+        return metadata
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if "." not in name and (
+            (module == "torch.distributed.checkpoint.metadata" and name in _INDEX_CLASSES)
+            or (module == "torch.distributed.checkpoint.filesystem" and name == "_StorageInfo")
+            or (module == "torch.serialization" and name == "_get_layout")
+            or (module == "torch" and name in ("Size", "float32"))
+            or (module in ("pathlib", "pathlib._local") and name in ("PosixPath", "WindowsPath"))
+        ):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"its index names {module}.{name}")
+
+
+_INDEX_CLASSES = (
+    *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "TensorProperties"),
+    *("ChunkStorageMetadata", "_MEM_FORMAT_ENCODING"),
+)

@@ -1,0 +1,152 @@
+"""The processes of a run, as Accelerate connects them."""
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+_LAUNCHERS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_TRUE = ("1", "true", "yes")
+
+
+class World:
+    def __init__(
+        self, parallel: str | None, tp_size: int | None = None, trackers: Sequence[str] = ()
+    ) -> None:
+        asked_for_fsdp = _flag("ACCELERATE_USE_FSDP")
+        for other in ("DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
+            if _flag(f"ACCELERATE_USE_{other}"):
+                raise ValueError(f"Accelerate's {other.lower()} is not supported; use --parallel")
+        self.accelerator = _accelerator(trackers)
+        self.device: torch.device = self.accelerator.device
+        self.rank, self.size = self.accelerator.process_index, self.accelerator.num_processes
+        started = max(int(os.environ.get(name) or 1) for name in _LAUNCHERS)
+        if started > self.size:
+            raise ValueError(
+                f"{started} processes were started, but they are not connected; launch them with "
+                "torchrun or accelerate launch"
+            )
+        self.mode = _mode(parallel, asked_for_fsdp, self.size)
+        self.tp_size = _tp_size(self.mode, tp_size, self.size)
+        # The first process may work alone for hours. A process that dies still closes its sockets.
+        patient = {"backend": "gloo", "timeout": timedelta(days=14)}
+        self._patient = dist.new_group(**patient) if self.size > 1 else None  # type: ignore[arg-type]
+
+    @property
+    def is_first(self) -> bool:
+        return bool(self.rank == 0)
+
+    @property
+    def splits_model(self) -> bool:
+        return self.mode not in (None, "ddp")
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Run `work` in the first process, and give all its result or its complaint."""
+        if self.size == 1:
+            return work()
+        box: list[Any] = [None]
+        try:
+            box = [work() if self.is_first else None]
+        except ValueError as error:
+            box = [ValueError(str(error))]
+        dist.broadcast_object_list(box, 0, self._patient, torch.device("cpu"))
+        if isinstance(box[0], ValueError):
+            raise box[0]
+        return box[0]  # type: ignore[no-any-return]
+
+    def sum(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
+
+def disconnect() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def precision_of(asked: str, device: torch.device) -> str:
+    if asked != "auto":
+        return asked
+    if (launched := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("bf16", "fp16"):
+        return launched
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "no"
+    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "no"
+
+
+def fsdp_options() -> dict[str, Any]:
+    """What a user's Accelerate config asks of FSDP."""
+    from torch.distributed.fsdp import CPUOffloadPolicy
+
+    strategy = os.environ.get("FSDP_RESHARD_AFTER_FORWARD") or "true"
+    if strategy.lower() in ("none", "true"):
+        strategy = os.environ.get("FSDP_SHARDING_STRATEGY") or "true"
+    reshard = {
+        "true": True,
+        "none": True,
+        "full_shard": True,
+        "false": False,
+        "shard_grad_op": False,
+    }
+    if strategy.lower() not in reshard:
+        raise ValueError(f"FSDP's {strategy} is not supported; use FULL_SHARD or SHARD_GRAD_OP")
+    offload = {"offload_policy": CPUOffloadPolicy(torch.cuda.is_available())}
+    offload = offload if _flag("FSDP_OFFLOAD_PARAMS") else {}
+    return {"reshard_after_forward": reshard[strategy.lower()], **offload}
+
+
+def asks_for_checkpointing() -> bool:
+    return _flag("ACCELERATE_USE_FSDP") and _flag("FSDP_ACTIVATION_CHECKPOINTING")
+
+
+def _accelerator(trackers: Sequence[str]) -> Any:
+    from accelerate import Accelerator
+    from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+
+    for tracker in set(trackers) - set(map(str, get_available_trackers())):
+        cause = "is not installed" if tracker in LOGGER_TYPE_TO_CLASS else "is unknown"
+        raise ValueError(f"the tracker {tracker!r} {cause}; see {', '.join(LOGGER_TYPE_TO_CLASS)}")
+    # The run shards the model itself: on a CPU, Accelerate would turn FSDP into DDP.
+    hidden = {k: os.environ.pop(k) for k in ("ACCELERATE_USE_FSDP",) if k in os.environ}
+    threads = torch.get_num_threads()
+    try:
+        cpu = _flag("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
+        return Accelerator(
+            cpu=cpu, mixed_precision="no", log_with=list(trackers) or None, project_dir="."
+        )
+    finally:
+        os.environ.update(hidden)
+        if not dist.is_initialized():
+            torch.set_num_threads(threads)
+
+
+def _mode(asked: str | None, asked_for_fsdp: bool, size: int) -> str | None:
+    if asked_for_fsdp and asked not in (None, "fsdp", "fsdp+tp"):
+        raise ValueError(f"Accelerate's config asks for FSDP, but --parallel for {asked}")
+    mode = asked or ("fsdp" if asked_for_fsdp else "ddp" if size > 1 else None)
+    if mode is not None and size == 1:
+        raise ValueError(
+            f"{mode} needs several processes, but one was started; use torchrun --nproc-per-node N "
+            "(accelerate launch --cpu starts only one)"
+        )
+    return mode
+
+
+def _tp_size(mode: str | None, asked: int | None, size: int) -> int:
+    if mode == "tp" and asked not in (None, size):
+        raise ValueError(f"tp splits layers over all {size} processes; for fewer, use fsdp+tp")
+    if mode == "fsdp+tp" and (asked is None or size % asked or not 1 < asked < size):
+        sizes = [str(n) for n in range(2, size) if size % n == 0] or ["none; start 4 or more"]
+        raise ValueError(f"fsdp+tp needs a --tp-size that divides {size}: {', '.join(sizes)}")
+    return size if mode == "tp" else asked or 1
+
+
+def _flag(name: str) -> bool:
+    return os.environ.get(name, "").lower() in _TRUE

@@ -1,0 +1,23 @@
+"""What every kernel needs done to its operands before it reads them through bare pointers."""
+
+import torch
+from torch import Tensor
+
+from qat.qtypes import hadamard
+from qat.qtypes.blocks import Layout, kernel_layout
+from qat.qtypes.table import Format, Rule
+
+
+def ready(
+    x: Tensor, fmt: Format, dim: int, whole: Tensor | None, blocks: Tensor | None, rotate: bool
+) -> tuple[Tensor, Layout, Tensor | None, Tensor | None, bool]:
+    """Contiguous tensors of checked sizes, and whether the rotation is still to be done."""
+    layout, fused = kernel_layout(x.shape, fmt, dim, rotate)
+    if rotate and not fused:
+        x = hadamard.rotate(x, dim)
+    width = 2 if fmt.rule is Rule.MINMAX else 1
+    if whole is not None:
+        whole = whole.to(x.device, torch.float32).reshape(width).contiguous()
+    if blocks is not None:
+        blocks = blocks.to(x.device, torch.float32).reshape(*layout.counts, width).contiguous()
+    return x.contiguous(), layout, whole, blocks, fused

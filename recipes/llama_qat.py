@@ -1,0 +1,13 @@
+"""Quantize a causal language model, and win back what rounding loses.
+
+    accelerate launch recipes/llama_qat.py --weights nvfp4 --inputs nvfp4
+
+This is `qat train`; --help lists the flags.
+"""
+
+import sys
+
+import qat
+
+if __name__ == "__main__":
+    sys.exit(qat.main(["train", *sys.argv[1:]]))

@@ -1,0 +1,13 @@
+"""Quantize an image classifier, and train it to follow the float model.
+
+    accelerate launch recipes/resnet_qat.py --model microsoft/resnet-50 --data photos/
+
+This is `qat classify`; --help lists the flags.
+"""
+
+import sys
+
+import qat
+
+if __name__ == "__main__":
+    sys.exit(qat.main(["classify", *sys.argv[1:]]))

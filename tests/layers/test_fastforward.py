@@ -1,0 +1,62 @@
+"""Cached weights are reused, and never stale."""
+
+import pytest
+import torch
+from torch import nn
+
+import qat
+from qat.layers import core
+from tiny import same
+
+
+@pytest.fixture
+def net():
+    torch.manual_seed(0)
+    built = nn.Sequential(nn.Linear(32, 16))
+    qat.replace_linear(built, "nvfp4", "none")
+    qat.set_fastforward(built)
+    return built
+
+
+def step(net):
+    net(torch.randn(4, 32)).sum().backward()
+    torch.optim.AdamW(net.parameters(), lr=0.1, fused=True).step()
+
+
+def through_data(net):
+    net[0].weight.data.mul_(3)
+    qat.set_fastforward(net)
+
+
+CHANGES = {
+    "fused step": step,
+    "in place": lambda net: net[0].weight.detach().mul_(3),
+    "loading": lambda net: net.load_state_dict({k: 2 * v for k, v in net.state_dict().items()}),
+    "cast": lambda net: net.bfloat16().float(),
+    "format": lambda net: qat.assign_qparams(net, "int3"),
+    "new parameter": lambda net: setattr(net[0], "weight", nn.Parameter(torch.randn(16, 32))),
+    "data": through_data,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_every_change_drops_the_cache(net, change):
+    x = torch.randn(3, 32)
+    with torch.no_grad():
+        net(x)
+    CHANGES[change](net)
+    with torch.no_grad():
+        rounded = qat.fake_quantize(net[0].weight, net[0].spec.weight)
+        same(net(x), nn.functional.linear(x, rounded, net[0].bias))
+
+
+@pytest.mark.parametrize("desc, expected", [("nvfp4", 1), ("nvfp4:sr", 3)])
+def test_a_weight_is_rounded_once_unless_at_random(net, desc, expected, monkeypatch):
+    calls, original = [], core.cast_weight
+    monkeypatch.setattr(core, "cast_weight", lambda *a, **k: calls.append(1) or original(*a, **k))
+    qat.assign_qparams(net, desc)
+    with torch.inference_mode():
+        net(torch.randn(3, 32))
+    for _ in range(2):
+        net(torch.randn(3, 32, requires_grad=True)).sum().backward()
+    assert len(calls) == expected

@@ -1,0 +1,174 @@
+"""What holds for every format, and that the C++ kernel gives the reference's bits."""
+
+import pickle
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import qat
+from qat.qtypes import backends, hadamard, reference
+from qat.qtypes.blocks import layout_of
+from qat.qtypes.kernels import cpu
+from qat.qtypes.ops import keep_mask
+from qat.qtypes.scales import ranges_of
+from samples import DESCRIPTORS, DTYPES, KINDS, assert_same_bits, awkward
+from tiny import same
+
+SHAPES = st.lists(st.sampled_from([0, 1, 2, 7, 16, 33, 64, 130]), max_size=3).filter(
+    lambda shape: torch.Size(shape).numel() < 20000
+)
+CASES = st.tuples(st.sampled_from(KINDS), SHAPES, st.sampled_from(DTYPES), st.integers(0, 99))
+
+
+def seeded(function, *args, **kwargs):
+    torch.manual_seed(0)
+    return function(*args, **kwargs)
+
+
+def axis(x, desc, pick):
+    return -1 - pick % max(min(x.ndim, 2 if qat.QType(desc).format.block[0] > 1 else 3), 1)
+
+
+@pytest.mark.parametrize("desc", DESCRIPTORS)
+@settings(max_examples=25)
+@given(case=CASES, pick=st.integers(0, 2))
+def test_backends_and_packing_agree(desc, case, pick):
+    x = awkward(*case)
+    dim, before = axis(x, desc, pick), x.clone()
+    expected = seeded(qat.fake_quantize, x, desc, dim, backend="reference")
+    assert_same_bits(seeded(qat.fake_quantize, x, desc, dim, backend="cpu"), expected)
+    same(x, before)
+    assert not (expected.isfinite() & ~x.isfinite()).any()
+    if x.isfinite().all():
+        assert expected.isfinite().all()
+    elif "int" in desc and "tensor" in desc:
+        with pytest.raises(ValueError, match="no code"):
+            qat.pack(x, desc, dim)
+        return
+    same(seeded(qat.pack, x, desc, dim).unpack(), expected)
+
+
+@pytest.mark.parametrize("build", cpu.builds())
+@pytest.mark.parametrize("rotate", [False, True])
+def test_every_build_with_threads_rotation_and_given_ranges(build, rotate, monkeypatch):
+    monkeypatch.setattr(cpu, "extension", lambda: cpu.builds()[build])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    x = awkward("wide", (208, 320))
+    for desc in DESCRIPTORS:
+        fmt = qat.QType(desc).format
+        for dim in (0, -1):
+            whole = reference.tensor_range(x, fmt, dim, rotate) if fmt.has_tensor_scale else None
+            if whole is not None:
+                same(cpu.tensor_range(x, fmt, dim, rotate), whole)
+            ranges = None
+            if not rotate and not fmt.elementwise:
+                ranges = 0.9 * ranges_of(layout_of(x.shape, fmt, dim).split(x), fmt)
+            seed = torch.tensor([5, 6]) if fmt.stochastic else None
+            arguments = (x, fmt, dim, whole, ranges, seed, rotate, torch.bfloat16)
+            assert_same_bits(cpu.quantize(*arguments), reference.quantize(*arguments))
+
+
+@pytest.mark.parametrize("desc", DESCRIPTORS)
+def test_packed_size_is_the_stated_bits(desc):
+    qtype, x = qat.QType(desc), awkward("normal", (32, 1280))
+    per_row = 5 * len(x) if qtype.format.span == "row" else 0
+    assert 0 <= qat.pack(x, qtype).nbytes - qtype.bits * x.numel() / 8 <= per_row + 8
+
+
+@pytest.mark.parametrize(
+    "desc", ["nvfp4:sr", "mxfp4:rceil:sr", "int4g32:sr", "hif4:sr", "hif8:sr", "nf4:sr"]
+)
+def test_stochastic_rounding_is_unbiased_fresh_and_repeatable(desc):
+    row = awkward("normal", (64,)).clamp(-2, 2)
+    row[::4] = 3  # sets every range, so that the rest lies within it
+    x = row.expand(20000, -1)
+    draws = seeded(qat.fake_quantize, x, desc)
+    inside = row < 3
+    error = (draws.double().mean(0) - row).abs()
+    assert (error <= 5 * draws.std(0) / len(x) ** 0.5 + 1e-4)[inside].all()
+    assert not torch.equal(draws, qat.fake_quantize(x, desc))
+    same(draws, seeded(qat.fake_quantize, x, desc))
+
+
+def test_square_blocks_round_a_transpose_alike():
+    x = awkward("normal", (48, 80))
+    same(qat.fake_quantize(x.T, "nvfp4:16x16"), qat.fake_quantize(x, "nvfp4:16x16").T)
+
+
+def test_a_short_block_is_padded_with_zeros():
+    x = awkward("normal", (3, 70))
+    for desc in ("mxfp4", "nvfp4", "hif4", "uint4g32", "q4_0"):
+        same(
+            qat.fake_quantize(x, desc),
+            qat.fake_quantize(torch.nn.functional.pad(x, (0, 58)), desc)[:, :70],
+        )
+
+
+def test_gradients_pass_straight_through(device):
+    x = awkward("normal", (4, 40)).to(device).requires_grad_()
+    qat.fake_quantize(x, "nvfp4").mul_(2).sum().backward()
+    same(x.grad, torch.full_like(x, 2))
+
+
+def test_the_rotation_is_orthogonal():
+    matrix = hadamard.rotate(torch.eye(16), -1)
+    same(matrix @ matrix.T, torch.eye(16))
+    assert (matrix.abs() == 0.25).all()
+
+
+@settings(max_examples=150)
+@given(st.sampled_from(KINDS), st.integers(1, 200), st.sampled_from(DTYPES), st.floats(0, 1))
+def test_selection_drops_an_exact_count_like_a_stable_sort(kind, width, dtype, share):
+    x, drop = awkward(kind, (5, width), dtype), int(share * width)
+    keep = keep_mask(x, drop)
+    assert ((~keep).sum(-1) == drop).all()
+    same(keep, reference.keep_mask(x, drop))
+
+
+def test_spellings():
+    assert qat.QType(" HIFX4 ") == qat.QType("hif4")
+    assert qat.QType("nvfp4:sr:16x16") == qat.QType("nvfp4:16x16:SR")
+    assert qat.QType("e2m1k8b32C") != qat.QType("e2m1k8b32c") == qat.QType("E2M1K8B32")
+    for desc in DESCRIPTORS:
+        qtype = qat.QType(desc)
+        assert (
+            qat.QType(qtype.desc).format == pickle.loads(pickle.dumps(qtype)).format == qtype.format
+        )
+
+
+@pytest.mark.parametrize(
+    "desc, message",
+    [
+        ("nvpf4", "Closest: .*nvfp4"),
+        ("mxfp4:rs", "Closest: sr"),
+        ("mxfp4:4over6", "does not apply"),
+        ("mxfp4:ceil:even", "keep one"),
+        ("nvfp4g32", "no group size"),
+        ("int4g0", "from 1 to"),
+        ("int4g99999999999", "from 1 to"),
+        ("e9m9k8b32", "E <= 7"),
+        ("x" * 1000, "at most 100"),
+        (4, "descriptor"),
+    ],
+)
+def test_bad_descriptors(desc, message):
+    with pytest.raises(ValueError, match=message):
+        qat.QType(desc)
+
+
+def test_without_the_kernel_auto_falls_back_once_and_a_request_raises(monkeypatch, caplog):
+    monkeypatch.setattr(cpu, "extension", lambda: None)
+    backends.backend_for.cache_clear()
+    try:
+        x = awkward("normal", (2, 32))
+        for _ in range(2):
+            same(qat.fake_quantize(x, "mxfp4"), qat.fake_quantize(x, "mxfp4", backend="reference"))
+        assert caplog.text.count("slower reference") == 1
+        with pytest.raises(ValueError, match="not built"):
+            qat.fake_quantize(x, "mxfp4", backend="cpu")
+        with pytest.raises(ValueError, match="needs a CUDA tensor"):
+            qat.fake_quantize(x, "mxfp4", backend="triton")
+    finally:
+        backends.backend_for.cache_clear()

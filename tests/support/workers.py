@@ -1,0 +1,122 @@
+"""What the processes of the distributed tests run."""
+
+import copy
+import os
+import random
+import signal
+import threading
+import time
+
+import torch
+import torch.distributed as dist
+
+import qat
+import tiny
+from qat.qtypes.sharding import is_sharded
+from qat.training import checkpoints, loop
+
+
+def flags(settings):
+    return ["train", *(f"--{k}" if v is True else f"--{k}={v}" for k, v in settings.items())]
+
+
+def train(settings):
+    return qat.main([*flags(settings), "--traceback"])
+
+
+def train_recording(runs):
+    """Each run leaves its first step's gradients, as each process sees them, beside its folder."""
+    for settings in runs:
+        step = loop.Loop._step
+
+        def recording(self, number, caught, settings=settings, step=step):
+            def record(*_):
+                grads = {
+                    n: p.grad.full_tensor() if is_sharded(p) else p.grad
+                    for n, p in self.parameters.items()
+                }
+                torch.save(grads, f"{settings['output']}.{self.world.rank}.pt")
+
+            if number:
+                return step(self, number, caught)
+            with self.optimizer.register_step_pre_hook(record):
+                return step(self, number, caught)
+
+        loop.Loop._step = recording
+        qat.train(**settings)
+        loop.Loop._step = step
+
+
+def train_until_signal(settings, number, at_step, rank=0):
+    step = loop.Loop._step
+
+    def signalling(self, current, caught):
+        if current == at_step and self.world.rank == rank:
+            os.kill(os.getpid(), number)
+        return step(self, current, caught)
+
+    loop.Loop._step = signalling
+    return qat.main(flags(settings))
+
+
+def train_until_killed(settings, attempt):
+    """Dies at a random moment after the start of a stage, a step or a checkpoint's write."""
+    rng = random.Random(attempt)
+    owner, name, longest = (
+        (loop.Loop, "_step", 0.03) if attempt % 2 else (checkpoints.dcp, "save", 0.02)
+    )
+    if attempt == 0:
+        owner, name, longest = qat.training.recovery, "initialise", 0.01
+    original, calls = (
+        getattr(owner, name),
+        iter(range(1 + (attempt > 0) * rng.randint(1, 2), -999, -1)),
+    )
+
+    def die(delay):
+        time.sleep(delay)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def doomed(*args, **kwargs):
+        if next(calls) == 1:
+            threading.Thread(target=die, args=(rng.uniform(0, longest) * (attempt != 2),)).start()
+        return original(*args, **kwargs)
+
+    setattr(owner, name, doomed)
+    return train(settings)
+
+
+def compare_split_blocks(cases):
+    from torch.distributed.device_mesh import init_device_mesh
+
+    from qat.training.tensor_parallel import split_block
+
+    mesh = init_device_mesh("cpu", (2,))
+    for kind, spec in cases:
+        whole = tiny.model(kind)
+        qat.prepare(whole, spec)
+        split = copy.deepcopy(whole)
+        for block in qat.blocks(split):
+            split_block(block.module, mesh)
+        if kind != "llama":
+            tiny.close(tiny.logits(split), tiny.logits(whole))
+            continue
+        for name, axis in (("up_proj", None), ("down_proj", -1)):
+            layers = [getattr(net.model.layers[0].mlp, name) for net in (split, whole)]
+            torch.manual_seed(1)
+            x, dy = (
+                torch.randn(24, layers[1].in_features, requires_grad=True),
+                torch.randn(24, layers[1].out_features),
+            )
+
+            def ours(tensor, is_split):
+                return tensor.chunk(2, -1)[dist.get_rank()] if is_split else tensor
+
+            torch.manual_seed(2)
+            found = layers[0](ours(x, axis))
+            dx, dw = torch.autograd.grad(found, (x, layers[0].weight), ours(dy, not axis))
+            torch.manual_seed(2)
+            expected = layers[1](x)
+            wanted = torch.autograd.grad(expected, (x, layers[1].weight), dy)
+            tiny.close(found, ours(expected, not axis))
+            tiny.close(ours(dx, axis), ours(wanted[0], axis))
+            tiny.close(dw.full_tensor(), wanted[1])

@@ -1,0 +1,49 @@
+"""Imports run one way: qtypes <- layers <- qat <- recipes and scripts."""
+
+import ast
+import sys
+from pathlib import Path
+
+import pytest
+
+import qat
+
+ROOT = Path(__file__).parents[1]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+
+
+@pytest.mark.parametrize(
+    "files, allowed",
+    [
+        ("qtypes/**/*.py", ("torch", "triton", "qat.qtypes")),
+        ("layers/**/*.py", ("torch", "qat.qtypes", "qat.layers")),
+        ("recipes/*.py", ()),
+        ("scripts/*.py", ()),
+    ],
+)
+def test_imports_run_one_way(files, allowed):
+    paths = list(ROOT.glob(files))
+    assert paths
+    for path in paths:
+        for name in imports(path):
+            standard = name.partition(".")[0] in sys.stdlib_module_names
+            assert standard or name.startswith(allowed) or (name == "qat" and not allowed), (
+                path,
+                name,
+            )
+
+
+def test_every_package_is_installed_and_every_public_name_is_documented():
+    listed = (ROOT / "pyproject.toml").read_text()
+    for path in (ROOT / "qat").rglob("__init__.py"):
+        assert f'"{".".join(path.parent.relative_to(ROOT).parts)}"' in listed
+    reference = (ROOT / "docs/api.md").read_text()
+    assert sorted(qat.__all__) == sorted(qat._HOMES)
+    assert [name for name in qat.__all__ if f"`{name}" not in reference] == []
