@@ -17,11 +17,11 @@ class Adapter(nn.Module):
     codes alone. Since the quantizer sees only the sum, merging changes no bit.
     """
 
-    def __init__(self, weight: Tensor, qtype: QType | None, scales: bool, rank: int) -> None:
+    def __init__(self, weight: Tensor, qtype: QType | None, rank: int) -> None:
         super().__init__()
         self.layout = self.log_gain = self.down = self.up = None
         like = {"device": weight.device, "dtype": torch.float32}
-        if scales and qtype is not None and not qtype.format.elementwise:
+        if qtype is not None and not qtype.format.elementwise:
             self.layout = layout_of(weight.shape, qtype.format, -1)
             self.log_gain = nn.Parameter(torch.zeros(*self.layout.counts, 1, **like))
         if rank:

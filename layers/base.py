@@ -18,7 +18,7 @@ class QuantizedLayer(nn.Module):
     """A layer with one `Quantizer` child for each of its weight matrices."""
 
     quantizer: Quantizer
-    # The settings that follow another: "input" the weight's format, "grad" and "output" the input's.
+    # Which of "input" (after the weight), "grad" and "output" (after the input) copy a format.
     follows: frozenset[str]
 
     def _attach(self) -> None:

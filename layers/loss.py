@@ -113,6 +113,11 @@ class _ChunkedLoss(torch.autograd.Function):
         return *(None if g is None else g * scale for g in ctx.saved_tensors), None, None, None
 
 
+def divergence(log_p: Tensor, log_q: Tensor, p: Tensor) -> Tensor:
+    """KL(p ‖ q) of each row. Overwrites `log_p`."""
+    return log_p.clamp_(min=_RULED_OUT).sub_(log_q.clamp_(min=_RULED_OUT)).mul_(p).sum(-1)
+
+
 def _loss_and_gradient(
     logits: Tensor, target: Tensor | Logits, rows: slice
 ) -> tuple[Tensor, Tensor]:
@@ -120,7 +125,7 @@ def _loss_and_gradient(
     if isinstance(target, Logits):
         log_p = target.rows(rows).compute().log_softmax(-1)
         p = log_p.exp()
-        loss = log_p.clamp_(min=_RULED_OUT).sub_(log_q.clamp_(min=_RULED_OUT)).mul_(p).sum()
+        loss = divergence(log_p, log_q, p).sum()
         return loss, log_q.exp_().sub_(p)
     ids = target[rows, None]
     loss = -log_q.gather(-1, ids).sum()

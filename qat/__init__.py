@@ -91,7 +91,8 @@ _MODULES = {
     "layers": "LayerSpec QLinear QSLinear SLinear QConv2d",
     "plan": "Plan",
     "convert": "prepare set_fastforward",
-    "replace": "replace_linear replace_conv2d replace_linear_mixfp assign_qparams replace_sparse_linear replace_sparse_quant_linear",
+    "replace": "replace_linear replace_conv2d replace_linear_mixfp assign_qparams "
+    "replace_sparse_linear replace_sparse_quant_linear",
     "storage": "save load",
     "export.targets": "export",
     "evaluation": "evaluate",

@@ -281,9 +281,9 @@ def _close_fast_paths(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder) and quantizers(module):
             module.use_nested_tensor = False
-        if isinstance(module, nn.TransformerEncoderLayer) and quantizers(module):
-            if _stay_on_slow_path not in module._forward_pre_hooks.values():
-                module.register_forward_pre_hook(_stay_on_slow_path)
+        hooked = _stay_on_slow_path in module._forward_pre_hooks.values()
+        if isinstance(module, nn.TransformerEncoderLayer) and quantizers(module) and not hooked:
+            module.register_forward_pre_hook(_stay_on_slow_path)
 
 
 def _stay_on_slow_path(module: nn.Module, args: Any) -> None:

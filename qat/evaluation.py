@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from qat.batches import Batch, as_dict, device_of, each_batch, next_tokens
 from qat.convert import evaluating
 from qat.heads import logits_of
-from qat.layers.loss import IGNORED, Logits
+from qat.layers.loss import IGNORED, Logits, divergence
 
 
 @dataclass(frozen=True)
@@ -87,16 +87,18 @@ def _sequence_sums(found: Logits, expected: Logits | None, targets: Tensor) -> T
     values = torch.zeros(len(counted), 4, device=counted.device)
     values[:, 0] = values[:, 3] = 1
     for rows in found.chunks():
-        log_q = found.rows(rows).compute().log_softmax(-1)
-        values[rows, 1] = -log_q.gather(-1, ids[rows, None])[:, 0]
-        if expected is None or same:
-            continue
-        log_p = expected.rows(rows).compute().log_softmax(-1).to(log_q.device)
-        if log_p.shape != log_q.shape:
-            raise ValueError("the model and its reference have vocabularies of different sizes")
-        values[rows, 3] = log_p.argmax(-1) == log_q.argmax(-1)
-        p = log_p.exp()
-        values[rows, 2] = log_p.sub_(log_q).masked_fill_(p == 0, 0).mul_(p).sum(-1)
+        ours = found.rows(rows).project()
+        theirs = None if expected is None or same else expected.rows(rows).project()
+        for part in ours.slivers():
+            log_q, out = ours.rows(part).compute().log_softmax(-1), values[rows][part]
+            out[:, 1] = -log_q.gather(-1, ids[rows][part, None])[:, 0]
+            if theirs is None:
+                continue
+            log_p = theirs.rows(part).compute().log_softmax(-1).to(log_q.device)
+            if log_p.shape != log_q.shape:
+                raise ValueError("the model and its reference have vocabularies of different sizes")
+            out[:, 3] = log_p.max(-1).indices == log_q.max(-1).indices
+            out[:, 2] = divergence(log_p, log_q, log_p.exp())
     sequence = (counted // targets.shape[1]).cpu()
     sums = torch.zeros(len(targets), 4, dtype=torch.float64)
     return sums.index_add_(0, sequence, values.cpu().double())

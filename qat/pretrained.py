@@ -35,9 +35,8 @@ def load_float(
         )
         if found["missing_keys"]:
             raise OSError(f"its checkpoint lacks {min(found['missing_keys'])}")
-    if not model.can_generate() or getattr(model.config, "is_decoder", True) is False:
-        if not any("CausalLM" in a or "LMHead" in a for a in described.get("architectures") or []):
-            raise ValueError(f"{name} is not a causal language model")
+    if hasattr(model.config, "is_decoder") and not model.config.is_decoder:
+        raise ValueError(f"{name} is an encoder, not a causal language model")
     return model.eval()
 
 

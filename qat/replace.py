@@ -60,7 +60,7 @@ def replace_sparse_quant_linear(
     quant_grad: bool = True,
     calibration_dict: Ratios = None,
 ) -> Report:
-    """`replace_linear`, with the sparsity that `calibration_dict` (or its file) gives each layer."""
+    """`replace_linear`, with the sparsity that `calibration_dict` (or its file) gives."""
     ratios = _ratios(module, calibration_dict)
     _convert(module, dict.fromkeys(ratios, w_Q), in_Q, quant_grad, ratios, QSLinear)
     return report(module, {})

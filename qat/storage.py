@@ -48,7 +48,7 @@ def save(model: nn.Module, folder: PathLike) -> None:
 
 
 def load(folder: PathLike, model: nn.Module | None = None) -> nn.Module:
-    """Open what `save` wrote, a packed export or a run's folder. Returns the model in eval mode, on the CPU.
+    """Open what `save` wrote, a packed export or a run's folder, in eval mode on the CPU.
 
     A transformers model is rebuilt from its config. For any other, pass a float `model` of the
     same architecture, which is converted and filled in place.
@@ -57,7 +57,7 @@ def load(folder: PathLike, model: nn.Module | None = None) -> nn.Module:
 
 
 def open_saved(folder: Path, model: nn.Module | None, mapped: bool) -> nn.Module:
-    """`load`. With `mapped` the tensors stay in the file, for a caller that copies what it needs."""
+    """`load`. With `mapped` the tensors stay in the file, for the caller to copy from."""
     from qat.export import packed
 
     manifest = read_settings(folder / MANIFEST, max_bytes=2**28)

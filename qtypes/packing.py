@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -44,8 +45,7 @@ class PackedTensor:
         def per_block(name: str, bits: int, each: int = 1) -> Tensor:
             return unpack_bits(parts[name], bits, math.prod(counts) * each).view(*counts, each)
 
-        codes = unpack_bits(parts["codes"], fmt.element.bits, math.prod(self.shape))
-        elements = layout.split(from_codes(codes, fmt.element))
+        elements = layout.split(_elements(parts["codes"], fmt.element, math.prod(self.shape)))
         if fmt.rule is Rule.NONE:
             stored = elements.new_ones(())
         elif (table := _scale_table(fmt)) is not None:
@@ -144,6 +144,22 @@ def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
     for index, byte, shift in _overlaps(bits):
         codes[:, index] |= _shift_left(groups[:, byte], -shift) & ((1 << bits) - 1)
     return codes.flatten()[:count]
+
+
+def _elements(packed: Tensor, element: Element, count: int) -> Tensor:
+    if 8 % element.bits:
+        return from_codes(unpack_bits(packed, element.bits, count), element)
+    # Whole codes in a byte: one look-up gives all their values, moved as one wide integer.
+    table = _byte_table(element).to(packed.device)
+    table = table.view(torch.int64)[:, 0] if element.bits == 4 else table.squeeze(1)
+    return table.index_select(0, packed.int()).view(torch.float32).flatten()[:count]
+
+
+@cache
+def _byte_table(element: Element) -> Tensor:
+    every = torch.arange(256, dtype=torch.uint8, device="cpu")
+    codes = unpack_bits(every, element.bits, 256 * 8 // element.bits)
+    return from_codes(codes, element).view(256, -1)
 
 
 def _overlaps(bits: int) -> list[tuple[int, int, int]]:

@@ -70,7 +70,7 @@ def decode(encoded: Encoded, dtype: torch.dtype) -> Tensor:
     """The blocks' values in `dtype`: saturated, and NaN throughout a broken block."""
     values = from_elements(encoded.elements, with_doublings(encoded.scales, encoded.doublings))
     top = min(torch.finfo(dtype).max, FP32_MAX)
-    return values.clamp(-top, top).masked_fill(encoded.broken, torch.nan).to(dtype)
+    return values.clamp_(-top, top).masked_fill_(encoded.broken, torch.nan).to(dtype)
 
 
 def quantize(
@@ -143,6 +143,7 @@ def with_doublings(scales: Scales, doublings: tuple[Tensor, Tensor] | None) -> S
     if doublings is None:
         return scales
     by_eight, by_four = (1 + flags.float() for flags in doublings)
-    factor = by_eight.repeat_interleave(8, -1) * by_four.repeat_interleave(4, -1)
+    by_run = by_eight.repeat_interleave(2, -1) * by_four
+    factor = by_run[..., None].expand(*by_run.shape, 4).flatten(-2)
     inverse = None if scales.inverse is None else scales.inverse / factor
     return Scales(scales.stored, scales.step * factor, inverse)

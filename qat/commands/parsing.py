@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import difflib
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -53,6 +54,9 @@ def set_up_process() -> None:
     """What only a program, and no library, may decide."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # Transformers imports torchao if it is installed, which then warns about its own GPU kernels.
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno > logging.WARNING)
     if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
         # glibc hands large freed blocks back to the system, and every step faults them in again.
         tune = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)

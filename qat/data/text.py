@@ -63,6 +63,8 @@ def read_text(
     _check_length(length, model, "--seq-len")
     evaluation = read_evaluation(settings, model, tokenizer) if settings.eval_data else None
     wanted = -(-settings.calibration_tokens // length)
+    if evaluation is not None:  # the held-out text then only has to judge the stages
+        windows = min(windows, max(_FEW_TOKENS // length, 4))
     if settings.data is None:
         rows = max(settings.sample_tokens // length, batch_size) + windows
         corpus = Corpus(sampled_pieces(model, tokenizer, rows, length, settings.seed), length)

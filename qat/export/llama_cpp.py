@@ -91,7 +91,7 @@ def write(model: Any, path: Path, tokenizer: Any) -> tuple[int, int]:
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
         writer.add_vocab_size(config.vocab_size)
         used = [_base(layer.spec.weight) for layer in layers.values()]
-        usual = _FILE_TYPES[max(sorted(set(used)), key=used.count)]
+        usual = _FILE_TYPES[max(sorted(set(used)), key=used.count)] if used else "BF16"
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{usual}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         add_vocabulary(writer, tokenizer, config.vocab_size)

@@ -16,21 +16,14 @@ from qat.layers.linear import Projection
 from qat.progress import progress
 from qat.qtypes.hadamard import rotate_channels
 from qat.qtypes.ops import tensor_range
-from qat.qtypes.table import Rule
 from qat.stages import rounding
 from qat.stages.blockwise import Stream, in_float, on_device, watching
 
 logger = logging.getLogger(__name__)
 
-OPT = {
-    "damp": 0.1,
-    "ridge": 1.0,
-    "fit": 1.0,
-    "residual": 1.0,
-    "weigh": 1.0,
-    "headroom": 1.0,
-    "hbf16": False,
-}
+# (a, b) adds a + b / tokens times the diagonal. Far more than GPTQ's usual 1% is needed: each layer
+# also repairs its predecessors' error, and would otherwise learn the calibration text by heart.
+_FIT_DAMPING, _ROUNDING_DAMPING = (0.25, 10240), (0.1, 1024)
 
 
 @torch.no_grad()
@@ -70,7 +63,7 @@ class _BlockWork:
         self.block = block = stream.blocks[index]
         self.groups = self._find_groups()
 
-        # A layer that adds to the residual stream can also repair the error that has built up there.
+        # A layer that adds to the residual stream can also repair the error built up there.
         self.stream_before: dict[nn.Module, nn.Module] = {}
         family = family_of(block)
         if family is not None and family.placement == "pre":
@@ -106,18 +99,17 @@ class _BlockWork:
         if spec.input is not None and spec.input.format.has_tensor_scale:
             largest = torch.stack([tensor_range(x, spec.input) for x in exact]).amax(0)
             for layer in group:
-                layer.quantizer.input_range = largest * OPT["headroom"]
+                layer.quantizer.input_range = largest.clone()
 
         weight = torch.cat([rotate_channels(m.matrix(), spec.rotation) for m in group]).float()
         hessian, drift = self._statistics(group[0], exact, weight)
         if not (hessian.isfinite().all() and drift.isfinite().all()):
             raise ValueError(f"block {self.index} has non-finite activations or weights")
+        tokens = sum(len(x) for x in exact)
         with torch.autocast(weight.device.type, enabled=False):
-            diagonal = hessian.diagonal()
-            floor = diagonal + diagonal.median() + 1e-12
-            ridge = (hessian + (OPT["ridge"] * floor).diag()).double()
-            weight += OPT["fit"] * torch.linalg.solve(ridge, drift.T.double()).T.float()
-            _round_group(group, weight, hessian + (OPT["damp"] * floor).diag())
+            factor = torch.linalg.cholesky(_damped(hessian, _FIT_DAMPING, tokens))
+            weight += torch.cholesky_solve(drift.T, factor).T
+            _round_group(group, weight, _damped(hessian, _ROUNDING_DAMPING, tokens))
 
     def _statistics(
         self, layer: Projection, exact: list[Tensor], weight: Tensor
@@ -135,21 +127,28 @@ class _BlockWork:
         for batch, hidden in enumerate(self.rounded):
             with watching([layer] if norm is None else [norm, layer], see):
                 self.stream.run(self.block, self.index, batch, hidden)
-            x = layer.quantizer.input_operand(seen[layer], torch.float32).quantized
+            x = layer.quantizer.input_operand(seen[layer], seen[layer].dtype).quantized
             miss = exact[batch] - x
             if norm is not None:
                 # What follows is normalised, so an error counts relative to its token's size.
                 size = self.exact_outputs[batch].flatten(0, -2).float().norm(dim=-1, keepdim=True)
-                weigh = ((size.median() / size.clamp(min=1e-12)).clamp(max=4) ** OPT["weigh"]).to(
-                    x.device
-                )
+                weigh = (size.median() / size.clamp(min=1e-12)).clamp(max=4).to(x)
                 x, miss = x * weigh, miss * weigh
-                drift += OPT["residual"] * (((self.exact[norm][batch] - seen[norm]) * weigh).T @ x)
+                drift += ((self.exact[norm][batch] - seen[norm]) * weigh).T @ x
             cross += miss.T @ x
-            with torch.autocast(x.device.type, enabled=OPT["hbf16"]):
-                hessian += x.T @ x
+            hessian += x.T @ x
         with torch.autocast(weight.device.type, enabled=False):
             return hessian, drift + weight @ cross
+
+
+def _damped(hessian: Tensor, damping: tuple[float, int], tokens: int) -> Tensor:
+    """With a heavier diagonal, and positive definite even if it was summed in bf16."""
+    diagonal, share = hessian.diagonal(), damping[0] + min(damping[1] / tokens, 4)
+    while True:
+        damped = hessian + (share * (diagonal + diagonal.median() + 1e-12)).diag()
+        if not torch.linalg.cholesky_ex(damped).info:
+            return damped
+        share *= 2
 
 
 def _round_group(group: Sequence[Projection], weight: Tensor, hessian: Tensor) -> None:
@@ -169,12 +168,8 @@ def _round_group(group: Sequence[Projection], weight: Tensor, hessian: Tensor) -
                     (r.clone() for r in settled if r is not None), torch.stack(ranges).amax(0)
                 )
             if not fmt.elementwise:
-                importance = hessian.diagonal()
-                if rounding.OPT["importance"]:
-                    a = rounding.OPT["importance"]
-                    importance = importance ** (1 - a) / torch.linalg.inv(hessian).diagonal() ** a
                 quantizer.block_ranges = rounding.search_ranges(
-                    part, spec.weight, quantizer.weight_range, importance
+                    part, spec.weight, quantizer.weight_range, hessian.diagonal()
                 )
             grids.append(
                 rounding.grid_of(part, fmt, quantizer.weight_range, quantizer.block_ranges)
@@ -182,9 +177,5 @@ def _round_group(group: Sequence[Projection], weight: Tensor, hessian: Tensor) -
         step = torch.cat([grid.step for grid in grids])
         zero = None if grids[0].zero is None else torch.cat([grid.zero for grid in grids])
         weight = rounding.compensated(weight, hessian, rounding.Scales(step, step, zero=zero), fmt)
-        if fmt.rule is Rule.HIFX:
-            weight = weight * (
-                1 + 2**-7
-            )  # keeps values that sit on a doubling's threshold above it
     for layer, part in zip(group, weight.split(sizes), strict=True):
         layer.matrix().copy_(rotate_channels(part, spec.rotation))

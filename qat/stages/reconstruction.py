@@ -12,7 +12,7 @@ from qat.progress import progress
 from qat.stages.blockwise import Stream, on_device, stack_of
 from qat.stages.trainable import add_adapters, learning_rates, merge_adapters
 
-OPT = {"boost": 1.0, "tokens": 512}
+_TOKENS_IN_A_STEP = 512
 
 
 def reconstruct(
@@ -35,8 +35,8 @@ def reconstruct(
     if len(originals) != len(stack_of(model)):
         raise ValueError("the teacher must be the float original of this model")
     with evaluating(model), evaluating(teacher):
-        stream = Stream(model, batches, OPT["tokens"])
-        rounded, exact = stream.inputs, Stream(teacher, batches, OPT["tokens"]).inputs
+        stream = Stream(model, batches, _TOKENS_IN_A_STEP)
+        rounded, exact = stream.inputs, Stream(teacher, batches, _TOKENS_IN_A_STEP).inputs
         for index, block in enumerate(progress(stream.blocks, "Reconstructing")):
             with on_device(originals[index], device):
                 exact = stream.advance(originals[index], index, exact)
@@ -75,9 +75,7 @@ def _fit(
     add_adapters(block, trainable)
     try:
         rates = learning_rates(block).items()
-        if groups := [
-            {"params": [block.get_parameter(n)], "lr": rate * OPT["boost"]} for n, rate in rates
-        ]:
+        if groups := [{"params": [block.get_parameter(n)], "lr": rate} for n, rate in rates]:
             optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), eps=1e-15, fused=True)
             schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
             for step in range(steps):

@@ -14,8 +14,6 @@ from qat.qtypes.hadamard import rotate_channels
 from qat.stages.blockwise import Stream, in_float, on_device, watching
 from qat.structure import Block, blocks
 
-OPT = {"rotate": True, "wpow": 1.0, "normalise": False}
-
 
 class UnknownFamily(ValueError):
     """The family table does not say where this model's blocks keep their parts."""
@@ -75,19 +73,16 @@ def _reshape_block(
 
     _, heads, kv_heads, head_dim = block.hidden_heads()
     value_rows = block.qkv_rows()[2] if len(qkv) == 1 else slice(None)
-    if OPT["rotate"]:
-        size = head_dim & -head_dim
-        qkv[-1].edit_rows(
-            value_rows, lambda rows: rotate_channels(rows.movedim(0, -1), size).movedim(-1, 0)
-        )
-        out.matrix.copy_(rotate_channels(out.matrix, size))
+    size = head_dim & -head_dim
+    qkv[-1].edit_rows(
+        value_rows, lambda rows: rotate_channels(rows.movedim(0, -1), size).movedim(-1, 0)
+    )
+    out.matrix.copy_(rotate_channels(out.matrix, size))
 
     energy: dict[nn.Module, Any] = {}
 
     def measure(module: nn.Module, x: Tensor) -> None:
         x = x.flatten(0, -2).float().square()
-        if OPT["normalise"]:
-            x = x / x.mean(-1, keepdim=True).clamp(min=x.mean(-1).median() * 4)
         energy[module] = energy.get(module, 0) + x.sum(0)
 
     with watching([layer.module for layer in layers.values()], measure):
@@ -97,9 +92,7 @@ def _reshape_block(
         weights = sum(
             r.matrix.float().square().sum(0) / r.matrix.float().square().sum() for r in readers
         )
-        ratio = (
-            _relative(share(energy[readers[0].module])) / _relative(share(weights)) ** OPT["wpow"]
-        )
+        ratio = _relative(share(energy[readers[0].module])) / _relative(share(weights))
         scale: Tensor = ratio ** (smoothing / 2)
         return scale / scale.log().mean().exp()
 

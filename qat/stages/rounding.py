@@ -5,12 +5,13 @@ from torch import Tensor
 
 from qat.qtypes import QType, reference
 from qat.qtypes.blocks import layout_of
+from qat.qtypes.elements import levels
 from qat.qtypes.ops import quantize
-from qat.qtypes.scales import Scales, ranges_of
+from qat.qtypes.scales import FP32_MAX, Scales, ranges_of
 from qat.qtypes.table import Format, Rule
 
-_PANEL = 64  # columns whose errors reach the rest in one matrix product
-OPT = {"sweeps": 1, "importance": 0.0}
+_PANEL = 32  # columns whose errors reach the rest in one matrix product
+_INSET = 0.9  # how far a latent value may lie from its grid point, towards the edge of its cell
 
 
 def search_ranges(weight: Tensor, qtype: QType, whole: Tensor | None, importance: Tensor) -> Tensor:
@@ -41,38 +42,49 @@ def grid_of(weight: Tensor, fmt: Format, whole: Tensor | None, ranges: Tensor | 
 
 
 def compensated(weight: Tensor, hessian: Tensor, grid: Scales, fmt: Format) -> Tensor:
-    """Values on `grid` that keep (Q - W) H (Q - W)ᵀ small.
+    """Latent values whose rounding Q on `grid` keeps (Q - W) H (Q - W)ᵀ small.
 
     Columns are rounded in order of importance, and those still free absorb each error (GPTQ,
-    Frantar et al., 2022). Then each column is chosen again with all the others fixed.
+    Frantar et al., 2022). Then each column is chosen again with all the others fixed. A latent
+    value leans towards the column's best value, so training first flips the closest calls.
     """
+    assert fmt.element is not None
     order = hessian.diagonal().argsort(descending=True)
     hessian = hessian[order][:, order]
     target, step = weight.T[order], grid.step.T[order]
+    inverse = torch.where(step == 0, 0.0, step.reciprocal()).clamp(-FP32_MAX, FP32_MAX)
     zero = None if grid.zero is None else grid.zero.T[order]
+    values = levels(fmt.element).to(weight.device)
+    values = torch.cat((-values[1:].flip(0), values)) if fmt.element.sign_bit else values
+    borders = values[:-1].lerp(values[1:], 0.5)
 
-    def nearest(values: Tensor, column: int) -> Tensor:
-        scales = Scales(step[column], step[column], zero=None if zero is None else zero[column])
-        return reference.from_elements(reference.to_elements(values, scales, fmt), scales)
+    def nearest(x: Tensor, column: int) -> Tensor:
+        x = x * inverse[column] if zero is None else zero[column].addcmul(x, inverse[column])
+        found = values.take(torch.bucketize(x, borders))
+        return (found if zero is None else found.sub_(zero[column])).mul_(step[column])
 
     # With H = U Uᵀ and U upper triangular, U says how earlier errors shift a column's best value.
     upper = torch.linalg.cholesky(hessian.flip(0, 1).double()).flip(0, 1)
-    feedback = (upper / upper.diagonal()).T.float().contiguous()
-    error = torch.zeros_like(target)
-    rounded = torch.empty_like(target)
-    for sweep in range(1 + OPT["sweeps"]):
+    first = (upper / upper.diagonal()).T.float().contiguous()
+    rounded, best, error = target.clone(), torch.empty_like(target), torch.zeros_like(target)
+    for feedback in (first, hessian / hessian.diagonal()[:, None]):
         for start in range(0, len(target), _PANEL):
             panel = slice(start, start + _PANEL)
-            known = slice(None) if sweep else slice(start)
-            pull = feedback[panel, known] @ error[known]
-            for offset, column in enumerate(range(len(target))[panel]):
-                before = rounded[column].clone() if sweep else target[column]
-                rounded[column] = nearest(before + pull[offset], column)
-                pull[offset + 1 :].addr_(
-                    feedback[panel, column][offset + 1 :], before - rounded[column]
-                )
+            known = slice(start) if feedback is first else slice(None)
+            wanted = torch.addmm(
+                rounded[panel], feedback[panel, known], error[known], out=best[panel]
+            )
+            moves = torch.zeros_like(wanted)
+            rows = zip(wanted, feedback[panel, panel], rounded[panel], moves, strict=True)
+            for column, (x, pulls, current, move) in enumerate(rows, start):
+                found = nearest(x.addmv_(moves.T, pulls), column)
+                torch.sub(current, found, out=move)
+                current.copy_(found)
             error[panel] = target[panel] - rounded[panel]
-        feedback = hessian / hessian.diagonal()[:, None]
+    if fmt.rule is Rule.HIFX:  # its doublings follow the values, so these stay on their thresholds
+        rounded *= 1 + 2**-7
+    elif not fmt.four_over_six:  # so does this format's choice of scale
+        rounded = rounded.lerp(best.clamp(rounded - step.abs(), rounded + step.abs()), _INSET)
     return rounded[order.argsort()].T
 
 

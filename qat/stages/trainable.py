@@ -5,11 +5,13 @@ from torch import Tensor, nn
 
 from qat.layers.adapter import Adapter
 from qat.layers.linear import Projection
+from qat.qtypes import QType
 from qat.qtypes.hadamard import rotate_channels
+from qat.qtypes.table import FREE_RULES, Rule
 
 MODES = ("all", "scales", "lora")
 # Adam moves each value by about its rate, so the rates follow the size of what they train.
-RATES = {"weight": 1e-3, "gain": 1e-3, "vector": 1e-3, "lora": 1e-3, "other": 1e-4}
+RATES = {"weight": 1e-3, "gain": 3e-4, "vector": 4e-4, "lora": 1e-3, "other": 1e-4}
 
 
 def add_adapters(model: nn.Module, trainable: str = "all", rank: int = 16) -> None:
@@ -39,11 +41,12 @@ def add_adapters(model: nn.Module, trainable: str = "all", rank: int = 16) -> No
         wholes = [m.quantizer.whole_range(m.quantizer.latent(m.matrix())[0]) for m in layers]
     for layer, whole in zip(layers, wholes, strict=True):
         quantizer = layer.quantizer
-        scales = trainable != "all" or quantizer.block_ranges is not None
-        if scales:
+        # A coded scale moves in steps too coarse to pay for itself while the weights train.
+        free = quantizer.block_ranges is not None and _has_fine_scales(quantizer.spec.weight)
+        if trainable != "all" or free:
             quantizer.weight_range = whole
             used_rank = rank if trainable == "lora" else 0
-            quantizer.adapter = Adapter(layer.matrix(), quantizer.spec.weight, scales, used_rank)
+            quantizer.adapter = Adapter(layer.matrix(), quantizer.spec.weight, used_rank)
 
 
 @torch.no_grad()
@@ -81,6 +84,10 @@ def learning_rates(model: nn.Module, lr: float | None = None) -> dict[str, float
         for name, p in model.named_parameters()
         if p.requires_grad
     }
+
+
+def _has_fine_scales(qtype: QType | None) -> bool:
+    return qtype is not None and qtype.format.rule in (*FREE_RULES, Rule.GGML)
 
 
 def _size(parameter: Tensor) -> float:

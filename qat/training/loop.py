@@ -146,11 +146,11 @@ class Loop:
             torch.cat((ours[None], ours.new_tensor(signals)))
         ).tolist()
         if not math.isfinite(loss) or not (norm.isfinite() or self.scaler.is_enabled()):
-            kept = self.checkpoints.latest()
+            last = self.checkpoints.latest()
+            kept = f"{last} is the last good checkpoint" if last else "finished stages are kept"
             raise ValueError(
                 f"the loss or its gradient is not finite at step {step + 1}; "
-                f"{f'{kept} is the last good checkpoint' if kept else 'the finished stages are kept'}. "
-                "Try a lower --lr or --lr-scale"
+                f"{kept}. Try a lower --lr or --lr-scale"
             )
         if norm > settings.max_grad_norm:
             for group in by_layout(p.grad for p in parameters if p.grad is not None):

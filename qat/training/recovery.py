@@ -4,7 +4,7 @@ import logging
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -113,10 +113,10 @@ class Recovery:
     @contextmanager
     def running(self, *models: nn.Module) -> Iterator[None]:
         """Lets whole models run, a block at a time if they do not fit."""
-        first, *rest = models
-        with streaming(first, self.device) if self.spilled else nullcontext():
-            with self.running(*rest) if rest else nullcontext():
-                yield
+        with ExitStack() as stack:
+            for model in models if self.spilled else ():
+                stack.enter_context(streaming(model, self.device))
+            yield
 
     def _run_stage(self, stage: str, model: nn.Module) -> None:
         settings, batches, device = self.settings, self.text.calibration, self.device

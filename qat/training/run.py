@@ -98,9 +98,9 @@ class Run:
         for model in (self.student, self.teacher) if world.splits_model else ():
             spill(model, folder.work)
         logger.info(
-            "Working in %s with %d process%s (%s) on %s; mixed precision: %s.",
+            "Working in %s with %d process%s (%s) on %s, %d threads; mixed precision: %s.",
             *(folder.path, world.size, "es" * (world.size > 1), world.mode or "not parallel"),
-            *(world.device.type, settings.mixed_precision),
+            *(world.device.type, torch.get_num_threads(), settings.mixed_precision),
         )
         parts = (self.teacher, self._skeleton, world.device, world.splits_model)
         self.recovery = Recovery(settings, folder, self.text, *parts)

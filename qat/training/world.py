@@ -1,6 +1,7 @@
 """The processes of a run, as Accelerate connects them."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -27,10 +28,11 @@ class World:
         self.device: torch.device = self.accelerator.device
         self.rank, self.size = self.accelerator.process_index, self.accelerator.num_processes
         started = max(int(os.environ.get(name) or 1) for name in _LAUNCHERS)
+        started = max(started, _check_accelerate_launch(self.size, self.device))
         if started > self.size:
             raise ValueError(
-                f"{started} processes were started, but they are not connected; launch them with "
-                "torchrun or accelerate launch"
+                f"{started} processes were asked for, but they are not connected; launch them with "
+                "torchrun (accelerate launch --cpu starts only one)"
             )
         self.mode = _mode(parallel, asked_for_fsdp, self.size)
         self.tp_size = _tp_size(self.mode, tp_size, self.size)
@@ -125,6 +127,28 @@ def _accelerator(trackers: Sequence[str]) -> Any:
         os.environ.update(hidden)
         if not dist.is_initialized():
             torch.set_num_threads(threads)
+
+
+def _check_accelerate_launch(size: int, device: torch.device) -> int:
+    """The number of processes that `accelerate launch` was asked for, if it is the parent.
+
+    It also gives a lone process one thread unless told otherwise, which is undone on a CPU.
+    """
+    import psutil
+
+    try:
+        parent = psutil.Process(os.getppid())
+        command, environment = " ".join(parent.cmdline()), parent.environ()
+    except psutil.Error:
+        return 1
+    if size > 1 or not re.match(r"(\S+ ){0,2}\S*accelerate\S*[ .-]launch ", command):
+        return 1
+    chosen = "OMP_NUM_THREADS" in environment or re.search("--num.cpu.threads", command)
+    if device.type == "cpu" and not chosen:
+        allowed = len(getattr(os, "sched_getaffinity", lambda _: range(4096))(0))
+        torch.set_num_threads(min(psutil.cpu_count(logical=False) or 1, allowed))
+    asked = re.search(r"--num.processes[ =](\d+)", command)
+    return int(asked[1]) if asked else 1
 
 
 def _mode(asked: str | None, asked_for_fsdp: bool, size: int) -> str | None:

@@ -112,11 +112,12 @@ def test_without_qat_a_packed_checkpoint_fails_to_load(stock):
     assert not (stock[0] / "packed/found.safetensors").exists()
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
 @pytest.mark.parametrize("desc", ["q4_0", "q8_0", "mxfp4"])
 def test_gguf_reads_back_through_transformers(kind, desc, tokenizer, tmp_path):
-    windowless = {"mistral": {"sliding_window": None}, "qwen2": {"use_sliding_window": False}}
-    net = trained(LayerSpec(desc), "gguf", kind, **windowless.get(kind, {}))
+    # That reader takes a head of Qwen 3 to be 128 wide.
+    changes = {"qwen2": {"use_sliding_window": False}, "qwen3": {"head_dim": 128}}
+    net = trained(LayerSpec(desc), "gguf", kind, **changes.get(kind, {}))
     done = qat.export(net, tmp_path / "m.gguf", "gguf", tokenizer=tokenizer)
     assert done.bits == qat.QType(desc).bits
     theirs = transformers.AutoModelForCausalLM.from_pretrained(

@@ -52,7 +52,7 @@ def test_reshaping_tames_an_outlier_channel():
         ),
         *(qat.LayerSpec(desc, desc) for desc in ("nvfp4", "hif4", "mxfp4")),
         qat.LayerSpec("hif4", "hif4", rotation=64),
-        qat.LayerSpec(sparsity=0.5),
+        qat.LayerSpec("int3g32", sparsity=0.25),
     ],
     ids=str,
 )

@@ -112,7 +112,7 @@ def test_a_non_finite_loss_leaves_the_last_good_checkpoint(run_settings, monkeyp
 
     with (
         monkeypatch.context() as patch,
-        pytest.raises(ValueError, match="step 4.*step-2 is the last good"),
+        pytest.raises(ValueError, match=r"step 4.*step-2 is the last good"),
     ):
         patch.setattr(loop.Loop, "_step", poisoned)
         qat.train(**run_settings, checkpoint_every=2)

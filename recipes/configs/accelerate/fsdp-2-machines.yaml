@@ -1,0 +1,13 @@
+compute_environment: LOCAL_MACHINE
+distributed_type: FSDP
+fsdp_config:
+  fsdp_version: 2
+  fsdp_reshard_after_forward: true
+  fsdp_activation_checkpointing: true
+mixed_precision: bf16
+main_process_port: 29500
+num_machines: 2
+num_processes: 16
+rdzv_backend: static
+same_network: true
+use_cpu: false

@@ -1,0 +1,8 @@
+# HiFloat4 weights and inputs. The rotation stays at run time.
+weights: hif4
+inputs: hif4
+rotation: 64
+seq_len: 512
+batch_size: 1
+calibration_tokens: 24576
+steps: 30

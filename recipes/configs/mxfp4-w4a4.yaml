@@ -1,0 +1,8 @@
+# MXFP4 weights and inputs. The rotation stays at run time.
+weights: mxfp4
+inputs: mxfp4
+rotation: 32
+seq_len: 512
+batch_size: 1
+calibration_tokens: 24576
+steps: 30

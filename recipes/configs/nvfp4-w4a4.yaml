@@ -1,0 +1,7 @@
+# NVFP4 weights and inputs, with the static and shared scales of a standard server.
+weights: nvfp4
+inputs: nvfp4
+seq_len: 512
+batch_size: 1
+calibration_tokens: 32768
+steps: 360

@@ -1,0 +1,55 @@
+"""What the benchmarks share: timing in turns, and the reference measurement's model and text."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def in_turns(
+    work: Mapping[str, Callable[[], Any]], rounds: int, repeats: int = 1
+) -> dict[str, float]:
+    """The median seconds of each. Taking turns gives all of them the same share of any noise."""
+    times: dict[str, list[float]] = {name: [] for name in work}
+    for _ in range(rounds + 1):
+        for name, run in work.items():
+            _wait()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                run()
+            _wait()
+            times[name].append((time.perf_counter() - start) / repeats)
+    return {name: statistics.median(found[1:]) for name, found in times.items()}
+
+
+def float_model(name: str = MODEL, **options: Any) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options).to(DEVICE)
+
+
+def windows(path: str, length: int, count: int, name: str = MODEL) -> list[torch.Tensor]:
+    """`count` evenly spread windows of a text file, tokenized whole and without special tokens."""
+    from transformers import AutoTokenizer
+
+    text = Path(path).read_text(encoding="utf-8")
+    ids = AutoTokenizer.from_pretrained(name)(text, add_special_tokens=False, verbose=False)
+    rows = torch.tensor(ids.input_ids).unfold(0, length, length)
+    return list(rows[:: max(len(rows) // count, 1)][:count].split(1))
+
+
+def status_megabytes(field: str, process: int | str = "self") -> float:
+    """A figure from Linux's account of a process, such as VmHWM or RssAnon."""
+    lines = Path(f"/proc/{process}/status").read_text().splitlines()
+    return next((int(line.split()[1]) / 1024 for line in lines if line.startswith(field)), 0.0)
+
+
+def _wait() -> None:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()

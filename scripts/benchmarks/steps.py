@@ -1,0 +1,146 @@
+"""Time and memory of a training step, of evaluation and of generation, against stock float.
+
+    python scripts/benchmarks/steps.py [step] [evaluation] [saved] [peak]
+
+The step is SmolLM2-135M in fp32 on 2 x 256 tokens: forward, backward and fused AdamW.
+"""
+
+import argparse
+import multiprocessing
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from common import DEVICE, float_model, in_turns, status_megabytes
+
+import qat
+
+W4A4 = qat.LayerSpec("nvfp4", "nvfp4")
+PLANS: dict[str, Any] = {
+    "stock float": None,
+    "float, policies": None,
+    "W4A4": W4A4,
+    "W4A4, policies": W4A4,
+    "W4A4, 4-bit gradients": qat.LayerSpec("nvfp4", "nvfp4", "nvfp4"),
+    "nvfp4-training": "nvfp4-training",
+    "torchao int4 weights": None,
+    "torchao int4 weights, compiled": None,
+}
+
+
+def tokens(rows: int, length: int) -> torch.Tensor:
+    return torch.randint(49152, (rows, length), generator=torch.Generator().manual_seed(0)).to(
+        DEVICE
+    )
+
+
+def build(name: str, like: Any = None) -> tuple[Any, Callable[[torch.Tensor], torch.Tensor]]:
+    """The model, with the parameters of `like` if that is given, and its loss."""
+    model = float_model(use_cache=False).train()
+    if like is not None:
+        model.load_state_dict(like.state_dict(keep_vars=True), assign=True)
+    if PLANS[name] is not None:
+        qat.prepare(model, PLANS[name])
+    if name.startswith("torchao"):
+        from torchao.quantization import quantize_
+        from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
+
+        config = IntxFakeQuantizeConfig(torch.int4, group_size=32)
+        quantize_(model.model, QATConfig(weight_config=config, step="prepare"))
+        for block in model.model.layers if name.endswith("compiled") else ():
+            block.compile()
+    if name.endswith("policies"):
+        qat.fuse(model)
+        return model, partial(qat.lm_loss, model)
+    return model, lambda ids: model(ids, labels=ids).loss
+
+
+def step(loss: Callable[[torch.Tensor], torch.Tensor], optimizer: torch.optim.Optimizer) -> None:
+    loss(tokens(2, 256)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def adam(model: Any) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
+
+
+def show(title: str, figures: dict[str, float], unit: str) -> None:
+    first = next(iter(figures.values()))
+    print(title)
+    for name, figure in figures.items():
+        print(f"  {name:32} {figure:9.3f} {unit}  {figure / first:5.2f}", flush=True)
+
+
+def time_steps(names: list[str], rounds: int) -> None:
+    shared = float_model()
+    optimizer = adam(shared)
+    work = {name: partial(step, build(name, shared)[1], optimizer) for name in names}
+    show("Training step", in_turns(work, rounds), "s")
+
+
+@torch.no_grad()
+def time_evaluation(rounds: int) -> None:
+    specs = {"stock float": None, "W4A4": W4A4, "50% sparsity": qat.LayerSpec(sparsity=0.5)}
+    models = {name: float_model() for name in specs}
+    for name, model in list(models.items())[1:]:
+        qat.prepare(model, specs[name])
+        qat.calibrate_inputs(model, [tokens(1, 64)])
+        qat.set_fastforward(model)
+    work = {name: partial(model, tokens(1, 512), use_cache=False) for name, model in models.items()}
+    show("Evaluation of 512 tokens", in_turns(work, 2 * rounds), "s")
+    options = {"max_new_tokens": 16, "min_new_tokens": 16, "pad_token_id": 0}
+    work = {
+        name: partial(model.generate, tokens(1, 1), **options) for name, model in models.items()
+    }
+    show("Generating 16 tokens", in_turns(work, 2 * rounds), "s")
+
+
+def saved_megabytes(name: str) -> float:
+    model, loss = build(name)
+    sizes = {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        kept = loss(tokens(2, 512))
+    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
+    del kept
+    return sum(size for address, size in sizes.items() if address not in weights) / 2**20
+
+
+def peak_megabytes(name: str) -> float:
+    model, loss = build(name)
+    optimizer = adam(model)
+    for _ in range(3):
+        step(loss, optimizer)
+    return (
+        torch.cuda.max_memory_allocated() / 2**20 if DEVICE == "cuda" else status_megabytes("VmHWM")
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["step", "evaluation", "saved", "peak"])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--no-torchao", action="store_true")
+    args = parser.parse_args()
+    names = [name for name in PLANS if not (args.no_torchao and name.startswith("torchao"))]
+    if "step" in args.parts:
+        time_steps(names, args.rounds)
+    if "evaluation" in args.parts:
+        time_evaluation(args.rounds)
+    if "saved" in args.parts:
+        saved = {name: saved_megabytes(name) for name in names[:4]}
+        show("Saved for backward at 1,024 tokens, without the weights", saved, "MB")
+    if "peak" in args.parts:
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
+            peaks = {n: fresh.apply(peak_megabytes, (n,)) for n in (names[0], "W4A4, policies")}
+        show("Peak memory of the step, each in its own process", peaks, "MB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""The manual's code runs, on a small model, and its links and flags exist."""
+
+import importlib
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import qat
+import tiny
+from qat.commands.parsing import parse
+from qat.families import FAMILIES
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ENTRY_POINTS = {
+    "recipes/llama_qat.py": ["train"],
+    "recipes/resnet_qat.py": ["classify"],
+    "scripts/fast_forward_eval.py": ["eval"],
+    "scripts/calibrate_sparsity.py": ["calibrate", "sparsity"],
+    "scripts/calibrate_mixfp.py": ["calibrate", "mixfp"],
+}
+
+
+def fenced(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page):
+    for line in "".join(fenced(page, "sh")).replace("\\\n", "").splitlines():
+        words = shlex.split(line, comments=True)
+        for index, word in enumerate(words):
+            if word in ENTRY_POINTS or (index == 0 and word == "qat"):
+                yield ENTRY_POINTS.get(word, []) + words[index + 1 :]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if fenced(p, "python")], ids=lambda p: p.name)
+def test_examples_run(page, model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("qat.policies.fusion._POLICIES", {})
+    if page.name == "README.md":
+        pairs = zip(tiny.sentences(60), tiny.sentences(60, 1), strict=True)
+        turns = (
+            [{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in pairs
+        )
+        Path("chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in turns))
+        (command,) = (words for words in commands(page) if "chats.jsonl" in words)
+        assert qat.main([*command, f"--model={model_folder}", "--seq-len=100", "--steps=2"]) == 0
+    families, scope = FAMILIES.copy(), {"__name__": "example"}
+    try:
+        for code in fenced(page, "python"):
+            exec(code.replace("HuggingFaceTB/SmolLM2-135M", str(model_folder)), scope)
+    finally:
+        FAMILIES[:] = families
+    assert scope.keys() & {"model", "packed"}
+
+
+def test_the_example_plan_applies(tmp_path):
+    (tmp_path / "plan.yaml").write_text(fenced(ROOT / "docs/plans.md", "yaml")[0])
+    assert len(qat.prepare(tiny.model(), tmp_path / "plan.yaml").changed) == 14
+
+
+def test_command_lines_parse(monkeypatch):
+    class Parsed(Exception):
+        pass
+
+    def only_parse(*args, **kwargs):
+        raise Parsed(parse(*args, **kwargs))
+
+    monkeypatch.chdir(ROOT)
+    found = [words for page in PAGES for words in commands(page)]
+    assert len(found) > 15
+    for name, *arguments in found:
+        module = importlib.import_module(f"qat.commands.{name}")
+        monkeypatch.setattr(module, "parse", only_parse)
+        with pytest.raises(Parsed):
+            module.run(arguments)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
+        text = (page.parent / target).read_text(errors="ignore")
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text.lower(), (target, anchor)
