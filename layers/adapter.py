@@ -20,7 +20,7 @@ class Adapter(nn.Module):
     def __init__(self, weight: Tensor, qtype: QType | None, rank: int) -> None:
         super().__init__()
         self.layout = self.log_gain = self.down = self.up = None
-        like = {"device": weight.device, "dtype": torch.float32}
+        like: dict[str, Any] = {"device": weight.device, "dtype": torch.float32}
         if qtype is not None and not qtype.format.elementwise:
             self.layout = layout_of(weight.shape, qtype.format, -1)
             self.log_gain = nn.Parameter(torch.zeros(*self.layout.counts, 1, **like))
@@ -48,4 +48,4 @@ def _whole(parameter: Any) -> Tensor:
         parameter.redistribute(placements=parameter.placements)
         if is_sharded(parameter)
         else parameter
-    )  # type: ignore[no-any-return]
+    )

@@ -18,6 +18,8 @@ class QuantizedLayer(nn.Module):
     """A layer with one `Quantizer` child for each of its weight matrices."""
 
     quantizer: Quantizer
+    weight: Any
+    bias: Any
     # Which of "input" (after the weight), "grad" and "output" (after the input) copy a format.
     follows: frozenset[str]
 
@@ -68,7 +70,7 @@ class QuantizedLayer(nn.Module):
     def pack(self, name: str) -> list[PackedTensor]:
         quantizer = self.quantizers()[name]
         if quantizer.stored is not None:
-            return quantizer.stored.matrices()  # type: ignore[operator, no-any-return]
+            return quantizer.stored.matrices()  # type: ignore[operator]
         return [quantizer.pack(matrix, self.product()) for matrix in self.matrices(name)]
 
     @torch.no_grad()
@@ -113,9 +115,11 @@ class QuantizedLayer(nn.Module):
     def _follow(self, name: str, flag: bool, cleared: LayerSpec) -> None:
         self.configure(cleared, self.follows | {name} if flag else self.follows - {name})
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        load_ranges(self, state, prefix)
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        load_ranges(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def shallow_copy(module: nn.Module, cls: type[Any]) -> Any:
@@ -123,7 +127,7 @@ def shallow_copy(module: nn.Module, cls: type[Any]) -> Any:
 
     Sharing the hooks' tables keeps the handles that remove them working.
     """
-    new = cls.__new__(cls)
+    new = object.__new__(cls)
     new.__dict__.update(module.__dict__)
     for table in ("_parameters", "_buffers", "_modules"):
         new.__dict__[table] = module.__dict__[table].copy()

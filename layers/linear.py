@@ -12,9 +12,6 @@ from qat.layers.base import QuantizedLayer
 class Projection(QuantizedLayer):
     """A layer that is one matrix product."""
 
-    weight: Tensor
-    bias: Any
-
     def matrix(self) -> Tensor:
         """The weight as [out, in]."""
         return self.weight

@@ -68,7 +68,7 @@ class FusedLayerNorm(nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if self.backend == "apex":
-            own = {"weight": self.weight, "bias": self.bias}
+            own: dict[str, Tensor] = {"weight": self.weight, "bias": self.bias}
             result: Tensor = torch.func.functional_call(self.kernel, own, (input,))
             return result
         if self.backend == "group_norm":

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from qat.qtypes import QType
 
@@ -72,7 +73,7 @@ class Convolution(Matmul):
         return F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
     def input_grad(self, dy: Tensor, weight: Tensor, x_shape: torch.Size) -> Tensor:
-        return torch.nn.grad.conv2d_input(
+        return conv2d_input(
             x_shape, weight, dy, self.stride, self.padding, self.dilation, self.groups
         )
 
@@ -80,7 +81,7 @@ class Convolution(Matmul):
         self, dy: Tensor, x: Tensor, w_shape: torch.Size, casts: tuple[Cast, Cast] | None
     ) -> Tensor:
         if casts is None:
-            return torch.nn.grad.conv2d_weight(
+            return conv2d_weight(
                 x, w_shape, dy, self.stride, self.padding, self.dilation, self.groups
             )
         patches = F.unfold(x, tuple(w_shape[2:]), self.dilation, self.padding, self.stride)

@@ -160,7 +160,7 @@ def share_weight_scale(model: nn.Module, names: Sequence[str]) -> None:
 
 def report(model: nn.Module, decisions: Mapping[str, LayerSpec | str]) -> Report:
     """The state of every site. `decisions` gives the reasons for those in float."""
-    entries, sizes, covered = [], {}, set()
+    entries, sizes, covered = [], dict[int, int](), set[int]()
     for site in survey(model):
         own = {id(p): p.numel() for p in site.matrices}
         sizes.update(own)

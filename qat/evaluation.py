@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,13 +23,13 @@ class Metrics:
     are `None` for a single sequence. `kl` and `top1` are `None` without a reference.
     """
 
+    tokens: int
     perplexity: float
     perplexity_error: float | None
     kl: float | None
     kl_error: float | None
     top1: float | None
     top1_error: float | None
-    tokens: int
 
 
 @torch.no_grad()
@@ -115,5 +116,5 @@ def _summarise(sums: Tensor, compared: bool) -> Metrics:
     perplexity = math.inf if loss > 700 else math.exp(loss)
     errors = spread.sqrt() / counts.sum() * torch.tensor([perplexity, 1, 1], dtype=torch.float64)
     error = errors.tolist() if count > 1 else [None] * 3
-    against = (kl, error[1], top1, error[2]) if compared else (None, None, None, None)
-    return Metrics(perplexity, error[0], *against, tokens=int(counts.sum()))
+    against: Any = (kl, error[1], top1, error[2]) if compared else (None,) * 4
+    return Metrics(int(counts.sum()), perplexity, error[0], *against)

@@ -197,7 +197,7 @@ def skeleton(cls: Any, config: Any, generation: Any, **options: Any) -> nn.Modul
         model = cls._from_config(copy.deepcopy(config), **options)
     if generation is not None:
         model.generation_config = generation
-    return model  # type: ignore[no-any-return]
+    return model
 
 
 def outline(layer: nn.Module, name: str, shape: Sequence[int]) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from qat.families import Family, family_of, find
 from qat.layers.norm import epsilon_of
+from qat.layers.packed import is_packed
 
 
 class Affine(NamedTuple):
@@ -122,7 +123,8 @@ class Block:
 
     def _affine(self, path: str) -> Affine:
         layer: Any = self.module.get_submodule(path)
-        return Affine(layer.weight.T if self.family.transposed else layer.weight, layer.bias)
+        weight = layer.rounded() if is_packed(layer) else layer.weight
+        return Affine(weight.T if self.family.transposed else weight, layer.bias)
 
     def _norm(self, path: str) -> Norm:
         norm: Any = find(self.module, path)

@@ -51,7 +51,7 @@ def search_plan(
         n: names for names in fused_sets(model) if layers.keys() >= set(names) for n in names
     }
     groups = list(dict.fromkeys(together.get(name, (name,)) for name in layers))
-    costs = [sum(harm.costs[name].numpy() for name in group) for group in groups]
+    costs = [np.sum([harm.costs[name].numpy() for name in group], 0) for group in groups]
     shares = np.array([sum(harm.sizes[n] for n in group) for group in groups]) / sum(
         harm.sizes.values()
     )

@@ -23,6 +23,7 @@ from qat.layers.loss import summed_loss
 from qat.layers.products import MATMUL
 from qat.layers.sparsity import sparsify
 from qat.progress import progress
+from qat.qtypes import QType
 from qat.stages.blockwise import in_float
 from qat.survey import survey
 
@@ -127,15 +128,16 @@ class _Tally:
 
     def _count(self, name: str, weight: Tensor, x: Tensor, grad: Tensor) -> None:
         grad, x = grad.reshape(len(x), -1).to(weight.dtype), x.to(weight.dtype)
-        pulls = {None: grad @ weight}  # g W for each weight format, since g · (W x) = (g W) · x
+        # g W for each weight format, since g · (W x) = (g W) · x
+        pulls: dict[QType | None, Tensor] = {None: grad @ weight}
         exact = pulls[None] * x
         for index, spec in enumerate(self.candidates[name]):
             if spec.weight not in pulls:
                 pulls[spec.weight] = grad @ core.cast_weight(
                     weight, spec.weight, MATMUL, weight.dtype
-                )  # type: ignore[index]
+                )
             changed = core.cast_activation(sparsify(x, spec), spec.input, MATMUL, x.dtype)
-            change = (pulls[spec.weight] * changed - exact).sum(-1, dtype=torch.float32)  # type: ignore[index]
+            change = (pulls[spec.weight] * changed - exact).sum(-1, dtype=torch.float32)
             self.costs[name][index] += change.square().sum()
 
 

@@ -1,7 +1,7 @@
 """Text that a model writes itself, for runs without data."""
 
+import copy
 import hashlib
-import logging
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -9,21 +9,19 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
-from qat.batches import device_of
-from qat.data.tokens import Piece, flagged, opening
+from qat.batches import device_of, has_bf16
+from qat.data.tokens import opening
 from qat.files import staged
 from qat.progress import progress
 from qat.storage import read_tensors
-
-logger = logging.getLogger(__name__)
 
 VERSION = 1
 _TOKENS_AT_ONCE = 2**14
 
 
-def sampled_pieces(model: Any, tokenizer: Any, rows: int, length: int, seed: int) -> list[Piece]:
+def sampled_text(model: Any, tokenizer: Any, rows: int, length: int, seed: int) -> Tensor:
     """`rows` documents of `length` tokens, from the cache if they were sampled before."""
     path = cache_folder() / f"samples-{_fingerprint(model, rows, length, seed)}.safetensors"
     try:
@@ -32,7 +30,7 @@ def sampled_pieces(model: Any, tokenizer: Any, rows: int, length: int, seed: int
         ids = _sample(model, tokenizer, rows, length, seed)
         with suppress(OSError), staged(path) as draft:  # a run does not depend on its cache
             save_file({"input_ids": ids}, draft, {"format": "qat-samples", "version": str(VERSION)})
-    return [Piece(flagged(row)) for row in ids.tolist()]
+    return ids
 
 
 def cache_folder() -> Path:
@@ -45,6 +43,9 @@ def _sample(model: Any, tokenizer: Any, rows: int, length: int, seed: int) -> Te
     from transformers import GenerationConfig
 
     device, special = device_of(model), sorted(set(tokenizer.all_special_ids))
+    if model.dtype == torch.float32 and has_bf16(device):  # twice as fast, and as good a text
+        narrow = {id(p): nn.Parameter(p.detach().bfloat16()) for p in model.parameters()}
+        model = copy.deepcopy(model, narrow)
     # Varied first tokens give varied topics. Low ids are the common tokens of most vocabularies.
     common = sorted(set(range(min(len(tokenizer), 8192))) - set(special))
     words = [i for i in common if tokenizer.decode([i]).strip().isalpha()] or common

@@ -98,11 +98,11 @@ class Source:
                 f"{self.name} is neither a file nor a data set that can be read: {error}"
             ) from error
         if not isinstance(data, dict):
-            return data  # type: ignore[no-any-return]
+            return data
         split = self.split or ("train" if len(data) > 1 else next(iter(data)))
         if split not in data:
             raise ValueError(f"{self.name} has no split {split!r}, only {', '.join(data)}")
-        return data[split]  # type: ignore[no-any-return]
+        return data[split]
 
 
 def _read_file(

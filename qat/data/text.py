@@ -14,9 +14,9 @@ from torch import Tensor
 from qat.batches import call, device_of
 from qat.data.corpus import Corpus, Order, strided
 from qat.data.samples import Interpreter
-from qat.data.sampling import sampled_pieces
+from qat.data.sampling import sampled_text
 from qat.data.sources import Source
-from qat.data.tokens import pieces_of
+from qat.data.tokens import Piece, flagged, pieces_of
 from qat.pretrained import longest_sequence
 from qat.settings import DataSettings
 
@@ -57,8 +57,14 @@ def check_sources(settings: DataSettings) -> None:
 
 
 def read_text(
-    settings: DataSettings, model: Any, tokenizer: Any, batch_size: int = 1, steps: int = 0
+    settings: DataSettings,
+    model: Any,
+    tokenizer: Any,
+    batch_size: int = 1,
+    steps: int = 0,
+    sampled: Tensor | None = None,
 ) -> Text:
+    """`sampled` is the text that the model wrote for this run earlier."""
     length, windows = settings.seq_len, settings.eval_windows
     _check_length(length, model, "--seq-len")
     evaluation = read_evaluation(settings, model, tokenizer) if settings.eval_data else None
@@ -67,7 +73,9 @@ def read_text(
         windows = min(windows, max(_FEW_TOKENS // length, 4))
     if settings.data is None:
         rows = max(settings.sample_tokens // length, batch_size) + windows
-        corpus = Corpus(sampled_pieces(model, tokenizer, rows, length, settings.seed), length)
+        if sampled is None:
+            sampled = sampled_text(model, tokenizer, rows, length, settings.seed)
+        corpus = Corpus((Piece(flagged(row)) for row in sampled.tolist()), length)
         held_out = windows
     else:
         source = Source(settings.data, settings.data_config, settings.data_split)

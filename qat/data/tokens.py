@@ -80,7 +80,7 @@ def _encode_file(file: TextFile, tokenizer: Any, counts: Counter[str]) -> Iterat
             yield from _encode([Sample(text)], tokenizer, counts)
             return
         stream.seek(0)
-        start, last = opening(tokenizer), []
+        start, last = opening(tokenizer), list[int]()
         for index, ids in enumerate(_in_context(iter(lambda: stream.read(_PIECE), ""), tokenizer)):
             yield Piece(flagged(ids if index or ids[:1] == start else start + ids, not index))
             last = ids[-1:] or last

@@ -72,7 +72,7 @@ def check(model: Any, tokenizer: Any) -> None:
 
 def write(model: Any, path: Path, tokenizer: Any) -> tuple[int, int]:
     config, layers = model.config, rounded_layers(model)
-    sizes = blocks(model)[0].module.self_attn.head_dim  # type: ignore[union-attr]
+    head_dim = blocks(model)[0].hidden_heads().head_dim
     writer = gguf.GGUFWriter(path, _ARCHITECTURES[config.model_type], use_temp_file=True)
     try:
         writer.add_name(Path(config.name_or_path).name or config.model_type)
@@ -84,9 +84,9 @@ def write(model: Any, path: Path, tokenizer: Any) -> tuple[int, int]:
         writer.add_feed_forward_length(config.intermediate_size)
         writer.add_head_count(config.num_attention_heads)
         writer.add_head_count_kv(config.num_key_value_heads)
-        writer.add_key_length(sizes)
-        writer.add_value_length(sizes)
-        writer.add_rope_dimension_count(sizes)
+        writer.add_key_length(head_dim)
+        writer.add_value_length(head_dim)
+        writer.add_rope_dimension_count(head_dim)
         writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
         writer.add_vocab_size(config.vocab_size)

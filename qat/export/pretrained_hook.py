@@ -36,7 +36,7 @@ class _Watcher:
             _register(module)
 
         spec.loader.exec_module = execute_and_register
-        return spec  # type: ignore[no-any-return]
+        return spec
 
 
 def _register(table: Any) -> None:
@@ -85,7 +85,7 @@ def _register(table: Any) -> None:
             if len(devices) > 1:
                 raise ValueError("a packed checkpoint loads onto one device; drop device_map")
             for key, entry in self.manifest["packed"].items():
-                owner, _, name = key.rpartition(".")  # type: ignore[assignment]
+                owner, _, name = key.rpartition(".")
                 storage.outline(model.get_submodule(owner), name, entry["shape"])
             storage.restore(model, self.manifest)
             packed.fill(model, self.path, self.manifest)

@@ -175,7 +175,8 @@ def _round_group(group: Sequence[Projection], weight: Tensor, hessian: Tensor) -
                 rounding.grid_of(part, fmt, quantizer.weight_range, quantizer.block_ranges)
             )
         step = torch.cat([grid.step for grid in grids])
-        zero = None if grids[0].zero is None else torch.cat([grid.zero for grid in grids])
+        zeros = [grid.zero for grid in grids if grid.zero is not None]
+        zero = torch.cat(zeros) if zeros else None
         weight = rounding.compensated(weight, hessian, rounding.Scales(step, step, zero=zero), fmt)
     for layer, part in zip(group, weight.split(sizes), strict=True):
         layer.matrix().copy_(rotate_channels(part, spec.rotation))

@@ -123,9 +123,7 @@ class _Layer:
         self.module: Any = block.module.get_submodule(path)
         if hasattr(self.module, "base_layer"):
             raise ValueError(f"{block.name}.{path} has a PEFT adapter; reshape before adding it")
-        self.matrix: Tensor = (
-            self.module.weight.T if block.family.transposed else self.module.weight
-        )
+        self.matrix: Any = self.module.weight.T if block.family.transposed else self.module.weight
 
     def edit_rows(self, rows: Tensor | slice, edit: Any) -> None:
         for tensor in (self.matrix, self.module.bias):

@@ -35,7 +35,7 @@ class Checkpoints:
     def save(self, step: int, tensors: Mapping[str, Tensor], progress: dict[str, Any]) -> None:
         draft = self.folder / ".checkpoint.partial"
         with _plain_errors(draft):
-            dcp.save(dict(tensors), checkpoint_id=draft, no_dist=self.world.size == 1)  # type: ignore[attr-defined]
+            dcp.save(dict(tensors), checkpoint_id=draft, no_dist=self.world.size == 1)
 
         def commit() -> None:
             older = list(self.folder.glob("step-*"))
@@ -51,7 +51,7 @@ class Checkpoints:
         progress: dict[str, Any] = read_settings(path / _PROGRESS, max_bytes=2**28)
         check_version(progress, FORMAT, VERSION, path)
         with _plain_errors(path):
-            dcp.load(dict(tensors), storage_reader=_Reader(path), no_dist=True)  # type: ignore[attr-defined]
+            dcp.load(dict(tensors), storage_reader=_Reader(path), no_dist=True)
         return progress
 
 
@@ -66,7 +66,7 @@ def _plain_errors(path: Path) -> Iterator[None]:
         raise ValueError(f"the checkpoint {path} cannot be written or read: {cause}") from error
 
 
-class _Reader(dcp.FileSystemReader):  # type: ignore[name-defined]
+class _Reader(dcp.FileSystemReader):
     """Torch's reader would unpickle anything that the index names."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:

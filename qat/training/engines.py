@@ -82,7 +82,7 @@ class Replicated(Engine):
         )
 
     def _unsynchronised(self) -> AbstractContextManager[Any]:
-        return self.module.no_sync()  # type: ignore[no-any-return]
+        return self.module.no_sync()
 
 
 class Sharded(Engine):
@@ -97,7 +97,7 @@ class Sharded(Engine):
         mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("dp", "tp"))
         self.replicas, self.replica = shape[0], mesh["dp"].get_local_rank()
         self.copies = world.tp_size
-        options = {"mesh": mesh["dp"], **fsdp_options()}
+        options: dict[str, Any] = {"mesh": mesh["dp"], **fsdp_options()}
         for block in (block for model in objective.models for block in stack_of(model)):
             materialise(block, world.device)
             if world.tp_size > 1:
@@ -107,7 +107,8 @@ class Sharded(Engine):
         blocks = {m for model in objective.models for m in stack_of(model).modules()}
         materialise(objective, world.device, skip=blocks)
         if self.replicas > 1:
-            fully_shard(objective, **options | {"reshard_after_forward": False})
+            options["reshard_after_forward"] = False  # backward needs the head at once
+            fully_shard(objective, **options)
 
 
 def materialise(module: nn.Module, device: torch.device, skip: Iterable[nn.Module] = ()) -> None:

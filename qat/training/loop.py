@@ -153,8 +153,8 @@ class Loop:
                 f"{kept}. Try a lower --lr or --lr-scale"
             )
         if norm > settings.max_grad_norm:
-            for group in by_layout(p.grad for p in parameters if p.grad is not None):
-                torch._foreach_mul_(group, settings.max_grad_norm / float(norm))
+            for grads in by_layout(p.grad for p in parameters if p.grad is not None):
+                torch._foreach_mul_(grads, settings.max_grad_norm / float(norm))
 
         warmup = int(settings.warmup * settings.steps)
         factor = min(
@@ -200,7 +200,7 @@ class Loop:
         if not groups:
             raise ValueError("nothing is left to train; see --trainable")
         if self.with_apex:
-            return apex.part("optimizers.FusedAdam")(groups, betas=(0.9, 0.95))  # type: ignore[no-any-return]
+            return apex.part("optimizers.FusedAdam")(groups, betas=(0.9, 0.95))
         return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
 
     def _tensors(self) -> dict[str, Tensor]:

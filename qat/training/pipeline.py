@@ -138,7 +138,7 @@ class _Part:
 def _empty(module: nn.Module) -> None:
     for owner in module.modules():
         for table in (owner._parameters, owner._buffers):
-            table.update(dict.fromkeys(table))  # type: ignore[arg-type]
+            table.update(dict.fromkeys(table))
 
 
 def _skip(*args: Any, **kwargs: Any) -> Tensor:

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 from qat.calibration.harm import Harm, linear_layers, measure_harm
 from qat.convert import evaluating, quantized_layers, report, set_fastforward
 from qat.data.text import Text, check_sources, read_text
 from qat.export import targets
-from qat.files import read_settings, write_json
+from qat.files import read_settings, staged, write_json
 from qat.layers import apex
 from qat.pages import write_run_page
 from qat.planning import Planning
@@ -22,7 +23,7 @@ from qat.pretrained import load_float, longest_sequence, tokenizer_for
 from qat.probing import check_quantizers_run
 from qat.settings import TrainSettings
 from qat.stages.trainable import merge_adapters
-from qat.storage import RUN_SUBFOLDER, open_saved, save, skeleton
+from qat.storage import RUN_SUBFOLDER, open_saved, read_tensors, save, skeleton
 from qat.training.checkpoints import Checkpoints
 from qat.training.folder import METRICS, RunFolder, settle
 from qat.training.loop import Loop, make_trainable
@@ -33,6 +34,8 @@ from qat.training.tensor_parallel import check_split
 from qat.training.world import World, fsdp_options, precision_of
 
 logger = logging.getLogger(__name__)
+
+_SAMPLES = "samples.safetensors"
 
 
 def train(**settings: Any) -> dict[str, Any]:
@@ -64,7 +67,7 @@ class Run:
         world = self.world
         if self.settings.resume and (self.folder.path / METRICS).is_file():
             logger.info("%s has finished already.", self.folder.path)
-            return read_settings(self.folder.path / METRICS, 2**28)  # type: ignore[no-any-return]
+            return read_settings(self.folder.path / METRICS, 2**28)
         try:
             start = world.first(self._prepare)
             losses, seconds = self._train(start)
@@ -91,10 +94,11 @@ class Run:
         check_quantizers_run(self.student)
 
         folder.claim()
-        if (folder.read() or {}).get("data", self.text.fingerprint) != self.text.fingerprint:
-            raise ValueError(f"cannot resume {folder.path}: the data has changed since it began")
         folder.update(settings=settings.model_dump(), data=self.text.fingerprint)
         folder.work.mkdir(exist_ok=True)
+        if settings.data is None:  # another machine would sample other text
+            with staged(folder.work / _SAMPLES) as draft:
+                save_file(self.text.corpus.batch(range(len(self.text.corpus))), draft)
         for model in (self.student, self.teacher) if world.splits_model else ():
             spill(model, folder.work)
         logger.info(
@@ -210,9 +214,13 @@ class Run:
     def _read_text(self) -> Text:
         settings = self.settings
         self.tokenizer = tokenizer_for(settings)
-        return read_text(
-            settings, self.teacher, self.tokenizer, settings.batch_size, settings.steps
-        )
+        path = self.folder.work / _SAMPLES
+        sampled = read_tensors(path)["input_ids"] if path.is_file() else None
+        sizes = settings.batch_size, settings.steps
+        text = read_text(settings, self.teacher, self.tokenizer, *sizes, sampled)
+        if (self.folder.read() or {}).get("data", text.fingerprint) != text.fingerprint:
+            raise ValueError(f"the data has changed since the run in {self.folder.path} began")
+        return text
 
     @torch.no_grad()
     def _sample(self, model: Any) -> dict[str, str]:

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from qat.batches import has_bf16
+
 T = TypeVar("T")
 
 _LAUNCHERS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
@@ -60,7 +62,7 @@ class World:
         dist.broadcast_object_list(box, 0, self._patient, torch.device("cpu"))
         if isinstance(box[0], ValueError):
             raise box[0]
-        return box[0]  # type: ignore[no-any-return]
+        return box[0]
 
     def sum(self, values: Tensor) -> Tensor:
         if self.size > 1:
@@ -78,9 +80,7 @@ def precision_of(asked: str, device: torch.device) -> str:
         return asked
     if (launched := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("bf16", "fp16"):
         return launched
-    if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "no"
-    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "no"
+    return "bf16" if has_bf16(device) else "no"
 
 
 def fsdp_options() -> dict[str, Any]:

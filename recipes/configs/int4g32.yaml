@@ -2,5 +2,5 @@
 weights: int4g32
 seq_len: 512
 batch_size: 1
-calibration_tokens: 49152
-steps: 60
+calibration_tokens: 32768
+steps: 32

@@ -4,5 +4,5 @@ inputs: mxfp4
 rotation: 32
 seq_len: 512
 batch_size: 1
-calibration_tokens: 24576
-steps: 30
+calibration_tokens: 16384
+steps: 24

@@ -66,15 +66,37 @@ def torchao(args: argparse.Namespace) -> None:
     )
 
 
+def plot(args: argparse.Namespace) -> None:
+    """The share of rounding's KL that is left after each stage of the finished runs."""
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(figsize=(7, 2.8), layout="constrained")
+    for row, name in enumerate(NAMES):
+        metrics = json.loads(Path(args.output, name, "metrics.json").read_text())
+        rounded, trained = metrics["rounded"]["kl"], metrics["trained"]["kl"]
+        axes.barh(row, 100, color="#d9d9d9", label=None if row else "plain rounding")
+        axes.barh(row, 100 * trained / rounded, color="#c8401a", label=None if row else "after qat")
+        axes.text(99, row, f"KL {rounded:.3f} to {trained:.3f}", ha="right", va="center")
+    axes.set_yticks(range(len(NAMES)), NAMES)
+    axes.set(xlabel="KL to the float model (% of plain rounding's)", xlim=(0, 100))
+    axes.invert_yaxis()
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    with plt.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(args.plot, metadata={"Date": None})
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train")
     parser.add_argument("test")
-    parser.add_argument("--only", nargs="+", default=[*NAMES, "torchao"])
+    parser.add_argument("--only", nargs="*", default=[*NAMES, "torchao"])
     parser.add_argument("--output", default="runs/recovery", help="finished runs here are reused")
+    parser.add_argument("--plot", help="where to save a picture of all five")
     arguments = parser.parse_args()
     for chosen in arguments.only:
         if chosen == "torchao":
             torchao(arguments)
         else:
             ours(chosen, arguments)
+    if arguments.plot:
+        plot(arguments)
