@@ -55,13 +55,24 @@ INLINE Floats round_to(Floats x, const Element& e, Floats noise = Floats{},
   Floats steps = magnitude(x) * (Floats)(kInfinityBits - binade) * power_of_two(mantissa - 1);
   if (G == kEven && !Stochastic) {
     steps = (steps + 0x1p23f) - 0x1p23f;
+  } else if (!Stochastic) {
+    steps = truncate(steps + 0x1.fffffep-2f);  // adding 0.5 would round the float below 0.5 up
   } else {
     Floats whole = truncate(steps);
-    steps = (Stochastic ? steps - whole > noise : steps - whole >= 0.5f) ? whole + 1.0f : whole;
+    steps = steps - whole > noise ? whole + 1.0f : whole;
   }
   Floats size = steps * power_of_two(-mantissa) * (Floats)binade;
   // Adding -0 changes nothing; adding +0 turns an integer's -0 into +0.
   return (Floats)((Ints)size | ((Ints)x & INT32_MIN)) + splat(e.sign_bit ? -0.0f : 0.0f);
+}
+
+// `round_to<kEven>` in fewer steps, for elements below 2**100. Next to the shift, fp32's spacing is
+// the element's.
+INLINE Floats round_small_to_even(Floats x, const Element& e) {
+  x = clamp(x, e.lowest, e.highest);
+  Ints binade = greater((Ints)x & kInfinityBits, splat((e.emin + 127) << 23));
+  Floats shift = (Floats)(binade + ((23 - e.mantissa) << 23 | 1 << 22));
+  return (Floats)((Ints)((x + shift) - shift) | ((Ints)x & (e.sign_bit ? INT32_MIN : 0)));
 }
 
 // `counter` is the position plus the first key.

@@ -3,6 +3,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include <cmath>
 #include <memory>
 #include <vector>
 
@@ -16,7 +17,8 @@ namespace {
 template <class Tiles, class F>
 void walk(Buffer source, const Buffer* target, const Layout& layout, int signs, int threads, F f) {
   const Tiles shape(layout);
-  const int64_t size = layout.block_size(), vectors = size * shape.group();
+  const int64_t size = layout.block_size(), stride = layout.tile_stride();
+  const int64_t vectors = stride * shape.group();
   parallel_for(shape.items(), vectors * kLanes, threads, [&](int64_t begin, int64_t end) {
     Tiles tiles = shape;
     std::unique_ptr<Floats[]> scratch(new Floats[vectors]);
@@ -24,8 +26,8 @@ void walk(Buffer source, const Buffer* target, const Layout& layout, int signs, 
       const int count = tiles.seek(item);
       source.visit([&](auto type, auto* from) { tiles.gather(type, from, scratch.get()); });
       for (int t = 0; t < count; ++t) {
-        if (signs) rotate(&scratch[t * size], size, signs);
-        f(&scratch[t * size], tiles.place(t));
+        if (signs) rotate(&scratch[t * stride], size, signs);
+        f(&scratch[t * stride], tiles.place(t));
       }
       if (target) target->visit([&](auto type, auto* to) { tiles.scatter(type, to, scratch.get()); });
     }
@@ -45,6 +47,8 @@ void quantize(Buffer source, Buffer target, const Layout& layout, Job job, int s
     offsets[k] = uint32_t(k / layout.block_cols * layout.cols + k % layout.block_cols);
   }
   job.size = layout.block_size(), job.offsets = offsets.data(), job.top = target.top();
+  job.gain = job.whole_range ? 1.0f / job.whole_range[0] * job.format.tensor_top : 1.0f;
+  if (!std::isfinite(job.gain)) job.gain = 1.0f;
   const Grid grid = job.format.element.grid;
   const auto run = job.format.stochastic ? tile_function<true>(grid) : tile_function<false>(grid);
   for_each_tile(source, &target, layout, signs, threads, [&](Floats* tile, const Place& place) {

@@ -1,8 +1,6 @@
 // Quantizes one tile in place: scales.py and reference.py, operation for operation.
 #pragma once
 
-#include <cmath>
-
 #include "format.h"
 #include "tiles.h"
 
@@ -12,7 +10,8 @@ struct Job {
   const float *whole_range, *block_ranges;
   const uint32_t* offsets;  // of a block's values from its first, for the noise
   uint32_t keys[2];
-  float top;  // the output type's largest value
+  float top;   // the output type's largest value
+  float gain;  // NVFP4's tensor scale
 };
 
 struct Ranges {
@@ -65,9 +64,7 @@ INLINE Ranges ranges_of(const Floats* tile, const Job& job, const Place& place) 
 }
 
 INLINE Floats nvfp4_step(Floats range, float divisor, const Job& job) {
-  float gain = job.whole_range ? 1.0f / job.whole_range[0] * job.format.tensor_top : 1.0f;
-  if (!std::isfinite(gain)) gain = 1.0f;
-  return round_to(gain * (range / divisor), kE4M3) / gain;
+  return round_small_to_even(job.gain * (range / divisor), kE4M3) / job.gain;
 }
 
 inline Floats better_step(const Floats* tile, const Job& job, Floats six, Floats four) {
@@ -135,18 +132,32 @@ void quantize_tile(Floats* __restrict tile, const Job& job, const Place& place) 
   const Ints live = scales.step != 0.0f;
   const float top = job.top;
 
-  Words counter{};
-  for (int i = 0; Stochastic && i < kLanes; ++i) counter[i] = uint32_t(place.start[i]) + job.keys[0];
+  // Nearly every tile needs none of the care for zero, huge and non-finite blocks.
+  const float reach = std::max(element.highest, -element.lowest) * (f.rule == kHifx ? 4 : 1);
+  const bool ordinary = !elementwise && f.rule != kMinMax && element.highest < 0x1p100f &&
+                        !any(ranges.broken | ~live | (magnitude(scales.step) * reach > top));
+  const Words counter = Stochastic ? place.starts() + job.keys[0] : Words{};
+  const uint32_t key = job.keys[1], *offsets = job.offsets;
 
-  auto round_run = [&](int64_t begin, int64_t end, Floats step, Floats inverse) {
+  auto round_run = [&](int64_t begin, int64_t end, Floats step, Floats inverse) FLATTENED {
+    auto noise = [&](int64_t k) { return Stochastic ? uniform(counter + offsets[k], key) : Floats{}; };
+    auto round_ordinary = [&](auto scale) FLATTENED {
+#pragma GCC unroll 4
+      for (int64_t k = begin; k < end; ++k) {
+        Floats x = scale(tile[k]);
+        tile[k] = step * (G == kEven && !Stochastic
+                              ? round_small_to_even(x, element)
+                              : round_to<G, Stochastic>(x, element, noise(k), f.table));
+      }
+    };
+    if (ordinary && multiply) return round_ordinary([&](Floats x) { return x * inverse; });
+    if (ordinary) return round_ordinary([&](Floats x) { return x / step; });
     for (int64_t k = begin; k < end; ++k) {
-      Floats x = tile[k], noise{};
+      Floats x = tile[k];
       Floats scaled = (Floats)((Ints)(multiply ? x * inverse : x / step) & live) + scales.zero;
-      if (Stochastic) noise = uniform(counter + job.offsets[k], job.keys[1]);
-      Floats rounded = round_to<G, Stochastic>(scaled, element, noise, f.table);
+      Floats rounded = round_to<G, Stochastic>(scaled, element, noise(k), f.table);
       Floats y = clamp((rounded - zero_out) * step, -top, top);
-      Ints broken = ranges.broken;
-      if (elementwise) broken = magnitude_bits(x) >= kInfinityBits;
+      Ints broken = elementwise ? magnitude_bits(x) >= kInfinityBits : ranges.broken;
       tile[k] = (Floats)(((Ints)y & ~broken) | (kNanBits & broken));
     }
   };

@@ -24,7 +24,8 @@ inline void select_by_cut(const int32_t* __restrict sizes, uint8_t* __restrict k
     const int32_t candidate = cut | 1 << bit;
     uint32_t count = 0;
     for (int64_t i = 0; i < width; ++i) count += sizes[i] < candidate;
-    if (count <= drop) cut = candidate, below = count;
+    const int32_t accept = -int32_t(count <= drop);  // a branch would be mispredicted
+    cut |= candidate & accept, below = std::max<int64_t>(below, count & accept);
   }
   for (int64_t i = 0; i < width; ++i) keep[i] = sizes[i] >= cut;
   for (int64_t i = 0; below < drop; ++i) {

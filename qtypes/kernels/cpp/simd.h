@@ -5,7 +5,8 @@
 #include <cstring>
 #include <utility>
 
-#define INLINE inline __attribute__((always_inline))
+#define FLATTENED __attribute__((always_inline))
+#define INLINE inline FLATTENED
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16;
@@ -41,6 +42,13 @@ INLINE Floats magnitude(Floats x) { return (Floats)magnitude_bits(x); }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats truncate(Floats x) { return to_floats(__builtin_convertvector(x, Ints)); }
 INLINE Floats power_of_two(Ints exponent) { return (Floats)((exponent + 127) << 23); }
+
+INLINE bool any(Ints mask) {
+  uint64_t words[kLanes / 2], all = 0;
+  std::memcpy(words, &mask, sizeof mask);
+  for (uint64_t word : words) all |= word;
+  return all != 0;
+}
 
 template <int Stride, bool Upper, size_t... I>
 INLINE Floats exchange(Floats a, Floats b, std::index_sequence<I...>) {

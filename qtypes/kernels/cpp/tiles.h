@@ -14,6 +14,8 @@ struct Layout {
   int64_t down() const { return (rows + block_rows - 1) / block_rows; }
   int64_t across() const { return (cols + block_cols - 1) / block_cols; }
   int64_t block_size() const { return block_rows * block_cols; }
+  // Tiles a power of two apart would all fall into one set of the cache.
+  int64_t tile_stride() const { return block_size() | 1; }
 };
 
 // Where a tile's blocks lie in the tensor.
@@ -21,6 +23,12 @@ struct Place {
   int64_t first_block;  // in the order of the scales
   int lanes;            // that hold a block
   int64_t start[kLanes];
+
+  Words starts() const {
+    Words low;
+    for (int i = 0; i < kLanes; ++i) low[i] = uint32_t(start[i]);
+    return low;
+  }
 };
 
 // Blocks that run down the columns: neighbouring columns fill a vector as they are. Several
@@ -57,7 +65,9 @@ class ColumnTiles {
     for (int64_t r = 0; r < c.l_.block_rows; ++r) {
       for (int t = 0; t < c.tiles_; ++t) {
         int64_t count = r < c.height_ ? c.width_ - t * kLanes : 0;
-        tiles[t * c.l_.block_rows + r] = load<T>(from + c.start_ + r * c.l_.cols + t * kLanes, count);
+        const auto* at = from + c.start_ + r * c.l_.cols + t * kLanes;
+        __builtin_prefetch(at + kRowsAhead * c.l_.cols, 0, 2);
+        tiles[t * c.l_.tile_stride() + r] = load<T>(at, count);
       }
     }
   }
@@ -66,14 +76,16 @@ class ColumnTiles {
     const ColumnTiles c = *this;
     for (int64_t r = 0; r < c.height_; ++r) {
       for (int t = 0; t < c.tiles_; ++t) {
-        store<T>(to + c.start_ + r * c.l_.cols + t * kLanes, tiles[t * c.l_.block_rows + r],
-                 c.width_ - t * kLanes);
+        auto* at = to + c.start_ + r * c.l_.cols + t * kLanes;
+        __builtin_prefetch(at + kRowsAhead * c.l_.cols, 1, 2);
+        store<T>(at, tiles[t * c.l_.tile_stride() + r], c.width_ - t * kLanes);
       }
     }
   }
 
  private:
-  static constexpr int64_t kPanelVectors = 65536 / kLanes, kMaxGroup = 2048 / kLanes;
+  static constexpr int64_t kPanelVectors = 32768 / kLanes, kMaxGroup = 2048 / kLanes;
+  static constexpr int64_t kRowsAhead = 2;
   Layout l_;
   int group_, tiles_ = 0;
   int64_t panels_, first_block_ = 0, start_ = 0, height_ = 0, width_ = 0;
@@ -95,6 +107,11 @@ class RowTiles {
   const Place& place(int) const { return place_; }
 
   int seek(int64_t item) {
+    if (whole_ && item * kLanes == place_.first_block + kLanes && room_ >= 2 * kLanes * l_.block_cols) {
+      place_.first_block += kLanes, room_ -= kLanes * l_.block_cols;  // the next along the row
+      for (int i = 0; i < kLanes; ++i) place_.start[i] += kLanes * l_.block_cols;
+      return 1;
+    }
     int64_t first = item * kLanes, band = first / across_, col = first % across_ * l_.block_cols;
     int64_t matrix = band / down_, row = band % down_ * l_.block_rows;
     place_.first_block = first;
@@ -102,6 +119,7 @@ class RowTiles {
     whole_ = l_.block_cols % kLanes == 0 && row + l_.block_rows <= l_.rows &&
              col + kLanes * l_.block_cols <= l_.cols;
     if (whole_) {
+      room_ = l_.cols - col;
       int64_t start = (matrix * l_.rows + row) * l_.cols + col;
       for (int i = 0; i < kLanes; ++i) place_.start[i] = start + i * l_.block_cols;
       return 1;
@@ -126,7 +144,10 @@ class RowTiles {
           Floats v[kLanes];
           const auto* at = from + place_.start[0] + r * l.cols + c;
 #pragma GCC unroll 16
-          for (int i = 0; i < kLanes; ++i) v[i] = load<T>(at + i * l.block_cols);
+          for (int i = 0; i < kLanes; ++i) {
+            __builtin_prefetch(at + i * l.block_cols + kAhead, 0, 2);
+            v[i] = load<T>(at + i * l.block_cols);
+          }
           transpose(v);
 #pragma GCC unroll 16
           for (int i = 0; i < kLanes; ++i) out[i] = v[i];
@@ -154,7 +175,10 @@ class RowTiles {
           for (int i = 0; i < kLanes; ++i) v[i] = in[i];
           transpose(v);
 #pragma GCC unroll 16
-          for (int i = 0; i < kLanes; ++i) store<T>(at + i * l.block_cols, v[i]);
+          for (int i = 0; i < kLanes; ++i) {
+            __builtin_prefetch(at + i * l.block_cols + kAhead, 1, 2);
+            store<T>(at + i * l.block_cols, v[i]);
+          }
         } else {
           Floats v[kLanes] = {};
           std::copy_n(in, std::min<int64_t>(kLanes, l.block_cols - c), v);
@@ -168,12 +192,14 @@ class RowTiles {
   }
 
  private:
+  static constexpr int64_t kAhead = 2048;  // values; memory then works while the tile is rounded
+
   int64_t valid(int lane, int64_t r, int64_t c) const {
     return r < height_[lane] ? width_[lane] - c : 0;
   }
 
   Layout l_;
-  int64_t down_, across_, height_[kLanes] = {}, width_[kLanes] = {};
+  int64_t down_, across_, room_ = 0, height_[kLanes] = {}, width_[kLanes] = {};
   Place place_{};
   bool whole_ = false;  // every lane holds a full block, side by side
 };
