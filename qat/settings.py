@@ -148,7 +148,7 @@ class TrainSettings(FormatSettings, DataSettings):
     """How far `reshape` evens out input channels; by default it depends on the formats."""
     reconstruct_steps: PositiveInt = 32
     """Steps for each block in `reconstruct`."""
-    steps: NonNegativeInt = 64
+    steps: NonNegativeInt = 48
     """Optimizer steps of `train`."""
     batch_size: PositiveInt = 2
     """Sequences in one optimizer step, over all processes."""

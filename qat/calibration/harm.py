@@ -1,10 +1,14 @@
 """How much a change to one layer harms the model's output, for every layer in one backward pass.
 
 Near the float model, KL is half the Fisher-weighted square of the change. With g the gradient of
-the log-likelihood of tokens drawn from the model itself, a change d to a layer's output at one
-token costs about (g · d)² / 2 (Martens, 2020). The layers' costs add up.
+the log-likelihood of tokens drawn from the model itself, a change d to a layer's output over
+one sequence costs about (g · d)² / 2. That has one sample for each sequence, so it is noisy.
+Squaring token by token is steady, but misses errors that add up over tokens, as those of
+attention's values do. So the steady figure is scaled by how the two compare over a kind of layer,
+and gives way to the noisy one as the sequences grow in number.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -24,10 +28,12 @@ from qat.layers.products import MATMUL
 from qat.layers.sparsity import sparsify
 from qat.progress import progress
 from qat.qtypes import QType
+from qat.report import generic_name
 from qat.stages.blockwise import in_float
 from qat.survey import survey
 
 _SEED = 0
+_SEQUENCES_TO_TRUST = 24  # with this many, a layer's own noisy figure counts for half
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ def measure_harm(
         candidates = dict.fromkeys(layers, candidates)
     layers = {name: layer for name, layer in layers.items() if name in candidates}
     tally = _Tally(layers, candidates)
-    generator, tokens = torch.Generator().manual_seed(_SEED), 0
+    generator, tokens, sequences = torch.Generator().manual_seed(_SEED), 0, 0
     with ExitStack() as stack:
         stack.enter_context(evaluating(model))
         stack.enter_context(in_float(model))
@@ -77,11 +83,12 @@ def measure_harm(
         for batch in each_batch(progress(batches, "Measuring harm"), device):
             for row in unpadded_rows(batch):
                 tokens += _backward(model, row, generator)
+                sequences += 1
     if idle := [name for name in layers if name not in tally.energy]:
         if not tokens:
             raise ValueError("the batches hold only padding")
         tally.energy |= {name: torch.ones(1) for name in idle}
-    costs = {name: cost.cpu() / (2 * tokens) for name, cost in tally.costs.items()}
+    costs = {name: cost / (2 * tokens) for name, cost in tally.combined(sequences).items()}
     if broken := [name for name, cost in costs.items() if not cost.isfinite().all()]:
         raise ValueError(f"{broken[0]} has non-finite activations or gradients")
     sizes = {name: _matrix(layer).numel() for name, layer in layers.items()}
@@ -113,11 +120,21 @@ class _Tally:
         self.candidates = candidates
         self.costs = {
             name: torch.zeros(
-                len(candidates[name]), dtype=torch.float64, device=_matrix(layer).device
+                2, len(candidates[name]), dtype=torch.float64, device=_matrix(layer).device
             )
             for name, layer in layers.items()
         }
         self.energy: dict[str, Tensor] = {}
+
+    def combined(self, sequences: int) -> dict[str, Tensor]:
+        pooled: dict[str, Any] = defaultdict(int)
+        for name, sums in self.costs.items():
+            pooled[generic_name(name)] += sums.cpu()
+        trust, found = sequences / (sequences + _SEQUENCES_TO_TRUST), {}
+        for name, sums in self.costs.items():
+            (steady, noisy), kind = sums.cpu(), pooled[generic_name(name)]
+            found[name] = (steady * kind[1] / kind[0].clamp(min=1e-300)).lerp(noisy, trust)
+        return found
 
     def watch(self, name: str, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
         x = args[0].detach().reshape(-1, args[0].shape[-1])
@@ -138,7 +155,7 @@ class _Tally:
                 )
             changed = core.cast_activation(sparsify(x, spec), spec.input, MATMUL, x.dtype)
             change = (pulls[spec.weight] * changed - exact).sum(-1, dtype=torch.float32)
-            self.costs[name][index] += change.square().sum()
+            self.costs[name][:, index] += torch.stack((change.square().sum(), change.sum() ** 2))
 
 
 def _matrix(layer: Any) -> Tensor:

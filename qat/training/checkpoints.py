@@ -69,10 +69,16 @@ def _plain_errors(path: Path) -> Iterator[None]:
 class _Reader(dcp.FileSystemReader):
     """Torch's reader would unpickle anything that the index names."""
 
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        try:
+            with (path / ".metadata").open("rb") as file:
+                self._index: Metadata = _IndexUnpickler(file).load()
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            raise ValueError(f"the checkpoint {path} cannot be read: {error}") from None
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        with (Path(self.path) / ".metadata").open("rb") as file:
-            metadata: Metadata = _IndexUnpickler(file).load()
-        return metadata
+        return self._index
 
 
 class _IndexUnpickler(pickle.Unpickler):

@@ -5,4 +5,4 @@ rotation: 64
 seq_len: 512
 batch_size: 1
 calibration_tokens: 16384
-steps: 24
+steps: 12

@@ -2,5 +2,5 @@
 weights: int3g64
 seq_len: 512
 batch_size: 1
-calibration_tokens: 32768
-steps: 64
+calibration_tokens: 24576
+steps: 24

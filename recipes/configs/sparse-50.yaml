@@ -3,4 +3,4 @@ weights: none
 sparsity: sparsity.json
 seq_len: 512
 batch_size: 1
-steps: 32
+steps: 16

@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=["sparsity", "mixfp", "budget"])
     parser.add_argument("--ratios", help="where to save the sparsity ratios")
     args = parser.parse_args()
-    reference, batches = float_model(), windows(args.train, 256, 16)
+    reference, batches = float_model(), windows(args.train, 256, 24)
     yardstick = Yardstick(reference, windows(args.test, 512, 16))
 
     def score(label: str, plan: Plan | LayerSpec) -> None:

@@ -70,7 +70,7 @@ def curve(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text")
-    parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--plot", help="where to save the curves")
     args = parser.parse_args()
 

@@ -11,7 +11,7 @@ from qat.calibration.harm import linear_layers, measure_harm
 from qat.calibration.solver import choose
 from tiny import same
 
-BATCHES = tiny.batches(4)
+BATCHES = tiny.batches(16)
 
 
 def kl(plan, kind="llama"):
