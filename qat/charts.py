@@ -87,7 +87,8 @@ def _axes(
 
     parts, floor = [], _HEIGHT - _BOTTOM
     for tick in range(5):
-        x = float(f"{min(xs) + reach * tick / 4:.3g}")
+        x = min(xs) + reach * tick / 4
+        x = round(x) if reach >= 8 else float(f"{x:.3g}")
         y = float(f"{math.exp(y0 + (y1 - y0) * (tick + 0.5) / 5):.2g}")
         left, top = place(x, y)
         parts.append(f'<line x1="{_LEFT}" x2="{_WIDTH - _PAD}" y1="{top:.1f}" y2="{top:.1f}"/>')

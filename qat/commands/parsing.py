@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import difflib
+import io
 import logging
 import os
 import sys
@@ -53,6 +54,8 @@ def parse(cls: type[S], command: str, arguments: Sequence[str], positional: str 
 def set_up_process() -> None:
     """What only a program, and no library, may decide."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a sample must print in any locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     # Transformers imports torchao if it is installed, which then warns about its own GPU kernels.
     for name in ("torchao", "torch.utils._pytree"):

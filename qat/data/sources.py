@@ -136,7 +136,9 @@ def _columnar(path: Path, kind: str) -> Iterator[Any]:
 
 def _json(path: Path, encoding: str, counts: Counter[str], by_line: bool) -> Iterator[Row]:
     with open_text(path, encoding) as file:
-        if not by_line:
+        is_array = file.read(256).lstrip().startswith("[")
+        file.seek(0)
+        if is_array or not by_line:
             try:
                 contents = json.load(file)
             except (json.JSONDecodeError, RecursionError) as error:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from qat.data.decoding import open_text
 
@@ -18,8 +19,11 @@ def read_table(
     csv.field_size_limit(2**31 - 1)
     layouts = [_layout(path, encoding, s, known) for s in dict.fromkeys(separator + ",;\t|")]
     _, separator, quoting, header_line = max(layouts, key=lambda layout: layout[0])
+    first = next((c for n, c in _cells(path, encoding, separator, quoting) if n == header_line), [])
+    # A space that follows every separator of the header is no part of the cells.
+    spaced = len(first) > 1 and all(cell.startswith(" ") for cell in first[1:] if cell)
     header: list[str] = []
-    for line, cells in _cells(path, encoding, separator, quoting):
+    for line, cells in _cells(path, encoding, separator, quoting, spaced):
         if not any(cell.strip() for cell in cells):
             counts["blank rows"] += 1
         elif line < header_line:
@@ -74,11 +78,13 @@ def _parses(path: Path, encoding: str, separator: str) -> bool:
 
 
 def _cells(
-    path: Path, encoding: str, separator: str, quoting: bool
+    path: Path, encoding: str, separator: str, quoting: bool, spaced: bool = False
 ) -> Iterator[tuple[int, list[str]]]:
     with open_text(path, encoding) as file:
-        style = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
-        reader = csv.reader(file, delimiter=separator, quoting=style, strict=True)  # type: ignore[arg-type]
+        style: Any = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
+        reader = csv.reader(
+            file, delimiter=separator, quoting=style, skipinitialspace=spaced, strict=True
+        )
         line = 1
         try:
             for cells in reader:

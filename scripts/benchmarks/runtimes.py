@@ -164,8 +164,8 @@ def main() -> None:
     parser.add_argument("--chunks", type=int, default=8)
     parser.add_argument("--q4-0")
     args = parser.parse_args()
-    teacher, batches = float_model().cpu(), windows(args.train, 128, 2)
-    ids = torch.cat(windows(args.test, 256, 8))
+    teacher, batches = float_model().cpu(), windows(args.train, 64, 2)
+    ids = torch.cat(windows(args.test, 256, 4))
     with torch.no_grad():
         expected = teacher(ids).logits
     with tempfile.TemporaryDirectory() as folder:

@@ -53,6 +53,9 @@ SAVED = {
     "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
     "lines.json": JSONL,
     "array.json": json.dumps(ROWS).encode("utf-16"),
+    "array.jsonl": json.dumps(ROWS, indent=1),
+    "spaced.csv": "id, text\n"
+    + "".join(f'1, "{t.replace(chr(34), 2 * chr(34))}"\n' for t in TEXTS),
     "strings.json": json.dumps(TEXTS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "columns.json": json.dumps({"text": TEXTS}),
