@@ -3,4 +3,6 @@ weights: none
 sparsity: sparsity.json
 seq_len: 512
 batch_size: 1
-steps: 16
+calibration_tokens: 8192
+steps: 8
+stages: [initialise, train]
