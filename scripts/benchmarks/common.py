@@ -10,6 +10,7 @@ import torch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+INT4 = torch.int4  # type: ignore[attr-defined]
 
 
 def in_turns(

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from common import DEVICE, in_turns
+from common import DEVICE, INT4, in_turns
 
 import qat
 
@@ -28,7 +28,7 @@ def torchao_round_trips() -> dict[str, Callable[[torch.Tensor], torch.Tensor]]:
         "mxfp4": lambda x: MXTensor.to_mx(x, torch.float4_e2m1fn_x2, 32).dequantize(x.dtype),
         "mxfp8": lambda x: MXTensor.to_mx(x, torch.float8_e4m3fn, 32).dequantize(x.dtype),
         "nvfp4": nvfp4,
-        "int4g32": IntxFakeQuantizer(IntxFakeQuantizeConfig(torch.int4, group_size=32)),
+        "int4g32": IntxFakeQuantizer(IntxFakeQuantizeConfig(INT4, group_size=32)),
     }
 
 
@@ -44,7 +44,11 @@ def main() -> None:
     print("over clone():  last  first  10x size | one token | torchao over ours: eager, compiled")
     for desc in FORMATS:
         ours = partial(qat.fake_quantize, qtype=qat.QType(desc))
-        work = {"clone": x.clone, "last": partial(ours, x), "first": partial(ours, x, dim=0)}
+        work: dict[str, Callable[[], torch.Tensor]] = {
+            "clone": x.clone,
+            "last": partial(ours, x),
+            "first": partial(ours, x, dim=0),
+        }
         small = in_turns(work, rounds=15, repeats=10)
         big = in_turns({"clone": large.clone, "last": partial(ours, large)}, rounds=5)
         one = in_turns({"one": partial(ours, token)}, rounds=5, repeats=200)["one"]

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import torch
-from common import DEVICE, float_model, windows
+from common import DEVICE, INT4, float_model, windows
 
 import qat
 from qat.convert import quantized_layers, sharing_copy
@@ -50,7 +50,7 @@ def torchao(args: argparse.Namespace) -> None:
     from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
 
     model, teacher, start = float_model(), float_model(), time.perf_counter()
-    config = IntxFakeQuantizeConfig(torch.int4, group_size=32)
+    config = IntxFakeQuantizeConfig(INT4, group_size=32)
     quantize_(model.model, QATConfig(weight_config=config, step="prepare"))
     optimizer = torch.optim.AdamW(model.parameters(), 2e-5, weight_decay=0, fused=True)
     for batch in torch.cat(windows(args.train, 256, 128)).split(2):

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from common import DEVICE, float_model, in_turns, status_megabytes
+from common import DEVICE, INT4, float_model, in_turns, status_megabytes
 
 import qat
 
@@ -46,7 +46,7 @@ def build(name: str, like: Any = None) -> tuple[Any, Callable[[torch.Tensor], to
         from torchao.quantization import quantize_
         from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
 
-        config = IntxFakeQuantizeConfig(torch.int4, group_size=32)
+        config = IntxFakeQuantizeConfig(INT4, group_size=32)
         quantize_(model.model, QATConfig(weight_config=config, step="prepare"))
         for block in model.model.layers if name.endswith("compiled") else ():
             block.compile()
@@ -82,7 +82,11 @@ def time_steps(names: list[str], rounds: int) -> None:
 
 @torch.no_grad()
 def time_evaluation(rounds: int) -> None:
-    specs = {"stock float": None, "W4A4": W4A4, "50% sparsity": qat.LayerSpec(sparsity=0.5)}
+    specs: dict[str, Any] = {
+        "stock float": None,
+        "W4A4": W4A4,
+        "50% sparsity": qat.LayerSpec(sparsity=0.5),
+    }
     models = {name: float_model() for name in specs}
     for name, model in list(models.items())[1:]:
         qat.prepare(model, specs[name])
