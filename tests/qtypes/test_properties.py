@@ -1,5 +1,6 @@
 """What holds for every format, and that the C++ kernel gives the reference's bits."""
 
+import itertools
 import pickle
 
 import pytest
@@ -68,6 +69,25 @@ def test_every_build_with_threads_rotation_and_given_ranges(build, rotate, monke
             seed = torch.tensor([5, 6]) if fmt.stochastic else None
             arguments = (x, fmt, dim, whole, ranges, seed, rotate, torch.bfloat16)
             assert_same_bits(cpu.quantize(*arguments), reference.quantize(*arguments))
+
+
+@pytest.mark.parametrize("build", cpu.builds())
+@pytest.mark.parametrize("kind", KINDS)
+def test_whole_blocks_with_and_without_a_few_awkward_ones(build, kind, monkeypatch):
+    """Long runs of whole blocks take the kernel's direct way, and must leave it where needed."""
+    monkeypatch.setattr(cpu, "extension", lambda: cpu.builds()[build])
+    x = awkward("ties", (128, 1088))
+    x[:64] = awkward("normal", (64, 1088))
+    x[70:73], x[:, 1050:] = awkward(kind, (3, 1088)), awkward(kind, (128, 38))
+    pairs = [(DTYPES[0], DTYPES[0]), (DTYPES[0], DTYPES[1]), (DTYPES[1], DTYPES[1])]
+    formats = ("mxfp4", "mxfp8:rceil:sr", "mxint8", "nvfp4", "nvfp4:sr", "hif4", "hifx2", "int4g32")
+    for desc, dim, (source, target) in itertools.product((*formats, "fp8"), (0, -1), pairs):
+        fmt, given = qat.QType(desc).format, x.to(source)
+        whole = reference.tensor_range(given, fmt) if fmt.has_tensor_scale else None
+        assert whole is None or whole == cpu.tensor_range(given, fmt)
+        seed = torch.tensor([5, 6]) if fmt.stochastic else None
+        arguments = (given, fmt, dim, whole, None, seed, False, target)
+        assert_same_bits(cpu.quantize(*arguments), reference.quantize(*arguments))
 
 
 @pytest.mark.parametrize("desc", DESCRIPTORS)

@@ -24,6 +24,7 @@ struct Format {
   float divisor, tensor_top, table[16];
 };
 
+constexpr float kBelowHalf = 0x1.fffffep-2f;  // adding 0.5 would round the float below 0.5 up
 constexpr Element kE4M3{kEven, 1, 3, -6, -448.0f, 448.0f};
 constexpr Element kE6M2{kEven, 1, 2, -48, -49152.0f, 49152.0f};
 constexpr Element kFp16{kEven, 1, 10, -14, -kFp16Max, kFp16Max};
@@ -56,23 +57,23 @@ INLINE Floats round_to(Floats x, const Element& e, Floats noise = Floats{},
   if (G == kEven && !Stochastic) {
     steps = (steps + 0x1p23f) - 0x1p23f;
   } else if (!Stochastic) {
-    steps = truncate(steps + 0x1.fffffep-2f);  // adding 0.5 would round the float below 0.5 up
+    steps = truncate(steps + kBelowHalf);
   } else {
     Floats whole = truncate(steps);
     steps = steps - whole > noise ? whole + 1.0f : whole;
   }
   Floats size = steps * power_of_two(-mantissa) * (Floats)binade;
   // Adding -0 changes nothing; adding +0 turns an integer's -0 into +0.
-  return (Floats)((Ints)size | ((Ints)x & INT32_MIN)) + splat(e.sign_bit ? -0.0f : 0.0f);
+  return with_sign(size, x) + splat(e.sign_bit ? -0.0f : 0.0f);
 }
 
-// `round_to<kEven>` in fewer steps, for elements below 2**100. Next to the shift, fp32's spacing is
-// the element's.
+// `round_to<kEven>` in fewer steps, for a small element with a sign bit. Next to the shift, fp32's
+// spacing is the element's.
 INLINE Floats round_small_to_even(Floats x, const Element& e) {
-  x = clamp(x, e.lowest, e.highest);
-  Ints binade = greater((Ints)x & kInfinityBits, splat((e.emin + 127) << 23));
-  Floats shift = (Floats)(binade + ((23 - e.mantissa) << 23 | 1 << 22));
-  return (Floats)((Ints)((x + shift) - shift) | ((Ints)x & (e.sign_bit ? INT32_MIN : 0)));
+  Floats size = lesser(magnitude(x), splat(e.highest));
+  Ints binade = greater((Ints)size & kInfinityBits, splat((e.emin + 127) << 23));
+  Floats shift = (Floats)(binade + ((23 - e.mantissa) << 23));
+  return with_sign((size + shift) - shift, x);
 }
 
 // `counter` is the position plus the first key.

@@ -7,6 +7,7 @@
 #include <memory>
 #include <vector>
 
+#include "direct.h"
 #include "quantize.h"
 #include "select.h"
 #include "threads.h"
@@ -14,8 +15,10 @@
 namespace {
 
 // Calls f(tile, place) on every tile of `source`, and writes the tiles to `target` if there is one.
-template <class Tiles, class F>
-void walk(Buffer source, const Buffer* target, const Layout& layout, int signs, int threads, F f) {
+// A span for which shortcut(span) returns true is done already.
+template <class Tiles, class F, class Shortcut>
+void walk(Buffer source, const Buffer* target, const Layout& layout, int signs, int threads, F f,
+          Shortcut shortcut) {
   const Tiles shape(layout);
   const int64_t size = layout.block_size(), stride = layout.tile_stride();
   const int64_t vectors = stride * shape.group();
@@ -24,6 +27,10 @@ void walk(Buffer source, const Buffer* target, const Layout& layout, int signs, 
     std::unique_ptr<Floats[]> scratch(new Floats[vectors]);
     for (int64_t item = begin; item < end; ++item) {
       const int count = tiles.seek(item);
+      if (const Span span = tiles.span(end - item); span.items && shortcut(span)) {
+        item += span.items - 1;
+        continue;
+      }
       source.visit([&](auto type, auto* from) { tiles.gather(type, from, scratch.get()); });
       for (int t = 0; t < count; ++t) {
         if (signs) rotate(&scratch[t * stride], size, signs);
@@ -34,26 +41,24 @@ void walk(Buffer source, const Buffer* target, const Layout& layout, int signs, 
   });
 }
 
-template <class F>
+template <class... Fs>
 void for_each_tile(Buffer source, const Buffer* target, const Layout& layout, int signs, int threads,
-                   F f) {
-  if (layout.block_cols == 1) return walk<ColumnTiles>(source, target, layout, signs, threads, f);
-  walk<RowTiles>(source, target, layout, signs, threads, f);
+                   Fs... fs) {
+  if (layout.block_cols == 1) return walk<ColumnTiles>(source, target, layout, signs, threads, fs...);
+  walk<RowTiles>(source, target, layout, signs, threads, fs...);
 }
 
 void quantize(Buffer source, Buffer target, const Layout& layout, Job job, int signs, int threads) {
-  std::vector<uint32_t> offsets(job.format.stochastic ? layout.block_size() : 0);
-  for (size_t k = 0; k < offsets.size(); ++k) {
+  std::vector<uint32_t> offsets(layout.block_size());
+  for (size_t k = 0; job.format.stochastic && k < offsets.size(); ++k) {
     offsets[k] = uint32_t(k / layout.block_cols * layout.cols + k % layout.block_cols);
   }
   job.size = layout.block_size(), job.offsets = offsets.data(), job.top = target.top();
   job.gain = job.whole_range ? 1.0f / job.whole_range[0] * job.format.tensor_top : 1.0f;
   if (!std::isfinite(job.gain)) job.gain = 1.0f;
-  const Grid grid = job.format.element.grid;
-  const auto run = job.format.stochastic ? tile_function<true>(grid) : tile_function<false>(grid);
-  for_each_tile(source, &target, layout, signs, threads, [&](Floats* tile, const Place& place) {
-    if (job.format.quantizes) run(tile, job, place);
-  });
+  const Direct direct = signs ? nullptr : direct_function(source, target, job, layout);
+  for_each_tile(source, &target, layout, signs, threads, TileQuantizer(job),
+                [&](const Span& span) { return direct && direct(source, target, job, span); });
 }
 
 // The largest finite magnitude.
@@ -69,11 +74,12 @@ float largest(Buffer source, const Layout& layout, int signs, int threads) {
     for (int32_t seen = result; top > seen && !result.compare_exchange_weak(seen, top);) {}
   };
   if (signs) {
-    for_each_tile(source, nullptr, layout, signs, threads, [&](Floats* tile, const Place&) {
+    auto measure = [&](Floats* tile, const Place&) {
       Ints top{};
       for (int64_t k = 0; k < layout.block_size(); ++k) top = fold(top, tile[k]);
       publish(top);
-    });
+    };
+    for_each_tile(source, nullptr, layout, signs, threads, measure, [](const Span&) { return false; });
   } else {
     const int64_t count = layout.batch * layout.rows * layout.cols;
     parallel_for(count, 1, threads, [&](int64_t begin, int64_t end) {
@@ -81,8 +87,14 @@ float largest(Buffer source, const Layout& layout, int signs, int threads) {
         using T = decltype(type);
         Ints top{};
         int64_t i = begin;
-        for (; i + kLanes <= end; i += kLanes) top = fold(top, load<T>(from + i));
-        publish(fold(top, load<T>(from + i, end - i)));
+        for (; i + 4 * kLanes <= end; i += 4 * kLanes) {  // hoping that all are finite
+          auto size = [&](int j) FLATTENED { return magnitude_bits(load<T>(from + i + j * kLanes)); };
+          for (int j = 0; j < 4 * kLanes; j += 16) __builtin_prefetch(from + i + j + kAhead, 0, 2);
+          top = greater(top, greater(greater(size(0), size(1)), greater(size(2), size(3))));
+        }
+        if (any(top >= kInfinityBits)) top = Ints{}, i = begin;
+        for (; i < end; i += kLanes) top = fold(top, load<T>(from + i, end - i));
+        publish(top);
       });
     });
   }

@@ -39,9 +39,16 @@ template <class V, class T> INLINE V clamp(V x, T low, T high) {
 // Magnitudes order like their bits, with infinity and NaN on top.
 INLINE Ints magnitude_bits(Floats x) { return (Ints)x & 0x7FFFFFFF; }
 INLINE Floats magnitude(Floats x) { return (Floats)magnitude_bits(x); }
+INLINE Floats with_sign(Floats size, Floats of) { return (Floats)((Ints)size | ((Ints)of & INT32_MIN)); }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats truncate(Floats x) { return to_floats(__builtin_convertvector(x, Ints)); }
 INLINE Floats power_of_two(Ints exponent) { return (Floats)((exponent + 127) << 23); }
+
+INLINE Words lane_numbers() {
+  Words numbers;
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
 
 INLINE bool any(Ints mask) {
   uint64_t words[kLanes / 2], all = 0;
@@ -50,27 +57,52 @@ INLINE bool any(Ints mask) {
   return all != 0;
 }
 
-template <int Stride, bool Upper, size_t... I>
-INLINE Floats exchange(Floats a, Floats b, std::index_sequence<I...>) {
-#define PICK int((I & Stride ? kLanes + I - Stride : I) + Upper * Stride)...
+// Lane i of the result is lane Pick(i) of `a` and `b` joined.
+template <int (*Pick)(int), class V, size_t... I>
+INLINE V shuffle(V a, V b, std::index_sequence<I...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, PICK);
+  return __builtin_shufflevector(a, b, Pick(I)...);
 #else
-  return __builtin_shuffle(a, b, Ints{PICK});
+  return __builtin_shuffle(a, b, Ints{Pick(I)...});
 #endif
-#undef PICK
 }
 
-// Transposes kLanes vectors by swapping off-diagonal squares of halving size.
+template <int (*Pick)(int), class V> INLINE V shuffle(V a) {
+  return shuffle<Pick>(a, a, std::make_index_sequence<kLanes>());
+}
+
+// Half of `a` and half of `b`, in patterns that take one instruction. A stride of 4 or more swaps
+// off-diagonal squares of that size. Strides 2 and 1 both interleave within each run of 4.
+template <int Stride, bool Upper> constexpr int pick(int i) {
+  if (Stride < 4) return (i & ~3) + Upper * 2 + (i >> 1 & 1) + (i & 1) * kLanes;
+  return (i & Stride ? kLanes + i - Stride : i) + Upper * Stride;
+}
+
+template <int Stride, bool Upper, class V> INLINE V exchange(V a, V b) {
+  return shuffle<pick<Stride, Upper>>(a, b, std::make_index_sequence<kLanes>());
+}
+
+// Transposes kLanes vectors.
 template <int Stride = kLanes / 2> INLINE void transpose(Floats* v) {
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) {
     if (i & Stride) continue;
     Floats a = v[i], b = v[i + Stride];
-    v[i] = exchange<Stride, false>(a, b, std::make_index_sequence<kLanes>());
-    v[i + Stride] = exchange<Stride, true>(a, b, std::make_index_sequence<kLanes>());
+    v[i] = exchange<Stride, false>(a, b), v[i + Stride] = exchange<Stride, true>(a, b);
   }
   if constexpr (Stride > 1) transpose<Stride / 2>(v);
+}
+
+// Lane i gets the largest lane of v[i]. With a stride of 2, each run of 4 lanes is apart from the
+// others, and there are 4 vectors. Overwrites `v`.
+template <int Stride = kLanes / 2> INLINE Ints largest_of_each(Ints* v) {
+#pragma GCC unroll 16
+  for (int i = 0; i < Stride; ++i) {
+    Ints a = v[i], b = v[i + Stride];
+    v[i] = greater(exchange<Stride, false>(a, b), exchange<Stride, true>(a, b));
+  }
+  if constexpr (Stride > 1) return largest_of_each<Stride / 2>(v);
+  return v[0];
 }
 
 // The storage types. `narrow` takes values within the type's range, or the canonical NaN.

@@ -31,6 +31,18 @@ struct Place {
   }
 };
 
+// Tiles of whole, one-dimensional blocks that adjoin in memory.
+struct Span {
+  int items;  // 0 if the item at hand is not like that
+  int tiles;
+  int64_t first_block, start, cols;
+  int64_t next;  // where the work goes on, to prefetch
+};
+
+constexpr int kMaxGroup = 1024 / kLanes;  // tiles that move together
+// How far ahead to prefetch, in values and in rows, so that memory works while a tile is rounded.
+constexpr int64_t kAhead = 2048, kRowsAhead = 2;
+
 // Blocks that run down the columns: neighbouring columns fill a vector as they are. Several
 // tiles move together, so that each row is read in a long run.
 class ColumnTiles {
@@ -52,6 +64,13 @@ class ColumnTiles {
     height_ = std::min(l_.block_rows, l_.rows - row);
     width_ = std::min<int64_t>(group_ * kLanes, l_.cols - col);
     return tiles_ = int((width_ + kLanes - 1) / kLanes);
+  }
+
+  Span span(int64_t) const {
+    const bool whole = height_ == l_.block_rows && width_ % kLanes == 0;
+    const bool last = (first_block_ + width_) % l_.cols == 0;
+    const int64_t next = start_ + width_ + (last ? (l_.block_rows - 1) * l_.cols : 0);
+    return {whole, tiles_, first_block_, start_, l_.cols, next};
   }
 
   Place place(int tile) const {
@@ -84,8 +103,7 @@ class ColumnTiles {
   }
 
  private:
-  static constexpr int64_t kPanelVectors = 32768 / kLanes, kMaxGroup = 2048 / kLanes;
-  static constexpr int64_t kRowsAhead = 2;
+  static constexpr int64_t kPanelVectors = 32768 / kLanes;
   Layout l_;
   int group_, tiles_ = 0;
   int64_t panels_, first_block_ = 0, start_ = 0, height_ = 0, width_ = 0;
@@ -105,6 +123,15 @@ class RowTiles {
   int group() const { return 1; }
   int64_t items() const { return (l_.batch * down_ * across_ + kLanes - 1) / kLanes; }
   const Place& place(int) const { return place_; }
+
+  // From the item at hand, over at most `items`.
+  Span span(int64_t items) const {
+    const int64_t values = kLanes * l_.block_cols;
+    if (!whole_ || l_.block_rows > 1) return {};
+    const int64_t tiles = std::min({items, room_ / values, std::max<int64_t>(kSpanValues / values, 1)});
+    const int64_t start = place_.start[0];
+    return {int(tiles), int(tiles), place_.first_block, start, l_.cols, start + std::max(tiles * values, kAhead)};
+  }
 
   int seek(int64_t item) {
     if (whole_ && item * kLanes == place_.first_block + kLanes && room_ >= 2 * kLanes * l_.block_cols) {
@@ -192,7 +219,7 @@ class RowTiles {
   }
 
  private:
-  static constexpr int64_t kAhead = 2048;  // values; memory then works while the tile is rounded
+  static constexpr int64_t kSpanValues = kMaxGroup * kLanes;
 
   int64_t valid(int lane, int64_t r, int64_t c) const {
     return r < height_[lane] ? width_[lane] - c : 0;
