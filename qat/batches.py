@@ -12,17 +12,6 @@ from qat.layers.loss import IGNORED
 Batch = Tensor | Mapping[str, Any]
 
 
-def device_of(model: nn.Module) -> torch.device:
-    return next(model.parameters()).device
-
-
-def has_bf16(device: torch.device) -> bool:
-    """Whether the hardware multiplies in bf16."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-
-
 def each_batch(batches: Iterable[Batch], device: torch.device) -> Iterator[dict[str, Any]]:
     """The batches as dicts on `device`. Raises if there are none."""
     if isinstance(batches, Mapping | str):

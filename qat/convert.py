@@ -85,6 +85,19 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             set_fastforward(quantizer, False)
 
 
+@contextmanager
+def in_float(model: nn.Module) -> Iterator[None]:
+    """Switches the quantizers off, and keeps their state."""
+    specs = {quantizer: quantizer.spec for quantizer in quantizers(model)}
+    try:
+        for quantizer in specs:
+            quantizer.spec = LayerSpec()
+        yield
+    finally:
+        for quantizer, spec in specs.items():
+            quantizer.spec = spec
+
+
 def sharing_copy(model: nn.Module) -> nn.Module:
     """A copy of the modules alone, to convert while the original stays in float."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
@@ -96,6 +109,16 @@ def quantizers(model: nn.Module) -> list[Quantizer]:
 
 def quantized_layers(model: nn.Module) -> dict[str, QuantizedLayer]:
     return {name: m for name, m in model.named_modules() if isinstance(m, QuantizedLayer)}
+
+
+def check_prepared(model: nn.Module) -> None:
+    if not quantizers(model):
+        raise ValueError("this model has no quantized layer; call qat.prepare first")
+
+
+def check_merged(model: nn.Module) -> None:
+    if any(quantizer.adapter is not None for quantizer in quantizers(model)):
+        raise ValueError("this model has adapters in training; call qat.merge_adapters first")
 
 
 def swap(

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.batches import Batch, as_dict, device_of, each_batch, next_tokens
+from qat.batches import Batch, as_dict, each_batch, next_tokens
 from qat.convert import evaluating
+from qat.devices import device_of
 from qat.heads import logits_of
 from qat.layers.loss import IGNORED, Logits, divergence
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.batches import Batch, as_dict, call, device_of, next_tokens
+from qat.batches import Batch, as_dict, call, next_tokens
+from qat.devices import device_of
 from qat.families import FAMILIES
 from qat.layers.loss import IGNORED, Logits, summed_loss
 
@@ -17,9 +18,8 @@ def lm_loss(model: nn.Module, batch: Batch, teacher: nn.Module | None = None) ->
     Padding and labels of -100 do not count. The head runs on a few tokens at a time.
     """
     inputs = as_dict(batch, device_of(model))
-    return token_losses(model, inputs, teacher) / (next_tokens(inputs) != IGNORED).sum().clamp(
-        min=1
-    )
+    count = (next_tokens(inputs) != IGNORED).sum().clamp(min=1)
+    return token_losses(model, inputs, teacher) / count
 
 
 def token_losses(

@@ -10,6 +10,7 @@ import torch
 
 from qat.chatglm import load_chatglm
 from qat.settings import ModelSettings
+from qat.storage import MANIFEST
 
 
 def load_float(
@@ -23,7 +24,7 @@ def load_float(
         described = PreTrainedConfig.get_config_dict(name)[0]
         if not described:
             raise OSError("it has no config.json")
-        if "quantization_config" in described or (Path(name) / "qat.json").exists():
+        if "quantization_config" in described or (Path(name) / MANIFEST).exists():
             raise OSError("it is quantized already; give the float model")
         if described.get("model_type") == "chatglm":
             return load_chatglm(name, dtype)
@@ -52,10 +53,6 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
 
 def tokenizer_for(settings: ModelSettings) -> Any:
     return load_tokenizer(settings.tokenizer or settings.model, settings.trust_remote_code)
-
-
-def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def longest_sequence(model: Any) -> int:

@@ -5,8 +5,9 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
-from qat.batches import call, device_of
+from qat.batches import call
 from qat.convert import quantized_layers
+from qat.devices import device_of
 
 
 @torch.no_grad()

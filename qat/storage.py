@@ -10,7 +10,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from qat.convert import quantized_layers, quantizers, share_weight_scale, swap
+from qat.convert import (
+    check_merged,
+    quantized_layers,
+    quantizers,
+    share_weight_scale,
+    swap,
+)
 from qat.files import PathLike, check_version, read_settings, staged, write_json
 from qat.layers import LayerSpec, QLinear, QSLinear, SLinear
 from qat.layers.keyvalue import quantize_keys_and_values
@@ -35,8 +41,7 @@ def save(model: nn.Module, folder: PathLike) -> None:
     folder = Path(folder)
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file; a model is saved to a folder")
-    if any(quantizer.adapter is not None for quantizer in quantizers(model)):
-        raise ValueError("this model has adapters in training; call qat.merge_adapters first")
+    check_merged(model)
     if is_packed(model):
         raise ValueError("a packed model has no master weights to save; use qat.export")
     tensors, ties = untied(full_state(model))
@@ -87,10 +92,9 @@ def full_state(model: nn.Module) -> dict[str, Tensor]:
 
 
 def model_folder(folder: PathLike) -> Path:
-    for candidate in (Path(folder), Path(folder) / RUN_SUBFOLDER):
-        if (candidate / MANIFEST).is_file():
-            return candidate
-    raise ValueError(f"{folder} holds no {MANIFEST}; give a folder from qat.save or a finished run")
+    if not is_saved(folder):
+        raise ValueError(f"{folder} holds no {MANIFEST}; give what qat.save or a run wrote")
+    return Path(folder) if (Path(folder) / MANIFEST).is_file() else Path(folder) / RUN_SUBFOLDER
 
 
 def is_saved(folder: PathLike) -> bool:

@@ -1,4 +1,4 @@
-"""A transformer block's tensors in one layout, whatever its family."""
+"""A model's blocks, and each one's tensors in one layout, whatever its family."""
 
 from dataclasses import dataclass
 from operator import attrgetter
@@ -132,6 +132,18 @@ class Block:
         centered = style == "layer" and "RMS" not in type(norm).__name__
         weight = 1 + norm.weight if style == "gemma" else norm.weight
         return Norm(weight, getattr(norm, "bias", None), epsilon_of(norm), centered)
+
+
+class NotAStack(ValueError):
+    """The model is not a plain sequence of blocks."""
+
+
+def stack_of(model: nn.Module) -> nn.ModuleList:
+    """The list of blocks: the outermost `ModuleList` with the most parameters."""
+    lists = [m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m)]
+    if not lists:
+        raise NotAStack("this model keeps no list of blocks")
+    return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
 
 
 def blocks(model: nn.Module) -> list[Block]:

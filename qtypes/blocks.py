@@ -55,14 +55,13 @@ def runs(shape: Sequence[int], dim: int, length: int) -> Layout:
 
 def kernel_layout(shape: Sequence[int], fmt: Format, dim: int, rotate: bool) -> tuple[Layout, bool]:
     """The blocks that a kernel walks, and whether it can rotate within them."""
+    if fmt.elementwise and rotate:
+        return runs(shape, dim, ROTATED), True
     if fmt.elementwise:  # neighbours do not matter, so memory is read in order
-        return runs(shape, dim, ROTATED) if rotate else Layout(
-            1, 1, math.prod(shape), 1, 64
-        ), rotate
+        return Layout(1, 1, math.prod(shape), 1, 64), False
     layout = layout_of(shape, fmt, dim)
-    return layout, rotate and fmt.block[
-        0
-    ] == 1 and layout.block_rows * layout.block_cols % ROTATED == 0
+    whole_runs = fmt.block[0] == 1 and layout.block_rows * layout.block_cols % ROTATED == 0
+    return layout, rotate and whole_runs
 
 
 def layout_of(shape: Sequence[int], fmt: Format, dim: int) -> Layout:

@@ -18,8 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.batches import Batch, device_of, each_batch, unpadded_rows
-from qat.convert import evaluating
+from qat.batches import Batch, each_batch, unpadded_rows
+from qat.convert import evaluating, in_float
+from qat.devices import device_of
 from qat.heads import logits_of
 from qat.layers import LayerSpec, core
 from qat.layers.linear import QConv1D
@@ -29,7 +30,6 @@ from qat.layers.sparsity import sparsify
 from qat.progress import progress
 from qat.qtypes import QType
 from qat.report import generic_name
-from qat.stages.blockwise import in_float
 from qat.survey import survey
 
 _SEED = 0

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from qat.batches import Batch, call, device_of, each_batch, unpadded_rows
+from qat.batches import Batch, call, each_batch, unpadded_rows
 from qat.convert import evaluating
+from qat.devices import device_of
 from qat.layers.keyvalue import KeyValueQuantizer
 from qat.layers.quantizer import Quantizer
 from qat.layers.ranges import RangeKeeper

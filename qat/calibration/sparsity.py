@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qat.batches import Batch, call, device_of, each_batch, unpadded_rows
+from qat.batches import Batch, call, each_batch, unpadded_rows
 from qat.calibration.files import check_names, read_ratios
 from qat.calibration.harm import linear_layers, measure_harm
 from qat.calibration.solver import choose
-from qat.convert import evaluating
+from qat.convert import evaluating, in_float
+from qat.devices import device_of
 from qat.layers import LayerSpec
 from qat.progress import progress
-from qat.stages.blockwise import in_float
 
 _BINS = 2**15  # one for each magnitude that bf16 can hold
 

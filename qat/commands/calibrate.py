@@ -38,9 +38,10 @@ def run(arguments: Sequence[str]) -> None:
     from qat.calibration.formats import checked_candidates
     from qat.calibration.sparsity import candidate_ratios
     from qat.data.text import check_sources, read_text
+    from qat.devices import best_device
     from qat.files import check_free
     from qat.planning import spec_of
-    from qat.pretrained import best_device, load_float, tokenizer_for
+    from qat.pretrained import load_float, tokenizer_for
     from qat.qtypes import QType
 
     check_sources(settings)
@@ -60,7 +61,7 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _sparsity(settings: CalibrateSettings, model: Any, batches: Any, path: Path) -> str:
-    from qat.calibration.files import write_sparsity
+    from qat.calibration.files import shapes_of, write_sparsity
     from qat.calibration.sparsity import calibrate_sparsity, calibrate_thresholds
     from qat.report import generic_name, table
 
@@ -68,7 +69,7 @@ def _sparsity(settings: CalibrateSettings, model: Any, batches: Any, path: Path)
     ratios = calibrate_sparsity(model, batches, target)
     thresholds = calibrate_thresholds(model, batches, ratios) if settings.thresholds else None
     write_sparsity(
-        path, ratios, thresholds, model=settings.model, shapes=_shapes(model), target=target
+        path, ratios, thresholds, model=settings.model, shapes=shapes_of(model), target=target
     )
     kinds: dict[str, list[float]] = {}
     for name, ratio in ratios.items():
@@ -79,13 +80,13 @@ def _sparsity(settings: CalibrateSettings, model: Any, batches: Any, path: Path)
 
 
 def _mixfp(settings: CalibrateSettings, model: Any, batches: Any, path: Path) -> str:
-    from qat.calibration.files import write_ranking
+    from qat.calibration.files import shapes_of, write_ranking
     from qat.calibration.formats import calibrate_mixfp
     from qat.report import table
 
     ranking = calibrate_mixfp(model, batches, settings.weights, settings.inputs)
     formats = {"weights": settings.weights, "inputs": settings.inputs or settings.weights}
-    write_ranking(path, ranking, model=settings.model, shapes=_shapes(model), **formats)
+    write_ranking(path, ranking, model=settings.model, shapes=shapes_of(model), **formats)
     print(table(("most harmed", "estimated KL"), [(n, f"{e:.2e}") for n, e in ranking[:-11:-1]]))
     return f"--weights {formats['weights']} --inputs {formats['inputs']} --ranking"
 
@@ -101,9 +102,3 @@ def _budget(settings: CalibrateSettings, model: Any, batches: Any, path: Path) -
     counts = Counter(str(spec) for _, spec in plan.rules)
     print(table(("spec", "layers"), [(spec, str(n)) for spec, n in sorted(counts.items())]))
     return "--plan"
-
-
-def _shapes(model: Any) -> str:
-    from qat.calibration.files import shapes_of
-
-    return shapes_of(model)

@@ -26,10 +26,11 @@ def run(arguments: Sequence[str]) -> None:
     set_up_process()
     from qat.comparison import compare
     from qat.data.text import check_sources, read_text
+    from qat.devices import best_device
     from qat.files import check_free
     from qat.pages import comparison_table, write_comparison_page
     from qat.planning import spec_of
-    from qat.pretrained import best_device, load_float, tokenizer_for
+    from qat.pretrained import load_float, tokenizer_for
     from qat.report import table
 
     specs = {text: spec_of(text) for text in settings.formats}

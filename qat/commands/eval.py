@@ -48,8 +48,9 @@ def _rounded(settings: EvalSettings) -> tuple[Any, Any, Any]:
     from qat.calibration.inputs import calibrate_inputs, tensor_scaled
     from qat.convert import sharing_copy
     from qat.data.text import read_evaluation, read_text
+    from qat.devices import best_device
     from qat.planning import Planning
-    from qat.pretrained import best_device, load_float, tokenizer_for
+    from qat.pretrained import load_float, tokenizer_for
 
     planning = Planning(settings)
     reference, tokenizer = load_float(settings).to(best_device()), tokenizer_for(settings)
@@ -66,7 +67,8 @@ def _rounded(settings: EvalSettings) -> tuple[Any, Any, Any]:
 
 def _saved(settings: EvalSettings) -> tuple[Any, Any, Any]:
     from qat.data.text import read_evaluation
-    from qat.pretrained import best_device, load_float, tokenizer_for
+    from qat.devices import best_device
+    from qat.pretrained import load_float, tokenizer_for
     from qat.storage import load, model_folder
     from qat.training.folder import RunFolder
 

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from qat.batches import device_of, has_bf16
 from qat.data.tokens import opening
+from qat.devices import device_of, has_bf16
 from qat.files import staged
 from qat.progress import progress
 from qat.storage import read_tensors

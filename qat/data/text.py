@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qat.batches import call, device_of
+from qat.batches import call
 from qat.data.corpus import Corpus, Order, strided
 from qat.data.samples import Interpreter
 from qat.data.sampling import sampled_text
 from qat.data.sources import Source
 from qat.data.tokens import Piece, flagged, pieces_of
+from qat.devices import device_of
 from qat.pretrained import longest_sequence
 from qat.settings import DataSettings
 

@@ -16,7 +16,14 @@ from torch import Tensor, nn
 
 from qat import storage
 from qat.convert import quantized_layers
-from qat.export.weights import codes_of, confirm, float_state, head_is_tied, rounded_layers
+from qat.export.weights import (
+    base_name,
+    codes_of,
+    confirm,
+    float_state,
+    head_is_tied,
+    rounded_layers,
+)
 from qat.families import fused_sets
 from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
@@ -52,8 +59,8 @@ def as_served(spec: LayerSpec) -> LayerSpec:
 def nearest(spec: LayerSpec) -> LayerSpec:
     weight, inputs = _nearest(spec.weight, _WEIGHTS), _nearest(spec.input, _INPUTS)
     if inputs is not None and (weight is None or not _pair(weight, inputs)):
-        weight = QType(_base(inputs)) if weight is None else weight
-        inputs = _nearest(QType(_base(weight)), _INPUTS)
+        weight = QType(base_name(inputs)) if weight is None else weight
+        inputs = _nearest(QType(base_name(weight)), _INPUTS)
         inputs = inputs if inputs is not None and _pair(weight, inputs) else QType("int8")
     return LayerSpec(weight, inputs)
 
@@ -153,18 +160,14 @@ def _nearest(qtype: QType | None, known: re.Pattern[str]) -> QType | None:
     if qtype is None:
         return None
     fallback = "nvfp4" if qtype.bits < 5 else "mxfp8e4m3"
-    names = (qtype.desc, qtype.desc.removesuffix(":sr"), _base(qtype), fallback)
+    names = (qtype.desc, qtype.desc.removesuffix(":sr"), base_name(qtype), fallback)
     served = (_SERVED_INPUTS.get(name, name) if known is _INPUTS else name for name in names)
     return QType(next(name for name in served if known.fullmatch(name)))
 
 
-def _base(qtype: QType) -> str:
-    return qtype.desc.partition(":")[0]
-
-
 def _pair(weight: QType, inputs: QType) -> bool:
     """Whether servers multiply these two together."""
-    kinds = [re.sub(r"^u|(?<=int)\d.*|g\d+$", "", _base(qtype)) for qtype in (weight, inputs)]
+    kinds = [re.sub(r"^u|(?<=int)\d.*|g\d+$", "", base_name(qtype)) for qtype in (weight, inputs)]
     return kinds[0] == kinds[1]
 
 

@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Kind
 from torch import Tensor, nn
 
 from qat.export.llama_cpp_vocabulary import add_vocabulary, tokenizer_kind
-from qat.export.weights import codes_of, confirm, float_state, rounded_layers
+from qat.export.weights import base_name, codes_of, confirm, float_state, rounded_layers
 from qat.families import roles
 from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
@@ -36,7 +36,7 @@ def nearest(spec: LayerSpec) -> LayerSpec:
     """llama.cpp itself rounds inputs to q8_0, so that is the one input format that it holds."""
     weight = spec.weight
     if weight is not None and not _WEIGHTS.fullmatch(weight.desc):
-        base = weight.desc.partition(":")[0]
+        base = base_name(weight)
         weight = QType(base if base in _KINDS else "q4_0" if weight.bits < 6 else "q8_0")
     return LayerSpec(weight, spec.input if weight and str(spec.input) == "q8_0" else None)
 
@@ -44,7 +44,7 @@ def nearest(spec: LayerSpec) -> LayerSpec:
 def obstacle(layer: QuantizedLayer) -> str | None:
     if layer.spec.weight is None:
         return None
-    size = gguf.GGML_QUANT_SIZES[_KINDS[_base(layer.spec.weight)]][0]
+    size = gguf.GGML_QUANT_SIZES[_KINDS[base_name(layer.spec.weight)]][0]
     width = getattr(layer, "in_features", None) or getattr(layer, "embedding_dim", 0)
     return f"a width of {width}, which {size} does not divide; exclude it" if width % size else None
 
@@ -63,7 +63,7 @@ def check(model: Any, tokenizer: Any) -> None:
     if config.hidden_act != "silu":
         raise ValueError(f"llama.cpp runs {kind} with SiLU, not {config.hidden_act}")
     for name, layer in rounded_layers(model).items():
-        if name not in roles(model) and _base(layer.spec.weight) == "nvfp4":
+        if name not in roles(model) and base_name(layer.spec.weight) == "nvfp4":
             raise ValueError(f"gguf cannot hold {name}: it has no tensor scale there; use q8_0")
     if tokenizer is None:
         raise ValueError("a gguf file holds the tokenizer; pass one as `tokenizer`")
@@ -90,7 +90,7 @@ def write(model: Any, path: Path, tokenizer: Any) -> tuple[int, int]:
         writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
         writer.add_vocab_size(config.vocab_size)
-        used = [_base(layer.spec.weight) for layer in layers.values()]
+        used = [base_name(layer.spec.weight) for layer in layers.values()]
         usual = _FILE_TYPES[max(sorted(set(used)), key=used.count)] if used else "BF16"
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{usual}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -153,7 +153,7 @@ def _entries(model: Any) -> Iterator[_Entry]:
             yield _float_entry(named(f"{name}.weight")[:-6] + "scale", gain.cpu().reciprocal())
             parts = packed.parts | {"gain": torch.ones_like(gain)}
             values = replace(packed, parts=parts, dtype=torch.float32).unpack()
-        data, kind = arranged(name, _blocks(packed)), _KINDS[_base(packed.qtype)]
+        data, kind = arranged(name, _blocks(packed)), _KINDS[base_name(packed.qtype)]
         yield _Entry(named(f"{name}.weight"), data, kind, arranged(name, values))
 
     if config.rope_parameters.get("rope_type", "default") != "default":
@@ -170,7 +170,7 @@ def _float_entry(name: str, values: Tensor) -> _Entry:
 
 def _blocks(packed: PackedTensor) -> Tensor:
     """Each row as ggml's blocks: the scale, then the codes."""
-    rows, base = packed.shape[0], _base(packed.qtype)
+    rows, base = packed.shape[0], base_name(packed.qtype)
     codes = codes_of(packed).view(rows, -1, packed.qtype.format.block[1])
     scales = packed.parts["scales"].cpu().view(torch.uint8).view(*codes.shape[:2], -1)
     if base == "q8_0":
@@ -181,7 +181,3 @@ def _blocks(packed: PackedTensor) -> Tensor:
     if base == "nvfp4":  # four blocks go together
         scales, codes = scales.view(rows, -1, 4), codes.view(rows, -1, 32)
     return torch.cat((scales, codes), -1).flatten(1)
-
-
-def _base(qtype: QType | None) -> str:
-    return str(qtype).partition(":")[0]

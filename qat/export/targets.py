@@ -19,9 +19,11 @@ import torch
 from torch import nn
 
 from qat.calibration.inputs import tensor_scaled
-from qat.convert import quantized_layers, quantizers, reconfigure
+from qat.convert import check_merged, check_prepared, quantized_layers, reconfigure
 from qat.files import PathLike, staged
 from qat.layers import LayerSpec
+from qat.pretrained import load_tokenizer
+from qat.storage import MANIFEST, PACKED_FORMAT
 
 logger = logging.getLogger(__name__)
 
@@ -72,8 +74,7 @@ def export(
             raise ValueError(f"{path} is a folder that no export made, so it is not overwritten")
     tokenizer = _own_tokenizer(model) if tokenizer is None else tokenizer
     check(model, format, tokenizer)
-    if any(quantizer.adapter is not None for quantizer in quantizers(model)):
-        raise ValueError("this model has adapters in training; call qat.merge_adapters first")
+    check_merged(model)
     if format != "packed":
         for name, keeper in tensor_scaled(model).items():
             if keeper.input_range is None:
@@ -91,8 +92,7 @@ def export(
 def check(model: nn.Module, format: str, tokenizer: Any) -> None:
     """Refuse, by layer name, what the target cannot hold."""
     target, layers = target_of(format), quantized_layers(model)
-    if not layers:
-        raise ValueError("this model has no quantized layer; call qat.prepare first")
+    check_prepared(model)
     problems = defaultdict(list)
     for name, layer in layers.items():
         spec = _forward(layer.spec)
@@ -105,9 +105,7 @@ def check(model: nn.Module, format: str, tokenizer: Any) -> None:
             if getattr(module, "kv_quantizer", None) is not None:
                 problems["quantized keys and values; leave out `kv`"].append(name)
             if hasattr(module, "base_layer"):
-                problems["a PEFT adapter; use qat's own LoRA mode, which merges exactly"].append(
-                    name
-                )
+                problems["a PEFT adapter; qat's own LoRA mode merges exactly"].append(name)
     if problems:
         lines = [
             f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {problem}"
@@ -152,14 +150,12 @@ def _forward(spec: LayerSpec) -> LayerSpec:
 
 def _is_export(folder: Path) -> bool:
     plain = all(p.is_file() or p.name == "additional_chat_templates" for p in folder.iterdir())
-    marks = (folder / "qat.json", folder / "config.json")
+    marks = (folder / MANIFEST, folder / "config.json")
     texts = (mark.read_text(errors="replace") for mark in marks if mark.is_file())
-    return plain and any("qat-packed" in text or "quantization_config" in text for text in texts)
+    return plain and any(PACKED_FORMAT in text or "quantization_config" in text for text in texts)
 
 
 def _own_tokenizer(model: nn.Module) -> Any:
-    from qat.pretrained import load_tokenizer
-
     name = getattr(getattr(model, "config", None), "name_or_path", "")
     if not name or not hasattr(model, "generate"):
         return None

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from qat.convert import quantized_layers
 from qat.layers.base import QuantizedLayer
 from qat.layers.ranges import RangeKeeper
-from qat.qtypes import PackedTensor
+from qat.qtypes import PackedTensor, QType
 from qat.qtypes.packing import unpack_bits
 
 
@@ -27,6 +27,11 @@ def float_state(model: nn.Module) -> dict[str, Tensor]:
     }
     state = model.state_dict(keep_vars=True).items()
     return {name: t for name, t in state if name not in rounded and not name.startswith(keepers)}
+
+
+def base_name(qtype: QType | None) -> str:
+    """The descriptor without its options."""
+    return str(qtype).partition(":")[0]
 
 
 def codes_of(packed: PackedTensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from qat.batches import device_of
+from qat.devices import device_of
 from qat.families import find, fused_sets
 from qat.layers import apex
 from qat.layers.attention import gpt_neo_attention, megatron_bert_attention

@@ -9,33 +9,21 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from qat.batches import Batch, call, device_of, each_batch, unpadded_rows
-from qat.convert import quantizers
-from qat.layers import LayerSpec
+from qat.batches import Batch, call, each_batch, unpadded_rows
+from qat.devices import device_of
+from qat.structure import NotAStack, stack_of
 
-TOKENS_AT_ONCE = 2048
-
-
-class NotAStack(ValueError):
-    """The model is not a plain sequence of blocks."""
+_TOKENS_AT_ONCE = 2048
 
 
 class _Stop(Exception):
     """Ends a forward pass that has yielded what was wanted."""
 
 
-def stack_of(model: nn.Module) -> nn.ModuleList:
-    """The list of blocks: the outermost `ModuleList` with the most parameters."""
-    lists = [m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m)]
-    if not lists:
-        raise NotAStack("this model keeps no list of blocks")
-    return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
-
-
 class Stream:
     """The first block's inputs for some text, and the other arguments of every block."""
 
-    def __init__(self, model: nn.Module, batches: Iterable[Batch], tokens: int = TOKENS_AT_ONCE):
+    def __init__(self, model: nn.Module, batches: Iterable[Batch], tokens: int = _TOKENS_AT_ONCE):
         self.blocks = stack_of(model)
         self.inputs: list[Tensor] = []
         self._arguments: list[list[tuple[Any, Any]]] = [[] for _ in self.blocks]
@@ -103,19 +91,6 @@ def watching(
         for module in modules:
             hooks.enter_context(module.register_forward_pre_hook(hook))
         yield
-
-
-@contextmanager
-def in_float(model: nn.Module) -> Iterator[None]:
-    """Switches the quantizers off, and keeps their state."""
-    specs = {quantizer: quantizer.spec for quantizer in quantizers(model)}
-    try:
-        for quantizer in specs:
-            quantizer.spec = LayerSpec()
-        yield
-    finally:
-        for quantizer, spec in specs.items():
-            quantizer.spec = spec
 
 
 @contextmanager

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from qat.batches import Batch
-from qat.convert import evaluating, quantized_layers, quantizers
+from qat.convert import (
+    check_merged,
+    check_prepared,
+    evaluating,
+    in_float,
+    quantized_layers,
+    quantizers,
+)
 from qat.families import family_of
 from qat.layers import LayerSpec
 from qat.layers.linear import Projection
@@ -17,7 +24,7 @@ from qat.progress import progress
 from qat.qtypes.hadamard import rotate_channels
 from qat.qtypes.ops import tensor_range
 from qat.stages import rounding
-from qat.stages.blockwise import Stream, in_float, on_device, watching
+from qat.stages.blockwise import Stream, on_device, watching
 
 logger = logging.getLogger(__name__)
 
@@ -36,10 +43,8 @@ def initialise(
     The weights move onto their grid, and the searched scales become state of the layers. Per-tensor
     input scales are frozen on the way. With `device`, only the block at work is moved there.
     """
-    if any(quantizer.adapter is not None for quantizer in quantizers(model)):
-        raise ValueError("this model has adapters in training; call qat.merge_adapters first")
-    if not quantizers(model):
-        raise ValueError("this model has no quantized layer; call qat.prepare first")
+    check_merged(model)
+    check_prepared(model)
     done: set[nn.Module] = set()
     with evaluating(model):
         stream = Stream(model, batches)

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from qat.batches import Batch
 from qat.convert import evaluating, quantizers, set_fastforward
 from qat.progress import progress
-from qat.stages.blockwise import Stream, on_device, stack_of
+from qat.stages.blockwise import Stream, on_device
 from qat.stages.trainable import add_adapters, learning_rates, merge_adapters
+from qat.structure import stack_of
 
 _TOKENS_IN_A_STEP = 512
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from qat.batches import as_dict
+from qat.devices import autocast
 from qat.heads import token_losses
 from qat.qtypes.sharding import is_sharded
 from qat.settings import TrainSettings
-from qat.stages.blockwise import stack_of
-from qat.training.recovery import autocast
+from qat.structure import stack_of
 from qat.training.tensor_parallel import split_block
 from qat.training.world import World, fsdp_options
 
@@ -126,7 +126,6 @@ def by_layout(tensors: Iterable[Any]) -> list[list[Any]]:
     """Fused operations cannot mix plain tensors and DTensors, nor two meshes."""
     groups = defaultdict(list)
     for tensor in tensors:
-        groups[(tensor.device_mesh, tensor.placements) if is_sharded(tensor) else None].append(
-            tensor
-        )
+        layout = (tensor.device_mesh, tensor.placements) if is_sharded(tensor) else None
+        groups[layout].append(tensor)
     return list(groups.values())

@@ -17,12 +17,15 @@ FORMAT, VERSION = "qat-run", 1
 RECORD, METRICS = "run.json", "metrics.json"
 _HELD_OUT, _TEXT = "held_out.json", "qat-text"
 # These may differ when a run is resumed. They decide how the work is done, not what it is.
-FREE_SETTINGS = frozenset(
-    {
-        *("output", "resume", "stop_after", "checkpoint_every", "log_with", "backend"),
-        *("parallel", "tp_size", "micro_batch_size", "activation_checkpointing", "policies"),
-    }
-)
+# The first few stay as they were unless they are given again.
+_LASTING = {
+    "checkpoint_every",
+    "log_with",
+    "micro_batch_size",
+    "activation_checkpointing",
+    "policies",
+}
+_FREE = _LASTING | {"output", "resume", "stop_after", "backend", "parallel", "tp_size"}
 
 
 class RunFolder:
@@ -91,7 +94,7 @@ def settle(settings: TrainSettings) -> TrainSettings:
     given = settings.model_dump(exclude_unset=True)
     if given.get("mixed_precision") == "auto":
         del given["mixed_precision"]
-    recorded = {k: v for k, v in record["settings"].items() if k not in FREE_SETTINGS}
+    recorded = {k: v for k, v in record["settings"].items() if k not in _FREE}
     differences = [
         f"--{name.replace('_', '-')} was {recorded[name]}, not {value}"
         for name, value in given.items()
@@ -99,14 +102,7 @@ def settle(settings: TrainSettings) -> TrainSettings:
     ]
     if differences:
         raise ValueError(f"cannot resume {folder.path}: {'; '.join(differences)}")
-    lasting = (
-        "checkpoint_every",
-        "log_with",
-        "activation_checkpointing",
-        "policies",
-        "micro_batch_size",
-    )
-    return TrainSettings.checked(recorded | {k: record["settings"][k] for k in lasting} | given)
+    return TrainSettings.checked(recorded | {k: record["settings"][k] for k in _LASTING} | given)
 
 
 def _scrap(path: Path) -> bool:

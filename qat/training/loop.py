@@ -24,8 +24,8 @@ from qat.policies.fusion import fuse
 from qat.policies.replacer import Replacer
 from qat.progress import progress
 from qat.settings import TrainSettings
-from qat.stages.blockwise import stack_of
 from qat.stages.trainable import add_adapters, learning_rates
+from qat.structure import stack_of
 from qat.training.checkpoints import Checkpoints
 from qat.training.engines import Engine, MicroBatch, Objective, Replicated, Sharded, by_layout
 from qat.training.pipeline import Pipeline
@@ -47,9 +47,8 @@ class Stopped(Exception):
 
 
 def make_trainable(model: Any, settings: TrainSettings) -> None:
-    tables = [m for m in model.modules() if isinstance(m, nn.Embedding)] + [
-        model.get_output_embeddings()
-    ]
+    tables = [m for m in model.modules() if isinstance(m, nn.Embedding)]
+    tables.append(model.get_output_embeddings())
     rounded = {table.weight for table in tables if isinstance(table, QuantizedLayer)}
     for table in () if settings.train_embeddings or settings.from_scratch else tables:
         table.weight.requires_grad_(table.weight in rounded)

@@ -11,7 +11,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from qat.stages.blockwise import on_device, stack_of
+from qat.convert import quantizers
+from qat.stages.blockwise import on_device
+from qat.structure import stack_of
 
 
 def spill(model: nn.Module, folder: Path) -> None:
@@ -40,9 +42,8 @@ def streaming(model: nn.Module, device: torch.device) -> Iterator[None]:
 
     def leave(block: nn.Module, args: Any, output: Any) -> Any:
         visit.close()
-        for module in block.modules():
-            if hasattr(module, "fastforward"):
-                module.cache.clear()  # type: ignore[union-attr, operator]
+        for quantizer in quantizers(block):
+            quantizer.cache.clear()
         return tree_map_only(torch.Tensor, lambda t: t.cpu(), output)
 
     with ExitStack() as hooks:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from qat.batches import as_dict, call
-from qat.stages.blockwise import stack_of
+from qat.devices import autocast
+from qat.structure import stack_of
 from qat.training.engines import Engine, MicroBatch, Objective, materialise
-from qat.training.recovery import autocast
 from qat.training.world import World
 
 

@@ -4,7 +4,7 @@ import logging
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -14,13 +14,14 @@ from torch import nn
 from qat.calibration.inputs import calibrate_inputs
 from qat.convert import quantized_layers, reconfigure
 from qat.data.text import Text
+from qat.devices import autocast
 from qat.evaluation import Yardstick
 from qat.settings import TrainSettings
-from qat.stages.blockwise import NotAStack
 from qat.stages.initialisation import initialise
 from qat.stages.reconstruction import reconstruct
 from qat.stages.reshaping import UnknownFamily, reshape
 from qat.storage import open_saved, save
+from qat.structure import NotAStack
 from qat.training.folder import RunFolder
 from qat.training.memory import spill, streaming
 
@@ -175,9 +176,3 @@ class Recovery:
         self.folder.update(results=self.results, current=self.current, best=self.best)
         for stage in self.results.keys() - {self.current, self.best}:
             shutil.rmtree(self.folder.work / stage, ignore_errors=True)
-
-
-def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
-    """Without autocast's cache, which would serve weights that a stage has since changed."""
-    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
-    return torch.autocast(device.type, dtype, enabled=precision != "no", cache_enabled=False)

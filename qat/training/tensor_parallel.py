@@ -8,8 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
 from qat.families import family_of, role_paths
-from qat.stages.blockwise import stack_of
-from qat.structure import Block
+from qat.structure import Block, stack_of
 
 _ROW_ROLES = ("attention_out", "mlp_down")
 
