@@ -1,17 +1,18 @@
 """Stage 1: make a model easier to round without changing its float function."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qat.batches import Batch
-from qat.convert import evaluating, quantizers
+from qat.convert import check_merged, evaluating, in_float, quantized_layers, quantizers
 from qat.families import role_paths
+from qat.layers import LayerSpec
 from qat.progress import progress
 from qat.qtypes.hadamard import rotate_channels
-from qat.stages.blockwise import Stream, in_float, on_device, watching
+from qat.stages.blockwise import Stream, on_device, watching
 from qat.structure import Block, blocks
 
 
@@ -33,7 +34,11 @@ def reshape(
     minimises the product of both magnitudes, to which the rounding noise of either is
     proportional. Each attention head's values are also rotated by a Hadamard matrix. Nothing is
     left to do at run time. Frozen scales are dropped, since they no longer fit.
+
+    An input stays as it is if a threshold is fixed for it, or if it is sparse but not quantized:
+    sparsity needs the very unevenness that this removes.
     """
+    check_merged(model)
     if smoothing is None:
         specs = [quantizer.spec for quantizer in quantizers(model)]
         smoothing = 0.35 if any(spec.input is not None for spec in specs) else 0.2
@@ -42,13 +47,14 @@ def reshape(
     known = {block.module: block for block in blocks(model)}
     if not known:
         raise UnknownFamily("reshaping needs this model's family; see qat.register_family")
+    fixed = {layer for layer in quantized_layers(model).values() if _is_fixed(layer.spec)}
     with evaluating(model), in_float(model):
         stream = Stream(model, batches)
         hidden = stream.inputs
         for index, module in enumerate(progress(stream.blocks, "Reshaping")):
             with on_device(module, device):
                 if module in known:
-                    hidden = _reshape_block(known[module], stream, index, hidden, smoothing)
+                    hidden = _reshape_block(known[module], stream, index, hidden, smoothing, fixed)
                 else:
                     hidden = stream.advance(module, index, hidden)
     for quantizer in quantizers(model):
@@ -56,8 +62,17 @@ def reshape(
             setattr(quantizer, name, None)
 
 
+def _is_fixed(spec: LayerSpec) -> bool:
+    return bool(spec.threshold or (spec.sparsity and spec.input is None))
+
+
 def _reshape_block(
-    block: Block, stream: Stream, index: int, hidden: list[Tensor], smoothing: float
+    block: Block,
+    stream: Stream,
+    index: int,
+    hidden: list[Tensor],
+    smoothing: float,
+    fixed: Container[nn.Module],
 ) -> list[Tensor]:
     family = block.family
     layers = {role: _Layer(block, path) for role, path in role_paths(family).items()}
@@ -73,7 +88,7 @@ def _reshape_block(
 
     _, heads, kv_heads, head_dim = block.hidden_heads()
     value_rows = block.qkv_rows()[2] if len(qkv) == 1 else slice(None)
-    size = head_dim & -head_dim
+    size = 0 if out.module in fixed else head_dim & -head_dim
     qkv[-1].edit_rows(
         value_rows, lambda rows: rotate_channels(rows.movedim(0, -1), size).movedim(-1, 0)
     )
@@ -93,7 +108,8 @@ def _reshape_block(
             r.matrix.float().square().sum(0) / r.matrix.float().square().sum() for r in readers
         )
         ratio = _relative(share(energy[readers[0].module])) / _relative(share(weights))
-        scale: Tensor = ratio ** (smoothing / 2)
+        free = not any(reader.module in fixed for reader in readers)
+        scale: Tensor = ratio ** (free * smoothing / 2)
         return scale / scale.log().mean().exp()
 
     # With grouped queries, one value channel feeds several heads, which must agree on its factor.

@@ -45,6 +45,19 @@ def test_reshaping_tames_an_outlier_channel():
 
 @pytest.mark.parametrize(
     "spec",
+    [qat.LayerSpec("int8", "int8", threshold=0.1), qat.LayerSpec("int8", sparsity=0.5)],
+    ids=str,
+)
+def test_reshaping_leaves_the_inputs_that_sparsity_was_chosen_for(spec):
+    net, _ = prepared(qat.Plan([("layers.0", spec), ("layers.1", qat.LayerSpec("int8"))]))
+    before = copy.deepcopy(net.model.layers)
+    qat.reshape(net, TRAIN[:2])
+    close(net.model.layers[0].state_dict(), before[0].state_dict())
+    assert not torch.allclose(net.model.layers[1].mlp.up_proj.weight, before[1].mlp.up_proj.weight)
+
+
+@pytest.mark.parametrize(
+    "spec",
     [
         *map(
             qat.LayerSpec,
