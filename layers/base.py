@@ -12,6 +12,7 @@ from qat.layers.quantizer import Quantizer
 from qat.layers.ranges import load_ranges
 from qat.layers.spec import LayerSpec
 from qat.qtypes import PackedTensor, QType
+from qat.qtypes.sharding import is_sharded
 
 
 class QuantizedLayer(nn.Module):
@@ -131,6 +132,8 @@ def shallow_copy(module: nn.Module, cls: type[Any]) -> Any:
     new.__dict__.update(module.__dict__)
     for table in ("_parameters", "_buffers", "_modules"):
         new.__dict__[table] = module.__dict__[table].copy()
+    if any(map(is_sharded, module.parameters(recurse=False))):
+        new._parameters = module._parameters  # where FSDP2 puts what it has gathered
     return new
 
 

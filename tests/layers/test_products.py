@@ -1,6 +1,7 @@
 """Each layer's output and gradients against the same computation in plain torch."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -238,3 +239,34 @@ def test_extreme_inputs_stay_finite(size, preset):
     assert all(
         t.isfinite().all() for t in (y, *grads(y, torch.full_like(y, size), x, layer.weight))
     )
+
+
+@pytest.mark.parametrize(
+    "spec", [*PRESETS, qat.LayerSpec("hif4", "hif4", "hif4", sparsity=0.5)], ids=str
+)
+def test_any_width_and_any_number_of_tokens(spec):
+    for width, outputs, tokens in itertools.product((1, 17, 130), (1, 33), (0, 1, 19)):
+        layer = converted(nn.Linear(width, outputs), spec)
+        x = torch.randn(tokens, width, requires_grad=True)
+        y = layer(x)
+        found = y, *grads(y, torch.randn_like(y), x, layer.weight, layer.bias)
+        shapes = [(tokens, outputs), x.shape, layer.weight.shape, layer.bias.shape]
+        assert [t.shape for t in found] == shapes and all(t.isfinite().all() for t in found)
+        assert found[2].any() == bool(tokens)
+
+
+def test_every_mix_of_quantizers_runs_under_autocast(device):
+    plain = nn.Linear(64, 32).to(device)
+    x, dy = torch.randn(24, 64, device=device, requires_grad=True), torch.randn(24, 32).to(device)
+    expected = grads(plain(x), dy, x, plain.weight, plain.bias)
+    operands = ("weight", "input", "output", "dx_grad", "dx_weight", "dw_grad", "dw_input")
+    options = [*((name, "mxint8") for name in operands), ("hadamard", True), ("sparsity", 0.1)]
+    for chosen in itertools.product((False, True), repeat=len(options)):
+        layer = converted(plain, qat.LayerSpec(**dict(itertools.compress(options, chosen))))
+        with torch.autocast(device, torch.bfloat16):
+            y = layer(x)
+        assert y.dtype == torch.bfloat16
+        for a, b in zip(grads(y, dy.bfloat16(), x, *layer.parameters()), expected, strict=True):
+            assert (
+                a.dtype == torch.float32 and F.cosine_similarity(a.flatten(), b.flatten(), 0) > 0.9
+            )

@@ -5,8 +5,10 @@ import torch
 import transformers
 from torch import nn
 
+import launching
 import qat
 import tiny
+import workers
 from tiny import same
 
 SPEC = qat.LayerSpec("nvfp4", "nvfp4", "mxfp8")
@@ -48,6 +50,30 @@ def test_strict_loading_works_before_and_after_calibration():
     same(tiny.logits(fresh), tiny.logits(calibrated))
     fresh.load_state_dict(tiny.model().state_dict())
     same(tiny.logits(fresh), before)
+
+
+def test_strict_loading_works_in_the_middle_of_training():
+    trained, fresh = tiny.model(), tiny.model()
+    for net in (trained, fresh):
+        qat.prepare(net, SPEC)
+    qat.initialise(trained, tiny.batches(1))
+    for net in (trained, fresh):
+        qat.add_adapters(net, "lora", rank=2)
+    qat.lm_loss(trained, tiny.ids()).backward()
+    torch.optim.Adam([p for p in trained.parameters() if p.requires_grad], 1e-2).step()
+    fresh.load_state_dict(trained.state_dict())
+    same(tiny.logits(fresh), tiny.logits(trained))
+
+
+def test_a_fresh_process_gives_the_same_logits(tmp_path):
+    net = tiny.model()
+    qat.prepare(net, SPEC)
+    qat.initialise(net, tiny.batches(1))
+    qat.save(net, tmp_path / "saved")
+    qat.export(net, tmp_path / "packed")
+    for name in ("saved", "packed"):
+        launching.run(1, workers.save_logits, tmp_path / name)
+        same(torch.load(tmp_path / name / "logits.pt"), tiny.logits(net))
 
 
 def test_damaged_newer_and_misused_folders(tmp_path):

@@ -120,3 +120,23 @@ def compare_split_blocks(cases):
             tiny.close(found, ours(expected, not axis))
             tiny.close(ours(dx, axis), ours(wanted[0], axis))
             tiny.close(dw.full_tensor(), wanted[1])
+
+
+def save_logits(folder):
+    torch.save(tiny.logits(qat.load(folder)).detach(), folder / "logits.pt")
+
+
+def compare_sharding_first():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh, whole, sharded = init_device_mesh("cpu", (2,)), tiny.model(), tiny.model()
+    for module in (*sharded.model.layers, sharded):
+        fully_shard(module, mesh=mesh)
+    for net in (whole, sharded):
+        assert len(qat.prepare(net, qat.LayerSpec("nvfp4")).changed) == 14
+        qat.fuse(net)
+    found, expected = (tiny.logits(net) for net in (sharded, whole))
+    tiny.close(found, expected)
+    grads = {name: grad.full_tensor() for name, grad in tiny.gradients(sharded, found).items()}
+    tiny.close(grads, tiny.gradients(whole, expected))

@@ -126,6 +126,18 @@ def test_gguf_reads_back_through_transformers(kind, desc, tokenizer, tmp_path):
     close(tiny.logits(theirs), tiny.logits(net))
 
 
+def test_mistral_is_written_as_a_llama_that_stops_at_its_window(tokenizer, tmp_path):
+    net = trained(LayerSpec("q4_0"), "gguf", "mistral", sliding_window=24)
+    net.config.name_or_path = "mine"  # transformers' reader refuses a file named after Mistral
+    qat.export(net, tmp_path / "m.gguf", "gguf", tokenizer=tokenizer)
+    fields = gguf.GGUFReader(tmp_path / "m.gguf").fields
+    assert fields["llama.context_length"].contents() == 24
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, gguf_file="m.gguf", dtype=torch.float32
+    )
+    close(tiny.logits(theirs), tiny.logits(net))
+
+
 def test_gguf_holds_nvfp4s_scale_and_the_tokenizer(tokenizer, tmp_path):
     net = trained(LayerSpec("nvfp4"), "gguf")
     qat.export(net, tmp_path / "m.gguf", "gguf", tokenizer=tokenizer)

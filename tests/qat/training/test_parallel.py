@@ -75,6 +75,23 @@ def test_split_layers_match_whole_ones():
     launching.run(2, workers.compare_split_blocks, [("llama", spec) for spec in specs] + others)
 
 
+def test_a_model_that_is_sharded_already_converts():
+    launching.run(2, workers.compare_sharding_first)
+
+
+@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+def test_an_expert_without_tokens_hangs_nothing(mode, run_settings, tmp_path):
+    # Each process has 4 tokens a step, for 16 experts.
+    tiny.model("mixtral", num_local_experts=16, num_experts_per_tok=1).save_pretrained(
+        tmp_path / "m"
+    )
+    base = run_settings | {"model": str(tmp_path / "m"), "tokenizer": run_settings["model"]}
+    base |= {"seq_len": 4, "batch_size": 2, "steps": 3, "stages": "train", "calibration_tokens": 16}
+    launching.run(1, workers.train, base)
+    launching.run(2, workers.train, base | {"parallel": mode, "output": str(tmp_path / "two")})
+    close(losses(tmp_path / "two"), losses(base["output"]), 1e-2)
+
+
 def test_a_split_that_cuts_a_head_or_a_block_is_refused():
     net = tiny.model(num_key_value_heads=4, intermediate_size=192)
     with pytest.raises(ValueError, match=r"cut a head.*Sizes that work: 2, 4$"):
