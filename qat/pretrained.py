@@ -36,9 +36,10 @@ def load_float(
         )
         if found["missing_keys"]:
             raise OSError(f"its checkpoint lacks {min(found['missing_keys'])}")
-    if hasattr(model.config, "is_decoder") and not model.config.is_decoder:
+    # Some decoders, such as Pythia, have this flag and ignore it.
+    if not getattr(model.eval().config, "is_decoder", True) and _sees_ahead(model):
         raise ValueError(f"{name} is an encoder, not a causal language model")
-    return model.eval()
+    return model
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
@@ -72,6 +73,12 @@ def explaining(name: str, what: str = "model") -> Iterator[None]:
         raise
     except Exception as error:
         raise ValueError(f"cannot open the {what} {name}: {_reason(error)}") from error
+
+
+@torch.no_grad()
+def _sees_ahead(model: Any) -> bool:
+    first, second = (model(torch.tensor([[5, later]])).logits[0, 0] for later in (6, 7))
+    return not torch.allclose(first, second, rtol=1e-4, atol=1e-5)
 
 
 def _reason(error: BaseException) -> str:

@@ -34,6 +34,7 @@ CONFIGS = {
     "gpt_neo": _ENDS
     | {"hidden_size": 64, "num_layers": 2, "num_heads": 4, "max_position_embeddings": 128}
     | {"attention_types": [[["global", "local"], 1]], "window_size": 5},
+    "gpt_neox": _BERT,
     "bert": _BERT,
     "megatron-bert": _BERT,
     "mixtral": _LLAMA | {"num_local_experts": 4},

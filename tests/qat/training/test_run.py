@@ -34,12 +34,18 @@ def test_quantized_gradients_lower_the_loss(precision, run_settings):
     assert sum(metrics["losses"][-8:]) < sum(metrics["losses"][:8])
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "mixtral", "opt"])
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "mixtral", "opt"])
 def test_other_families_train_on_text_that_they_sample(kind, run_settings, tokenizer, tmp_path):
     tiny.model(kind).save_pretrained(tmp_path / kind)
     given = {"model": str(tmp_path / kind), "tokenizer": run_settings["model"], "data": None}
     metrics = qat.train(**run_settings | given, sample_tokens=1024, weights="int3g32")
     assert metrics["trained"]["kl"] < metrics["rounded"]["kl"]
+
+
+def test_an_encoder_is_refused(run_settings, tmp_path):
+    tiny.model("bert").save_pretrained(tmp_path / "bert")
+    with pytest.raises(ValueError, match="is an encoder"):
+        qat.train(**run_settings | {"model": str(tmp_path / "bert")})
 
 
 def test_from_scratch(run_settings):
