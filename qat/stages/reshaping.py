@@ -1,6 +1,6 @@
 """Stage 1: make a model easier to round without changing its float function."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from qat.progress import progress
 from qat.qtypes.hadamard import rotate_channels
 from qat.stages.blockwise import Stream, on_device, watching
 from qat.structure import Block, blocks
+
+_FLOAT = LayerSpec()
 
 
 class UnknownFamily(ValueError):
@@ -35,8 +37,9 @@ def reshape(
     proportional. Each attention head's values are also rotated by a Hadamard matrix. Nothing is
     left to do at run time. Frozen scales are dropped, since they no longer fit.
 
-    An input stays as it is if a threshold is fixed for it, or if it is sparse but not quantized:
-    sparsity needs the very unevenness that this removes.
+    Sparsity needs the very unevenness that this removes. So an input that is sparse but not
+    quantized is not smoothed, and if it is attention's output, the values turn to their principal
+    axes instead. An input with a fixed threshold stays as it is.
     """
     check_merged(model)
     if smoothing is None:
@@ -47,23 +50,19 @@ def reshape(
     known = {block.module: block for block in blocks(model)}
     if not known:
         raise UnknownFamily("reshaping needs this model's family; see qat.register_family")
-    fixed = {layer for layer in quantized_layers(model).values() if _is_fixed(layer.spec)}
+    specs: dict[Any, LayerSpec] = {m: m.spec for m in quantized_layers(model).values()}
     with evaluating(model), in_float(model):
         stream = Stream(model, batches)
         hidden = stream.inputs
         for index, module in enumerate(progress(stream.blocks, "Reshaping")):
             with on_device(module, device):
                 if module in known:
-                    hidden = _reshape_block(known[module], stream, index, hidden, smoothing, fixed)
+                    hidden = _reshape_block(known[module], stream, index, hidden, smoothing, specs)
                 else:
                     hidden = stream.advance(module, index, hidden)
     for quantizer in quantizers(model):
         for name in quantizer.RANGES:
             setattr(quantizer, name, None)
-
-
-def _is_fixed(spec: LayerSpec) -> bool:
-    return bool(spec.threshold or (spec.sparsity and spec.input is None))
 
 
 def _reshape_block(
@@ -72,7 +71,7 @@ def _reshape_block(
     index: int,
     hidden: list[Tensor],
     smoothing: float,
-    fixed: Container[nn.Module],
+    specs: Mapping[nn.Module, LayerSpec],
 ) -> list[Tensor]:
     family = block.family
     layers = {role: _Layer(block, path) for role, path in role_paths(family).items()}
@@ -88,11 +87,23 @@ def _reshape_block(
 
     _, heads, kv_heads, head_dim = block.hidden_heads()
     value_rows = block.qkv_rows()[2] if len(qkv) == 1 else slice(None)
-    size = 0 if out.module in fixed else head_dim & -head_dim
-    qkv[-1].edit_rows(
-        value_rows, lambda rows: rotate_channels(rows.movedim(0, -1), size).movedim(-1, 0)
-    )
-    out.matrix.copy_(rotate_channels(out.matrix, size))
+    spec = specs.get(out.module, _FLOAT)
+    if _wants_even(spec):
+        size = head_dim & -head_dim
+        axes = rotate_channels(torch.eye(head_dim, dtype=torch.float64), size)
+        _turn_values(qkv[-1], value_rows, out, axes.expand(kv_heads, -1, -1))
+    elif not spec.threshold:
+        moments = torch.zeros(kv_heads, head_dim, head_dim, dtype=torch.float64)
+
+        def add_moments(module: nn.Module, x: Tensor) -> bool:
+            x = x.double().unflatten(-1, (kv_heads, -1, head_dim)).movedim(-3, 0).flatten(1, -2)
+            moments.add_((x.mT @ x).cpu())
+            return True
+
+        for batch, x in enumerate(hidden):
+            with watching([out.module], add_moments):
+                stream.run(block.module, index, batch, x)
+        _turn_values(qkv[-1], value_rows, out, torch.linalg.eigh(moments)[1])
 
     energy: dict[nn.Module, Any] = {}
 
@@ -108,8 +119,8 @@ def _reshape_block(
             r.matrix.float().square().sum(0) / r.matrix.float().square().sum() for r in readers
         )
         ratio = _relative(share(energy[readers[0].module])) / _relative(share(weights))
-        free = not any(reader.module in fixed for reader in readers)
-        scale: Tensor = ratio ** (free * smoothing / 2)
+        even = all(_wants_even(specs.get(reader.module, _FLOAT)) for reader in readers)
+        scale: Tensor = ratio ** (even * smoothing / 2)
         return scale / scale.log().mean().exp()
 
     # With grouped queries, one value channel feeds several heads, which must agree on its factor.
@@ -148,6 +159,20 @@ class _Layer:
 
     def divide_rows(self, rows: Tensor | slice, scale: Tensor) -> None:
         self.edit_rows(rows, lambda part: part / (scale[:, None] if part.ndim == 2 else scale))
+
+
+def _wants_even(spec: LayerSpec) -> bool:
+    return not spec.threshold and not (spec.sparsity and spec.input is None)
+
+
+def _turn_values(values: _Layer, rows: Tensor | slice, out: _Layer, axes: Tensor) -> None:
+    """The columns of `axes`, an orthogonal matrix for each key-value head, become its channels."""
+    axes, (kv_heads, _, width) = axes.to(out.matrix.device), axes.shape
+    values.edit_rows(
+        rows, lambda v: (axes.mT @ v.double().reshape(kv_heads, width, -1)).view(v.shape)
+    )
+    by_head = out.matrix.double().unflatten(1, (kv_heads, -1, width))
+    out.matrix.copy_(torch.einsum("ogqd,gde->ogqe", by_head, axes).flatten(1))
 
 
 def _relative(energy: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 # Float weights, with half of the inputs dropped. First run: qat calibrate sparsity --target 0.5
 weights: none
 sparsity: sparsity.json
-stages: [initialise, train]
-steps: 300
+stages: [reshape, train]
+batch_size: 1
+steps: 230
+lr_scale: 0.3

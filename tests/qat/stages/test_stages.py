@@ -5,7 +5,7 @@ import torch
 
 import qat
 import tiny
-from qat.convert import quantized_layers, quantizers
+from qat.convert import in_float, quantized_layers, quantizers
 from tiny import close, same
 
 TRAIN, HELD_OUT = tiny.batches(12), tiny.batches(3, seed=9)
@@ -43,17 +43,23 @@ def test_reshaping_tames_an_outlier_channel():
     assert kl(net, teacher) < 0.7 * before
 
 
-@pytest.mark.parametrize(
-    "spec",
-    [qat.LayerSpec("int8", "int8", threshold=0.1), qat.LayerSpec("int8", sparsity=0.5)],
-    ids=str,
-)
-def test_reshaping_leaves_the_inputs_that_sparsity_was_chosen_for(spec):
-    net, _ = prepared(qat.Plan([("layers.0", spec), ("layers.1", qat.LayerSpec("int8"))]))
+def test_reshaping_leaves_the_inputs_that_thresholds_were_fixed_for():
+    rules = [("layers.0", qat.LayerSpec("int8", "int8", threshold=0.1)), ("layers.1", "w8a8")]
+    net, _ = prepared(qat.Plan(rules))
     before = copy.deepcopy(net.model.layers)
     qat.reshape(net, TRAIN[:2])
     close(net.model.layers[0].state_dict(), before[0].state_dict())
     assert not torch.allclose(net.model.layers[1].mlp.up_proj.weight, before[1].mlp.up_proj.weight)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2"])
+def test_reshaping_concentrates_sparse_values_and_keeps_the_float_function(kind):
+    net, teacher = prepared(qat.Plan([("@attention_out", qat.LayerSpec(sparsity=0.6))]), kind)
+    before = kl(net, teacher)
+    qat.reshape(net, TRAIN)
+    assert kl(net, teacher) < 0.9 * before
+    with in_float(net):
+        close(tiny.logits(net), tiny.logits(teacher), 1e-4)
 
 
 @pytest.mark.parametrize(
