@@ -29,6 +29,15 @@ def in_turns(
     return {name: statistics.median(found[1:]) for name, found in times.items()}
 
 
+def failure(run: Callable[[], Any]) -> str | None:
+    """Why another library's code does not run, or None if it does."""
+    try:
+        run()
+    except Exception as error:  # a compiler can raise anything
+        return f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
+    return None
+
+
 def float_model(name: str = MODEL, **options: Any) -> Any:
     from transformers import AutoModelForCausalLM
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from common import DEVICE, INT4, in_turns
+from common import DEVICE, INT4, failure, in_turns
 
 import qat
 
@@ -41,7 +41,8 @@ def main() -> None:
     large, token = x.repeat(10, 1), x[:1, :576].clone()
     theirs = {} if args.no_torchao else torchao_round_trips()
 
-    print("over clone():  last  first  10x size | one token | torchao over ours: eager, compiled")
+    print(f"{'':14}over clone():{'':22}| over ours:")
+    print(f"{'':15}last  first  10x size | one token | unpack | torchao:         eager  compiled")
     for desc in FORMATS:
         ours = partial(qat.fake_quantize, qtype=qat.QType(desc))
         work: dict[str, Callable[[], torch.Tensor]] = {
@@ -51,16 +52,18 @@ def main() -> None:
         }
         small = in_turns(work, rounds=15, repeats=10)
         big = in_turns({"clone": large.clone, "last": partial(ours, large)}, rounds=5)
+        back = in_turns({"unpack": qat.pack(x, desc).unpack, "again": work["last"]}, rounds=5)
         one = in_turns({"one": partial(ours, token)}, rounds=5, repeats=200)["one"]
         last, first = (small[axis] / small["clone"] for axis in ("last", "first"))
         line = f"{desc:13} {last:5.2f}  {first:5.2f}"
-        line += f"  {big['last'] / big['clone']:8.2f} | {one * 1e6:6.0f} us |{'':16}"
+        line += f"  {big['last'] / big['clone']:8.2f} | {one * 1e6:6.0f} us |"
+        line += f" {back['unpack'] / back['again']:6.1f} |{'':16}"
         for peer in (theirs[desc], torch.compile(theirs[desc])) if desc in theirs else ():
-            try:
-                times = in_turns({"peer": partial(peer, x), "ours": partial(ours, x)}, 5, 3)
-                line += f"{times['peer'] / times['ours']:6.1f}    "
-            except Exception:  # whatever the compiler raises
-                line += " fails    "
+            if reason := failure(partial(peer, x)):
+                line += f"fails ({reason})"
+                continue
+            times = in_turns({"peer": partial(peer, x), "ours": partial(ours, x)}, 5, 3)
+            line += f"{times['peer'] / times['ours']:6.1f}    "
         print(line, f" (clone {small['clone'] * 1e3:.2f} ms)", flush=True)
 
 

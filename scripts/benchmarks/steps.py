@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from common import DEVICE, INT4, float_model, in_turns, status_megabytes
+from common import DEVICE, INT4, failure, float_model, in_turns, status_megabytes
 
 import qat
 
@@ -24,9 +24,8 @@ PLANS: dict[str, Any] = {
     "W4A4, policies": W4A4,
     "W4A4, 4-bit gradients": qat.LayerSpec("nvfp4", "nvfp4", "nvfp4"),
     "nvfp4-training": "nvfp4-training",
-    "torchao int4 weights": None,
-    "torchao int4 weights, compiled": None,
 }
+TORCHAO = [f"torchao {f}{how}" for f in ("int4 weights", "MXFP4") for how in ("", ", compiled")]
 
 
 def tokens(rows: int, length: int) -> torch.Tensor:
@@ -35,21 +34,28 @@ def tokens(rows: int, length: int) -> torch.Tensor:
     )
 
 
+def convert_with_torchao(model: Any, name: str) -> None:
+    from torchao.prototype.qat import MXFakeQuantizeConfig
+    from torchao.quantization import quantize_
+    from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
+
+    configs = {"weight_config": IntxFakeQuantizeConfig(INT4, group_size=32)}
+    if "MXFP4" in name:
+        configs = dict.fromkeys(("weight_config", "activation_config"), MXFakeQuantizeConfig())
+    quantize_(model.model, QATConfig(**configs, step="prepare"))
+    for block in model.model.layers if name.endswith("compiled") else ():
+        block.compile()
+
+
 def build(name: str, like: Any = None) -> tuple[Any, Callable[[torch.Tensor], torch.Tensor]]:
     """The model, with the parameters of `like` if that is given, and its loss."""
     model = float_model(use_cache=False).train()
     if like is not None:
         model.load_state_dict(like.state_dict(keep_vars=True), assign=True)
-    if PLANS[name] is not None:
+    if PLANS.get(name) is not None:
         qat.prepare(model, PLANS[name])
-    if name.startswith("torchao"):
-        from torchao.quantization import quantize_
-        from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
-
-        config = IntxFakeQuantizeConfig(INT4, group_size=32)
-        quantize_(model.model, QATConfig(weight_config=config, step="prepare"))
-        for block in model.model.layers if name.endswith("compiled") else ():
-            block.compile()
+    if name in TORCHAO:
+        convert_with_torchao(model, name)
     if name.endswith("policies"):
         qat.fuse(model)
         return model, partial(qat.lm_loss, model)
@@ -77,6 +83,10 @@ def time_steps(names: list[str], rounds: int) -> None:
     shared = float_model()
     optimizer = adam(shared)
     work = {name: partial(step, build(name, shared)[1], optimizer) for name in names}
+    for name in set(TORCHAO) & work.keys():
+        if reason := failure(work[name]):
+            print(f"{name} does not run: {reason}")
+            del work[name]
     show("Training step", in_turns(work, rounds), "s")
 
 
@@ -132,17 +142,21 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-torchao", action="store_true")
     args = parser.parse_args()
-    names = [name for name in PLANS if not (args.no_torchao and name.startswith("torchao"))]
+    names = [*PLANS, *(() if args.no_torchao else TORCHAO)]
+    eager_peers = [name for name in names if name in TORCHAO and "compiled" not in name]
     if "step" in args.parts:
         time_steps(names, args.rounds)
     if "evaluation" in args.parts:
         time_evaluation(args.rounds)
     if "saved" in args.parts:
-        saved = {name: saved_megabytes(name) for name in names[:4]}
+        saved = {name: saved_megabytes(name) for name in (*names[:4], *eager_peers)}
         show("Saved for backward at 1,024 tokens, without the weights", saved, "MB")
     if "peak" in args.parts:
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
-            peaks = {n: fresh.apply(peak_megabytes, (n,)) for n in (names[0], "W4A4, policies")}
+            peaks = {
+                n: fresh.apply(peak_megabytes, (n,))
+                for n in (names[0], "W4A4, policies", *eager_peers)
+            }
         show("Peak memory of the step, each in its own process", peaks, "MB")
 
 
