@@ -68,9 +68,10 @@ def _sample(model: Any, tokenizer: Any, rows: int, length: int, seed: int) -> Te
         prompts = torch.tensor([[*start, words[pick]] for pick in picks], device=device)
         if prompts.shape[1] >= length:
             return prompts.cpu()
+        count = min(max(round(rows * length / _TOKENS_AT_ONCE), 1), rows)  # equal parts
         parts = [
             model.generate(part, attention_mask=torch.ones_like(part), generation_config=config)
-            for part in progress(prompts.split(max(_TOKENS_AT_ONCE // length, 1)), "Sampling text")
+            for part in progress(prompts.tensor_split(count), "Sampling text")
         ]
     return torch.cat(parts).cpu()
 
