@@ -34,7 +34,7 @@ class WeightCache:
     def get(
         self, slot: int, sources: Sequence[Tensor], dtype: torch.dtype, make: Callable[[], Operand]
     ) -> Operand:
-        if any(t.is_inference() for t in sources):  # these do not record writes
+        if any(map(Tensor.is_inference, sources)):  # these do not record writes
             return make()
         key = (_optimizer_steps, dtype, _stamp(sources))
         if slot not in self._entries or self._entries[slot][0] != key:

@@ -73,7 +73,8 @@ class Quantizer(RangeKeeper):
         x_dtype, w_dtype = x.dtype, weight.dtype
         if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
             x_dtype = w_dtype = torch.get_autocast_dtype(device)
-        source = None if spec.sparsity or spec.threshold or spec.rotation else source_of(x)
+        changed = spec.sparsity or spec.threshold or spec.rotation
+        source = source_of(x) if x.requires_grad and not changed else None
 
         if self._shares_input():
             assert self.shared_input is not None
@@ -106,21 +107,16 @@ class Quantizer(RangeKeeper):
         qtype = self.spec.weight
         if self.stored is not None:
             return Operand(weight, weight.to(dtype))
+        fresh = not self.fastforward or qtype is None or qtype.format.stochastic
+        if fresh or torch.compiler.is_compiling():
+            return self._round_weight(weight, dtype, product)
 
-        def make() -> Operand:
-            value, blocks = self.latent(weight)
-            whole = self.whole_range(value)
-            rounded = core.cast_weight(value, qtype, product, dtype, whole, blocks)
-            return Operand(value, rounded, whole, blocks)
-
-        if not self.fastforward or torch.compiler.is_compiling():
-            return make()
-        if qtype is None or qtype.format.stochastic:
-            return make()
-        sources = [weight, *(peer.weight for peer in self.peers)]
-        sources += [r for r in (self.weight_range, self.block_ranges) if r is not None]
+        sources = [weight, *(r for r in (self.weight_range, self.block_ranges) if r is not None)]
+        sources += [other for peer in self.peers if (other := peer.weight) is not weight]
         sources += [] if self.adapter is None else self.adapter.parameters()
-        cached = self.cache.get(slot, sources, dtype, lambda: _without_value(make()))
+        cached = self.cache.get(
+            slot, sources, dtype, lambda: _without_value(self._round_weight(weight, dtype, product))
+        )
         return cached._replace(value=self.latent(weight)[0]) if torch.is_grad_enabled() else cached
 
     def latent(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -163,6 +159,12 @@ class Quantizer(RangeKeeper):
         value, blocks = self.latent(weight)
         matrices = product.to_matrices(value, qtype)
         return pack(matrices, qtype, whole_range=self.whole_range(value), block_ranges=blocks)
+
+    def _round_weight(self, weight: Tensor, dtype: torch.dtype, product: Matmul) -> Operand:
+        value, blocks = self.latent(weight)
+        whole = self.whole_range(value)
+        rounded = core.cast_weight(value, self.spec.weight, product, dtype, whole, blocks)
+        return Operand(value, rounded, whole, blocks)
 
     def _shares_input(self) -> bool:
         if self.shared_input is None or self.observed is not None or torch.compiler.is_compiling():

@@ -14,9 +14,9 @@ def sparsify(x: Tensor, spec: LayerSpec) -> Tensor:
 
     Among equal magnitudes the first goes first. A NaN counts as the largest, so it stays.
     """
-    width = x.shape[-1]
     if not (spec.sparsity or spec.threshold):
         return x
+    width = x.shape[-1]
     if is_sharded(x):
         span = int(spec.sparsity.split(":")[1]) if isinstance(spec.sparsity, str) else width
         return locally(x, {-1: 1 if spec.threshold else span}, lambda part, _: sparsify(part, spec))
@@ -30,4 +30,6 @@ def sparsify(x: Tensor, spec: LayerSpec) -> Tensor:
         keep = keep_mask(x, count)
     else:
         return x
-    return x * keep.view(torch.uint8)  # on a CPU, `where` takes twenty times as long
+    # On a CPU, `where` takes twenty times as long.
+    mask = keep.view(torch.uint8)
+    return x * mask if x.requires_grad else mask.to(x.dtype).mul_(x)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -53,7 +54,10 @@ def runs(shape: Sequence[int], dim: int, length: int) -> Layout:
     return Layout(outer, shape[dim], inner, length, 1)
 
 
-def kernel_layout(shape: Sequence[int], fmt: Format, dim: int, rotate: bool) -> tuple[Layout, bool]:
+@lru_cache(maxsize=4096)
+def kernel_layout(
+    shape: tuple[int, ...], fmt: Format, dim: int, rotate: bool
+) -> tuple[Layout, bool]:
     """The blocks that a kernel walks, and whether it can rotate within them."""
     if fmt.elementwise and rotate:
         return runs(shape, dim, ROTATED), True

@@ -20,6 +20,7 @@ _library.define(
 )
 _library.define("tensor_range(Tensor x, str desc) -> Tensor")
 _library.define("keep_mask(Tensor x, int drop) -> Tensor")
+_operator = torch.ops.qat.quantize.default
 
 
 def fake_quantize(
@@ -38,9 +39,7 @@ def fake_quantize(
     if desc == "none":
         return x
     seed = noise.new_seed(x.device) if stochastic else None
-    rounded = torch.ops.qat.quantize(
-        x.detach(), desc, dim, None, None, seed, False, x.dtype, backend
-    )
+    rounded = _operator(x.detach(), desc, dim, None, None, seed, False, x.dtype, backend)
     return straight_through(x, rounded)
 
 
@@ -62,8 +61,9 @@ def quantize(
     if is_sharded(x):
         return _quantize_sharded(x.detach(), qtype, dim, whole_range, block_ranges, rotate, dtype)
     seed = noise.new_seed(x.device) if qtype.format.stochastic else None
-    result: Tensor = torch.ops.qat.quantize(
-        x.detach(), qtype.desc, dim, whole_range, block_ranges, seed, rotate, dtype or x.dtype, None
+    x = x.detach() if x.requires_grad else x
+    result: Tensor = _operator(
+        x, qtype.desc, dim, whole_range, block_ranges, seed, rotate, dtype or x.dtype, None
     )
     return result
 

@@ -40,6 +40,10 @@ class Format:
     four_over_six: bool = False
     stochastic: bool = False
 
+    def __hash__(self) -> int:
+        """Of a few fields only, since the kernels look a format up at every call."""
+        return hash((self.block, self.divisor))
+
     @property
     def elementwise(self) -> bool:
         """Whether a value's result is independent of its neighbours, given the tensor's range."""

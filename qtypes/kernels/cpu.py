@@ -63,7 +63,7 @@ def quantize(
     x, layout, whole_range, block_ranges, rotate = ready(
         x, fmt, dim, whole_range, block_ranges, rotate
     )
-    out = x.new_empty(x.shape, dtype=dtype)
+    out = torch.empty_like(x, dtype=dtype)
     extension().quantize(  # type: ignore[union-attr]
         (x.data_ptr(), _DTYPES[x.dtype]),
         (out.data_ptr(), _DTYPES[dtype]),

@@ -1,5 +1,7 @@
 """What every kernel needs done to its operands before it reads them through bare pointers."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -17,7 +19,15 @@ def ready(
         x = hadamard.rotate(x, dim)
     width = 2 if fmt.rule is Rule.MINMAX else 1
     if whole is not None:
-        whole = whole.to(x.device, torch.float32).reshape(width).contiguous()
+        whole = _checked(whole, width, x)
     if blocks is not None:
-        blocks = blocks.to(x.device, torch.float32).reshape(*layout.counts, width).contiguous()
+        blocks = _checked(blocks, math.prod(layout.counts) * width, x)
     return x.contiguous(), layout, whole, blocks, fused
+
+
+def _checked(ranges: Tensor, count: int, x: Tensor) -> Tensor:
+    if ranges.numel() != count:
+        raise RuntimeError(f"{ranges.numel()} ranges were given for {count}")
+    if ranges.dtype != torch.float32 or ranges.device != x.device:
+        ranges = ranges.to(x.device, torch.float32)
+    return ranges.contiguous()
