@@ -86,13 +86,12 @@ def _axes(
         return left, _PAD + (y1 - math.log(y)) / (y1 - y0) * (_HEIGHT - _BOTTOM - _PAD)
 
     parts, floor = [], _HEIGHT - _BOTTOM
-    for tick in range(5):
-        x = min(xs) + reach * tick / 4
-        x = round(x) if reach >= 8 else float(f"{x:.3g}")
-        y = float(f"{math.exp(y0 + (y1 - y0) * (tick + 0.5) / 5):.2g}")
-        left, top = place(x, y)
+    for y in _log_ticks(math.exp(y0), math.exp(y1)):
+        top = place(x0, y)[1]
         parts.append(f'<line x1="{_LEFT}" x2="{_WIDTH - _PAD}" y1="{top:.1f}" y2="{top:.1f}"/>')
         parts.append(f'<text x="{_LEFT - 6}" y="{top + 4:.1f}" text-anchor="end">{y:g}</text>')
+    for x in _ticks(x0, x1):
+        left = place(x, ys[0])[0]
         parts.append(f'<text x="{left:.1f}" y="{floor + 16}" text-anchor="middle">{x:g}</text>')
     middle = 'text-anchor="middle"'
     parts.append(f'<text x="{_WIDTH / 2}" y="{_HEIGHT - 6}" {middle}>{escape(x_label)}</text>')
@@ -102,3 +101,18 @@ def _axes(
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(parts)}{{marks}}</svg>',
         place,
     )
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """A few evenly spaced, round numbers in this range."""
+    unit = 10.0 ** math.floor(math.log10((high - low) / 7))
+    step = next(unit * n for n in (1, 2, 5, 10) if (high - low) / (unit * n) <= 7)
+    return [step * n for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
+
+
+def _log_ticks(low: float, high: float) -> list[float]:
+    if high < 8 * low:
+        return _ticks(low, high)
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
+    factors = (1, 2, 5) if high < 1000 * low else (1,)
+    return [y for p in powers for n in factors if low <= (y := n * 10.0**p) <= high]
