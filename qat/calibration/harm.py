@@ -5,7 +5,8 @@ the log-likelihood of tokens drawn from the model itself, a change d to a layer'
 one sequence costs about (g · d)² / 2. That has one sample for each sequence, so it is noisy.
 Squaring token by token is steady, but misses errors that add up over tokens, as those of
 attention's values do. So the steady figure is scaled by how the two compare over a kind of layer,
-and gives way to the noisy one as the sequences grow in number.
+and gives way to the noisy one as the sequences grow in number. What sparsity drops differs from
+token to token and hardly adds up, so there the steady figure alone chooses better.
 """
 
 from collections import defaultdict
@@ -58,10 +59,12 @@ def measure_harm(
     model: nn.Module,
     batches: Iterable[Batch],
     candidates: Sequence[LayerSpec] | Mapping[str, Sequence[LayerSpec]],
+    steady: bool = False,
 ) -> Harm:
     """Reads one sequence at a time, without its padding, and leaves the model as it was.
 
-    `candidates` are for every layer, or by name for the layers to measure.
+    `candidates` are for every layer, or by name for the layers to measure. With `steady`, errors
+    are squared token by token only.
     """
     layers, device = linear_layers(model), device_of(model)
     if not layers:
@@ -88,7 +91,8 @@ def measure_harm(
         if not tokens:
             raise ValueError("the batches hold only padding")
         tally.energy |= {name: torch.ones(1) for name in idle}
-    costs = {name: cost / (2 * tokens) for name, cost in tally.combined(sequences).items()}
+    sums = tally.steady() if steady else tally.combined(sequences)
+    costs = {name: cost / (2 * tokens) for name, cost in sums.items()}
     if broken := [name for name, cost in costs.items() if not cost.isfinite().all()]:
         raise ValueError(f"{broken[0]} has non-finite activations or gradients")
     sizes = {name: _matrix(layer).numel() for name, layer in layers.items()}
@@ -125,6 +129,9 @@ class _Tally:
             for name, layer in layers.items()
         }
         self.energy: dict[str, Tensor] = {}
+
+    def steady(self) -> dict[str, Tensor]:
+        return {name: sums[0].cpu() for name, sums in self.costs.items()}
 
     def combined(self, sequences: int) -> dict[str, Tensor]:
         pooled: dict[str, Any] = defaultdict(int)

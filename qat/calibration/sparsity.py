@@ -30,7 +30,9 @@ def calibrate_sparsity(
     not count. The result can be given as `calibration_dict`.
     """
     ratios = candidate_ratios(target)
-    harm = measure_harm(model, batches, [LayerSpec(sparsity=ratio) for ratio in ratios])
+    harm = measure_harm(
+        model, batches, [LayerSpec(sparsity=ratio) for ratio in ratios], steady=True
+    )
     shares = np.array(list(harm.sizes.values())) / sum(harm.sizes.values())
     costs = torch.stack(list(harm.costs.values())).numpy()
     chosen = choose(costs, [(-np.outer(shares, ratios), -target)]) if target else [0] * len(shares)
