@@ -4,8 +4,10 @@ python scripts/benchmarks/kernel_speed.py
 """
 
 import argparse
+import logging
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 import torch
 from common import DEVICE, INT4, failure, in_turns
@@ -37,24 +39,26 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=2048)
     parser.add_argument("--no-torchao", action="store_true")
     args = parser.parse_args()
+    logging.getLogger("torch._inductor.scheduler").disabled = True  # prints a graph that fails
     x = torch.randn(args.size, args.size, device=DEVICE)
     large, token = x.repeat(10, 1), x[:1, :576].clone()
     theirs = {} if args.no_torchao else torchao_round_trips()
 
+    # All in the same turns: whether `x` stays in a shared cache changes from second to second.
+    work: dict[str, Callable[[], torch.Tensor]] = {"clone": x.clone}
+    for desc, dim in product(FORMATS, (-1, 0)):
+        work[f"{desc} {dim}"] = partial(qat.fake_quantize, x, qat.QType(desc), dim)
+    small = in_turns(work, rounds=60, repeats=10)
+
+    print(f"clone() takes {small['clone'] * 1e3:.2f} ms")
     print(f"{'':14}over clone():{'':22}| over ours:")
     print(f"{'':15}last  first  10x size | one token | unpack | torchao:         eager  compiled")
     for desc in FORMATS:
         ours = partial(qat.fake_quantize, qtype=qat.QType(desc))
-        work: dict[str, Callable[[], torch.Tensor]] = {
-            "clone": x.clone,
-            "last": partial(ours, x),
-            "first": partial(ours, x, dim=0),
-        }
-        small = in_turns(work, rounds=15, repeats=10)
         big = in_turns({"clone": large.clone, "last": partial(ours, large)}, rounds=5)
-        back = in_turns({"unpack": qat.pack(x, desc).unpack, "again": work["last"]}, rounds=5)
+        back = in_turns({"unpack": qat.pack(x, desc).unpack, "again": partial(ours, x)}, rounds=5)
         one = in_turns({"one": partial(ours, token)}, rounds=5, repeats=200)["one"]
-        last, first = (small[axis] / small["clone"] for axis in ("last", "first"))
+        last, first = (small[f"{desc} {dim}"] / small["clone"] for dim in (-1, 0))
         line = f"{desc:13} {last:5.2f}  {first:5.2f}"
         line += f"  {big['last'] / big['clone']:8.2f} | {one * 1e6:6.0f} us |"
         line += f" {back['unpack'] / back['again']:6.1f} |{'':16}"
@@ -64,7 +68,7 @@ def main() -> None:
                 continue
             times = in_turns({"peer": partial(peer, x), "ours": partial(ours, x)}, 5, 3)
             line += f"{times['peer'] / times['ours']:6.1f}    "
-        print(line, f" (clone {small['clone'] * 1e3:.2f} ms)", flush=True)
+        print(line, flush=True)
 
 
 if __name__ == "__main__":

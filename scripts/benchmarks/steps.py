@@ -95,6 +95,7 @@ def time_evaluation(rounds: int) -> None:
     specs: dict[str, Any] = {
         "stock float": None,
         "W4A4": W4A4,
+        "W4A4, policies": W4A4,
         "50% sparsity": qat.LayerSpec(sparsity=0.5),
     }
     models = {name: float_model() for name in specs}
@@ -102,6 +103,8 @@ def time_evaluation(rounds: int) -> None:
         qat.prepare(model, specs[name])
         qat.calibrate_inputs(model, [tokens(1, 64)])
         qat.set_fastforward(model)
+        if name.endswith("policies"):
+            qat.fuse(model)
     work = {name: partial(model, tokens(1, 512), use_cache=False) for name, model in models.items()}
     show("Evaluation of 512 tokens", in_turns(work, 2 * rounds), "s")
     options = {"max_new_tokens": 16, "min_new_tokens": 16, "pad_token_id": 0}
@@ -143,15 +146,15 @@ def main() -> None:
     parser.add_argument("--no-torchao", action="store_true")
     args = parser.parse_args()
     names = [*PLANS, *(() if args.no_torchao else TORCHAO)]
-    eager_peers = [name for name in names if name in TORCHAO and "compiled" not in name]
     if "step" in args.parts:
         time_steps(names, args.rounds)
     if "evaluation" in args.parts:
         time_evaluation(args.rounds)
     if "saved" in args.parts:
-        saved = {name: saved_megabytes(name) for name in (*names[:4], *eager_peers)}
+        saved = {name: saved_megabytes(name) for name in names[:4]}
         show("Saved for backward at 1,024 tokens, without the weights", saved, "MB")
     if "peak" in args.parts:
+        eager_peers = [name for name in names if name in TORCHAO and "compiled" not in name]
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
             peaks = {
                 n: fresh.apply(peak_megabytes, (n,))
