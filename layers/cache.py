@@ -21,27 +21,36 @@ def _count_step(*_: Any) -> None:
 register_optimizer_step_post_hook(_count_step)
 
 
-def _stamp(tensors: Sequence[Tensor]) -> tuple[Hashable, ...]:
-    return tuple((t.data_ptr(), t._version, t.shape, t.stride(), t.dtype) for t in tensors)
+def _stamp(tensors: Sequence[Tensor]) -> list[tuple[int, int, int]]:
+    """Tells tensors and their states apart, as long as they and their memory are held."""
+    return [(id(t), t.data_ptr(), t._version) for t in tensors]
 
 
 class WeightCache:
     """Quantized weights, valid until one of the tensors that they came from may have changed."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[Hashable, list[Tensor], Operand]] = {}
+        self._entries: dict[int, tuple[object, list[Tensor], Operand]] = {}
 
     def get(
-        self, slot: int, sources: Sequence[Tensor], dtype: torch.dtype, make: Callable[[], Operand]
+        self,
+        slot: int,
+        weight: Tensor,
+        others: Sequence[Tensor],
+        dtype: torch.dtype,
+        make: Callable[[], Operand],
     ) -> Operand:
-        if any(map(Tensor.is_inference, sources)):  # these do not record writes
+        """The result depends on `weight`, which may be a new view at each call, and on `others`."""
+        try:
+            place = weight.data_ptr(), weight.shape, weight.stride(), weight.dtype
+            key = (_optimizer_steps, dtype, place, weight._version, _stamp(others))
+        except RuntimeError:  # inference tensors do not record writes
             return make()
-        key = (_optimizer_steps, dtype, _stamp(sources))
         if slot not in self._entries or self._entries[slot][0] != key:
             self._entries.pop(slot, None)
             with torch.inference_mode(False), torch.no_grad():
-                # Holding the sources keeps their addresses from being reused.
-                self._entries[slot] = key, [t.detach() for t in sources], make()
+                held = [*others, *(t.detach() for t in (weight, *others))]
+                self._entries[slot] = key, held, make()
         return self._entries[slot][2]
 
     def clear(self) -> None:
@@ -76,7 +85,7 @@ class SharedInput:
     def _equal(self, a: Tensor | None, b: Tensor | None) -> bool:
         if a is None or b is None or a.is_inference() or b.is_inference():
             return a is b
-        key = _stamp((a, b))  # remembered, since a comparison waits for the device
+        key = tuple(_stamp((a, b)))  # remembered, since a comparison waits for the device
         if key not in self._compared:
             if len(self._compared) > self.readers:
                 self._compared.clear()

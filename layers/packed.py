@@ -54,8 +54,8 @@ def _unpack(layer: Any, args: Any) -> None:
             weight = layer.rounded(name)
             return Operand(weight, weight)
 
-        codes, dtype = [quantizer.stored.codes], getattr(layer, name).dtype
-        found = quantizer.cache.get(-1, codes, dtype, make) if quantizer.fastforward else make()
+        codes, dtype = quantizer.stored.codes, getattr(layer, name).dtype
+        found = quantizer.cache.get(-1, codes, (), dtype, make) if quantizer.fastforward else make()
         vars(layer)[name] = found.quantized  # hides the empty parameter
 
 

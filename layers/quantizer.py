@@ -1,6 +1,5 @@
 """`Quantizer`: the settings and state that go with one weight matrix."""
 
-import math
 from collections.abc import Callable, Hashable
 from typing import Any, Self
 
@@ -69,15 +68,13 @@ class Quantizer(RangeKeeper):
         slot: int = 0,
     ) -> Tensor:
         """`slot` tells apart the matrices of a stack, such as experts, in the cache."""
-        spec, device = self.spec, x.device.type
+        spec, device = self.spec, "cpu" if x.is_cpu else x.device.type
         x_dtype, w_dtype = x.dtype, weight.dtype
         if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
             x_dtype = w_dtype = torch.get_autocast_dtype(device)
-        changed = spec.sparsity or spec.threshold or spec.rotation
-        source = source_of(x) if x.requires_grad and not changed else None
+        source = source_of(x) if x.requires_grad and not spec.changes_input else None
 
-        if self._shares_input():
-            assert self.shared_input is not None
+        if self.shared_input is not None and self._may_share():
             how = (self.input_treatment, x_dtype)
             x_operand = self.shared_input.get(
                 x, how, self.input_range, lambda: self.input_operand(x, x_dtype, product)
@@ -96,8 +93,9 @@ class Quantizer(RangeKeeper):
     def input_operand(self, x: Tensor, dtype: torch.dtype, product: Matmul = MATMUL) -> Operand:
         spec = self.spec
         if type(product) is Matmul:
-            x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-            x = rotate_channels(sparsify(x, spec), spec.rotation)
+            x = x.flatten(0, -2) if x.ndim > 1 else x[None]
+            if spec.changes_input:
+                x = rotate_channels(sparsify(x, spec), spec.rotation)
         whole = self.activation_range("input_range", x, spec.input)
         return Operand(x, core.cast_activation(x, spec.input, product, dtype, whole), whole)
 
@@ -111,12 +109,18 @@ class Quantizer(RangeKeeper):
         if fresh or torch.compiler.is_compiling():
             return self._round_weight(weight, dtype, product)
 
-        sources = [weight, *(r for r in (self.weight_range, self.block_ranges) if r is not None)]
-        sources += [other for peer in self.peers if (other := peer.weight) is not weight]
-        sources += [] if self.adapter is None else self.adapter.parameters()
-        cached = self.cache.get(
-            slot, sources, dtype, lambda: _without_value(self._round_weight(weight, dtype, product))
-        )
+        ranges = self._buffers  # a module's attributes are slow to look up, for one token
+        others = [r for r in (ranges["weight_range"], ranges["block_ranges"]) if r is not None]
+        if ranges["weight_range"] is None:
+            others += [w for w in map(_weight_of, self.peers) if w is not weight]
+        if self.adapter is not None:
+            others += self.adapter.parameters()
+
+        def make() -> Operand:
+            made = self._round_weight(weight, dtype, product)
+            return made._replace(value=made.quantized)
+
+        cached = self.cache.get(slot, weight, others, dtype, make)
         return cached._replace(value=self.latent(weight)[0]) if torch.is_grad_enabled() else cached
 
     def latent(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -166,8 +170,8 @@ class Quantizer(RangeKeeper):
         rounded = core.cast_weight(value, self.spec.weight, product, dtype, whole, blocks)
         return Operand(value, rounded, whole, blocks)
 
-    def _shares_input(self) -> bool:
-        if self.shared_input is None or self.observed is not None or torch.compiler.is_compiling():
+    def _may_share(self) -> bool:
+        if self.observed is not None or torch.compiler.is_compiling():
             return False  # the compiler finds common work itself
         return self.spec.input is None or not self.spec.input.format.stochastic
 
@@ -179,5 +183,6 @@ class Quantizer(RangeKeeper):
         return str(self.spec)
 
 
-def _without_value(operand: Operand) -> Operand:
-    return operand._replace(value=operand.quantized)
+def _weight_of(layer: Any) -> Tensor:
+    weight: Tensor | None = layer._parameters.get("weight")
+    return layer.weight if weight is None else weight

@@ -30,7 +30,7 @@ class RangeKeeper(nn.Module):
         """The frozen range called `name`, or else that of `x`, if `qtype` has a tensor scale."""
         if qtype is None or not qtype.format.has_tensor_scale:
             return None
-        frozen: Tensor | None = getattr(self, name)
+        frozen = self._buffers[name]
         if self.observed is None:
             return tensor_range(x, qtype) if frozen is None else frozen
         found = tensor_range(x, qtype)

@@ -84,6 +84,11 @@ class LayerSpec:
         for field in fields(self):
             object.__setattr__(self, field.name, values[field.name])
 
+    @property
+    def changes_input(self) -> bool:
+        """Whether the input is thinned or rotated before it is quantized."""
+        return bool(self.sparsity or self.threshold or self.rotation)
+
     def to_dict(self) -> dict[str, Any]:
         """The settings that differ from the defaults, ready for JSON."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}

@@ -273,7 +273,7 @@ def _check(site: Site, spec: LayerSpec) -> None:
         raise ValueError(
             f"{site.name} is packed, so its format is fixed; start from the saved model"
         )
-    if site.becomes(QConv2d) and (spec.sparsity or spec.threshold or spec.rotation):
+    if site.becomes(QConv2d) and spec.changes_input:
         raise ValueError(f"{site.name}: a convolution takes neither sparsity nor a rotation")
     if spec.rotation and not site.becomes(QEmbedding):
         module: Any = site.module

@@ -62,7 +62,7 @@ def quantize(
         return _quantize_sharded(x.detach(), qtype, dim, whole_range, block_ranges, rotate, dtype)
     seed = noise.new_seed(x.device) if qtype.format.stochastic else None
     x = x.detach() if x.requires_grad else x
-    result: Tensor = _operator(
+    result: Tensor = (_operator if _is_watched(x) else _quantize)(
         x, qtype.desc, dim, whole_range, block_ranges, seed, rotate, dtype or x.dtype, None
     )
     return result
@@ -110,6 +110,20 @@ class _StraightThrough(torch.autograd.Function):
         return grad, None
 
 
+def _is_watched(x: Tensor) -> bool:
+    """Whether a compiler, tracer or transform must see the operator. If none must, its dispatch
+    is skipped, which for one token costs as much as the rounding."""
+    return (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or x.is_meta
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._len_torch_function_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
 def _quantize_sharded(
     x: Tensor,
     qtype: QType,
@@ -155,7 +169,7 @@ def _quantize(
     dtype: torch.dtype,
     backend: str | None,
 ) -> Tensor:
-    fmt, kernels = parse(desc)[1], backend_for(x.device.type, backend)
+    fmt, kernels = parse(desc)[1], backend_for("cpu" if x.is_cpu else x.device.type, backend)
     if x.numel() == 0:
         return x.new_empty(x.shape, dtype=dtype)
     if not fmt.has_tensor_scale:

@@ -28,6 +28,6 @@ def ready(
 def _checked(ranges: Tensor, count: int, x: Tensor) -> Tensor:
     if ranges.numel() != count:
         raise RuntimeError(f"{ranges.numel()} ranges were given for {count}")
-    if ranges.dtype != torch.float32 or ranges.device != x.device:
+    if ranges.dtype != torch.float32 or not (ranges.is_cpu and x.is_cpu):
         ranges = ranges.to(x.device, torch.float32)
     return ranges.contiguous()

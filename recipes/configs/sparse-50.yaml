@@ -3,5 +3,5 @@ weights: none
 sparsity: sparsity.json
 stages: [reshape, train]
 batch_size: 1
-steps: 230
-lr_scale: 0.3
+steps: 250
+lr_scale: 0.45

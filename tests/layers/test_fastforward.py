@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import qat
+import tiny
 from qat.layers import core
 from tiny import same
 
@@ -48,6 +49,27 @@ def test_every_change_drops_the_cache(net, change):
     with torch.no_grad():
         rounded = qat.fake_quantize(net[0].weight, net[0].spec.weight)
         same(net(x), nn.functional.linear(x, rounded, net[0].bias))
+
+
+@pytest.mark.parametrize("change", ["in place", "a slice of itself", "inference tensor"])
+def test_a_change_to_a_layer_that_shares_the_scale_drops_it_too(change):
+    net = tiny.model()
+    qat.prepare(net, qat.LayerSpec("nvfp4"))
+    qat.set_fastforward(net)
+    query, key = (getattr(net.model.layers[0].self_attn, f"{name}_proj") for name in "qk")
+    key.weight.detach()[-1, 0] = 7
+    before = query.rounded()
+    if change == "in place":
+        key.weight.detach().mul_(3)
+    elif change == "a slice of itself":
+        key.weight = nn.Parameter(key.weight.detach()[:-1])
+    else:
+        with torch.inference_mode():
+            key.weight = nn.Parameter(key.weight * 3)
+    found = query.rounded()
+    qat.set_fastforward(net, False)
+    same(found, query.rounded())
+    assert not torch.equal(found, before)
 
 
 @pytest.mark.parametrize("desc, expected", [("nvfp4", 1), ("nvfp4:sr", 3)])

@@ -212,3 +212,16 @@ def test_a_layer_that_the_model_never_calls_is_found():
     mlp.forward = lambda x: mlp.down_proj(x @ mlp.up_proj.weight.T * mlp.gate_proj(x))
     with pytest.raises(ValueError, match=r"never calls model\.layers\.0\.mlp\.up_proj"):
         check_quantizers_run(net)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracers_and_transforms_see_the_operator():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    torch.manual_seed(0)
+    net, x, other = nn.Sequential(nn.Linear(32, 8)), torch.randn(4, 32), torch.randn(4, 32)
+    qat.prepare(net, LayerSpec("mxfp4", "mxfp4"))
+    with torch.no_grad():
+        traced = make_fx(net)(x), torch.jit.trace(net, x), torch.export.export(net, (x,)).module()
+        for twin in (*traced, torch.vmap(net)):
+            close(twin(other), net(other))
