@@ -29,7 +29,7 @@ def cast_activation(
     x: Tensor, qtype: QType | None, product: Matmul, dtype: torch.dtype, whole: Tensor | None = None
 ) -> Tensor:
     if qtype is None:
-        return x.detach().to(dtype)
+        return _unrounded(x, dtype)
     return product.along_channels(
         x, lambda t, dim: quantize(t, qtype, dim, whole_range=whole, dtype=dtype)
     )
@@ -45,7 +45,7 @@ def cast_weight(
     dim: int = -1,
 ) -> Tensor:
     if qtype is None:
-        return weight.detach().to(dtype)
+        return _unrounded(weight, dtype)
     matrices = product.to_matrices(weight.detach(), qtype)
     rounded = quantize(matrices, qtype, dim, whole_range=whole, block_ranges=blocks, dtype=dtype)
     return product.from_matrices(rounded, weight.shape, qtype)
@@ -142,6 +142,11 @@ class _Product(torch.autograd.Function):
         if ctx.needs_input_grad[2]:
             db = product.bias_grad(dy)
         return dx, dw, db, *[None] * (7 + len(x_kept))
+
+
+def _unrounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    x = x.detach() if x.requires_grad else x
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def _output(xq: Tensor, wq: Tensor, bias: Tensor | None, product: Matmul) -> Tensor:

@@ -107,4 +107,4 @@ def _weigh(normal: Tensor, weight: Tensor, dtype: torch.dtype, style: str) -> Te
 
 
 def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()

@@ -20,7 +20,6 @@ _library.define(
 )
 _library.define("tensor_range(Tensor x, str desc) -> Tensor")
 _library.define("keep_mask(Tensor x, int drop) -> Tensor")
-_operator = torch.ops.qat.quantize.default
 
 
 def fake_quantize(
@@ -39,7 +38,9 @@ def fake_quantize(
     if desc == "none":
         return x
     seed = noise.new_seed(x.device) if stochastic else None
-    rounded = _operator(x.detach(), desc, dim, None, None, seed, False, x.dtype, backend)
+    rounded = torch.ops.qat.quantize(
+        x.detach(), desc, dim, None, None, seed, False, x.dtype, backend
+    )
     return straight_through(x, rounded)
 
 
@@ -60,9 +61,9 @@ def quantize(
     """
     if is_sharded(x):
         return _quantize_sharded(x.detach(), qtype, dim, whole_range, block_ranges, rotate, dtype)
-    seed = noise.new_seed(x.device) if qtype.format.stochastic else None
-    x = x.detach() if x.requires_grad else x
-    result: Tensor = (_operator if _is_watched(x) else _quantize)(
+    x, seed = _detached(x), noise.new_seed(x.device) if qtype.format.stochastic else None
+    run = torch.ops.qat.quantize if _is_watched(x) else _quantize
+    result: Tensor = run(
         x, qtype.desc, dim, whole_range, block_ranges, seed, rotate, dtype or x.dtype, None
     )
     return result
@@ -74,13 +75,15 @@ def tensor_range(x: Tensor, qtype: QType) -> Tensor:
         if qtype.format.rule is Rule.MEAN:
             return tensor_range(x.detach().full_tensor(), qtype)  # type: ignore[attr-defined]
         return largest_of_parts(x.detach(), lambda part: tensor_range(part, qtype))
-    result: Tensor = torch.ops.qat.tensor_range(x.detach(), qtype.desc)
+    run = torch.ops.qat.tensor_range if _is_watched(x) else _tensor_range
+    result: Tensor = run(_detached(x), qtype.desc)
     return result
 
 
 def keep_mask(x: Tensor, drop: int) -> Tensor:
     """False at the `drop` smallest magnitudes along the last axis; among equals, at the first."""
-    result: Tensor = torch.ops.qat.keep_mask(x.detach(), drop)
+    run = torch.ops.qat.keep_mask if _is_watched(x) else _keep_mask
+    result: Tensor = run(_detached(x), drop)
     return result
 
 
@@ -108,6 +111,10 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
+
+
+def _detached(x: Tensor) -> Tensor:
+    return x.detach() if x.requires_grad else x
 
 
 def _is_watched(x: Tensor) -> bool:

@@ -42,15 +42,14 @@ def reshape(
     axes instead. An input with a fixed threshold stays as it is.
     """
     check_merged(model)
+    specs: dict[Any, LayerSpec] = {m: m.spec for m in quantized_layers(model).values()}
     if smoothing is None:
-        specs = [quantizer.spec for quantizer in quantizers(model)]
-        smoothing = 0.35 if any(spec.input is not None for spec in specs) else 0.2
+        smoothing = 0.35 if any(spec.input is not None for spec in specs.values()) else 0.2
     if not 0 <= smoothing <= 1:
         raise ValueError(f"smoothing must lie between 0 and 1, not {smoothing}")
     known = {block.module: block for block in blocks(model)}
     if not known:
         raise UnknownFamily("reshaping needs this model's family; see qat.register_family")
-    specs: dict[Any, LayerSpec] = {m: m.spec for m in quantized_layers(model).values()}
     with evaluating(model), in_float(model):
         stream = Stream(model, batches)
         hidden = stream.inputs

@@ -82,7 +82,7 @@ def keep_mask(x: Tensor, drop: int) -> Tensor:
     if x.dtype not in _DTYPES or x.numel() == 0 or not 0 < drop < x.shape[-1]:
         return reference.keep_mask(x, drop)
     x = x.contiguous()
-    keep, width = x.new_empty(x.shape, dtype=torch.bool), x.shape[-1]
+    keep, width = torch.empty_like(x, dtype=torch.bool), x.shape[-1]
     extension().keep_mask(  # type: ignore[union-attr]
         (x.data_ptr(), _DTYPES[x.dtype]),
         keep.data_ptr(),

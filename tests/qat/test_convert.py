@@ -215,13 +215,15 @@ def test_a_layer_that_the_model_never_calls_is_found():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_tracers_and_transforms_see_the_operator():
+@pytest.mark.parametrize("sparsity", [0.0, 0.25])
+def test_tracers_and_transforms_see_the_operators(sparsity):
     from torch.fx.experimental.proxy_tensor import make_fx
 
     torch.manual_seed(0)
     net, x, other = nn.Sequential(nn.Linear(32, 8)), torch.randn(4, 32), torch.randn(4, 32)
-    qat.prepare(net, LayerSpec("mxfp4", "mxfp4"))
+    qat.prepare(net, LayerSpec("nvfp4", "mxfp4", sparsity=sparsity))
     with torch.no_grad():
-        traced = make_fx(net)(x), torch.jit.trace(net, x), torch.export.export(net, (x,)).module()
+        traced = [make_fx(net)(x), torch.export.export(net, (x,)).module()]
+        traced += [] if sparsity else [torch.jit.trace(net, x)]  # it cannot view a mask as bytes
         for twin in (*traced, torch.vmap(net)):
             close(twin(other), net(other))
