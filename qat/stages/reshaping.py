@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.batches import Batch
-from qat.convert import check_merged, evaluating, in_float, quantized_layers, quantizers
+from qat.convert import evaluating, in_float, quantized_layers, quantizers
 from qat.families import role_paths
 from qat.layers import LayerSpec
 from qat.progress import progress
@@ -41,7 +41,6 @@ def reshape(
     quantized is not smoothed, and if it is attention's output, the values turn to their principal
     axes instead. An input with a fixed threshold stays as it is.
     """
-    check_merged(model)
     specs: dict[Any, LayerSpec] = {m: m.spec for m in quantized_layers(model).values()}
     if smoothing is None:
         smoothing = 0.35 if any(spec.input is not None for spec in specs.values()) else 0.2

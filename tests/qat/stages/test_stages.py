@@ -30,6 +30,14 @@ def test_reshaping_keeps_the_float_function(kind):
     assert not torch.allclose(*weights)
 
 
+def test_reshaping_works_under_fresh_adapters():
+    net, teacher = prepared(qat.LayerSpec("int8"))
+    qat.add_adapters(net, "lora", rank=2)
+    qat.reshape(net, TRAIN[:2])
+    with in_float(net):
+        close(tiny.logits(net), tiny.logits(teacher), 1e-4)
+
+
 def test_reshaping_tames_an_outlier_channel():
     teacher = tiny.model()
     for block in teacher.model.layers:
