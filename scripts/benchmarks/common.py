@@ -1,8 +1,9 @@
 """What the benchmarks share: timing in turns, and the reference measurement's model and text."""
 
+import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +14,39 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 INT4 = torch.int4  # type: ignore[attr-defined]
 
 
-def in_turns(
+def turns(
     work: Mapping[str, Callable[[], Any]], rounds: int, repeats: int = 1
-) -> dict[str, float]:
-    """The median seconds of each. Taking turns gives all of them the same share of any noise."""
+) -> dict[str, list[float]]:
+    """The seconds of each in every round, after one round to warm up.
+
+    Taking turns gives all the same share of any noise. The order is shuffled, since each inherits
+    the heap and the caches from the one before.
+    """
     times: dict[str, list[float]] = {name: [] for name in work}
+    order = random.Random(0)
     for _ in range(rounds + 1):
-        for name, run in work.items():
+        for name in order.sample(list(work), len(work)):
             _wait()
             start = time.perf_counter()
             for _ in range(repeats):
-                run()
+                work[name]()
             _wait()
             times[name].append((time.perf_counter() - start) / repeats)
-    return {name: statistics.median(found[1:]) for name, found in times.items()}
+    return {name: found[1:] for name, found in times.items()}
+
+
+def in_turns(
+    work: Mapping[str, Callable[[], Any]], rounds: int, repeats: int = 1
+) -> dict[str, float]:
+    """The median seconds of each."""
+    return {name: statistics.median(found) for name, found in turns(work, rounds, repeats).items()}
+
+
+def ratio(times: Sequence[float], baseline: Sequence[float]) -> tuple[float, float]:
+    """The median of the rounds' ratios, and its standard error by the bootstrap."""
+    ratios, draw = [a / b for a, b in zip(times, baseline, strict=True)], random.Random(0)
+    medians = [statistics.median(draw.choices(ratios, k=len(ratios))) for _ in range(1000)]
+    return statistics.median(ratios), statistics.stdev(medians)
 
 
 def failure(run: Callable[[], Any]) -> str | None:

@@ -7,12 +7,13 @@ The step is SmolLM2-135M in fp32 on 2 x 256 tokens: forward, backward and fused 
 
 import argparse
 import multiprocessing
+import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from common import DEVICE, INT4, failure, float_model, in_turns, status_megabytes
+from common import DEVICE, INT4, failure, float_model, ratio, status_megabytes, turns
 
 import qat
 
@@ -79,6 +80,16 @@ def show(title: str, figures: dict[str, float], unit: str) -> None:
         print(f"  {name:32} {figure:9.3f} {unit}  {figure / first:5.2f}", flush=True)
 
 
+def show_times(title: str, work: dict[str, Any], rounds: int) -> None:
+    times = turns(work, rounds)
+    print(f"{title}, over {rounds} rounds")
+    for name, found in times.items():
+        over, error = ratio(found, times["stock float"])
+        print(
+            f"  {name:32} {statistics.median(found):9.3f} s  {over:5.2f} ± {error:.2f}", flush=True
+        )
+
+
 def time_steps(names: list[str], rounds: int) -> None:
     shared = float_model()
     optimizer = adam(shared)
@@ -87,7 +98,7 @@ def time_steps(names: list[str], rounds: int) -> None:
         if reason := failure(work[name]):
             print(f"{name} does not run: {reason}")
             del work[name]
-    show("Training step", in_turns(work, rounds), "s")
+    show_times("Training step", work, rounds)
 
 
 @torch.no_grad()
@@ -106,12 +117,12 @@ def time_evaluation(rounds: int) -> None:
         if name.endswith("policies"):
             qat.fuse(model)
     work = {name: partial(model, tokens(1, 512), use_cache=False) for name, model in models.items()}
-    show("Evaluation of 512 tokens", in_turns(work, 2 * rounds), "s")
+    show_times("Evaluation of 512 tokens", work, 2 * rounds)
     options = {"max_new_tokens": 16, "min_new_tokens": 16, "pad_token_id": 0}
     work = {
         name: partial(model.generate, tokens(1, 1), **options) for name, model in models.items()
     }
-    show("Generating 16 tokens", in_turns(work, 2 * rounds), "s")
+    show_times("Generating 16 tokens", work, 2 * rounds)
 
 
 def saved_megabytes(name: str) -> float:
@@ -142,7 +153,7 @@ def peak_megabytes(name: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["step", "evaluation", "saved", "peak"])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--no-torchao", action="store_true")
     args = parser.parse_args()
     names = [*PLANS, *(() if args.no_torchao else TORCHAO)]
