@@ -123,6 +123,12 @@ class QuantizedLayer(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
+def is_bare(module: nn.Module) -> bool:
+    """Whether a call runs the `forward` of the module's class and nothing else."""
+    forward = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return not (forward or module._backward_hooks or module._backward_pre_hooks)
+
+
 def shallow_copy(module: nn.Module, cls: type[Any]) -> Any:
     """An instance of `cls` that shares the parameters, children and hooks of `module`.
 

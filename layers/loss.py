@@ -1,16 +1,21 @@
 """The output head and its loss, a few tokens at a time, so that all the logits never exist."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 IGNORED = -100
 _RULED_OUT = -1e30  # stands for a log-probability of -inf, which would make 0 * inf
-# Logits in one chunk. Larger blocks come fresh from the system, and page faults then dominate.
-_CPU_CHUNK, _DEVICE_CHUNK = 2**23 - 2**18, 2**26
+# Logits in one chunk. The head's weight is read once for each, so few rows make a slow product.
+_CPU_CHUNK, _DEVICE_CHUNK = 2**25, 2**26
 _CPU_SLIVER = 2**19
+# MKL writes long rows faster in parts, and when they lie no multiple of a page apart.
+_CPU_TILE, _CPU_PADDING = 1024, 16
 
 
 class Logits(NamedTuple):
@@ -24,18 +29,34 @@ class Logits(NamedTuple):
     def rows(self, index: Tensor | slice) -> "Logits":
         return self._replace(hidden=self.hidden[index])
 
-    def chunks(self) -> Iterator[slice]:
-        vocabulary = self.hidden.shape[-1] if self.weight is None else len(self.weight)
-        size = max((_CPU_CHUNK if self.hidden.is_cpu else _DEVICE_CHUNK) // vocabulary, 16)
-        size -= size % 16
-        return (slice(start, start + size) for start in range(0, len(self.hidden), size))
+    @property
+    def vocabulary(self) -> int:
+        return self.hidden.shape[-1] if self.weight is None else len(self.weight)
 
-    def project(self) -> "Logits":
-        """The same logits with the head applied."""
-        if self.weight is None:
-            return self
-        projected = torch.nn.functional.linear(self.hidden, self.weight, self.bias)
-        return Logits(projected, softcap=self.softcap)
+    def chunks(self) -> list[slice]:
+        """The tokens, in parts of about one size."""
+        tokens, limit = len(self.hidden), _CPU_CHUNK if self.hidden.is_cpu else _DEVICE_CHUNK
+        count = max(math.ceil(tokens / max(limit // self.vocabulary, 16)), 1)
+        size = max(math.ceil(tokens / count / 16), 1) * 16
+        return [slice(start, start + size) for start in range(0, tokens, size)]
+
+    def project(self, chunks: Sequence[slice]) -> Iterator["Logits"]:
+        """Each chunk with the head applied, without a gradient. Each overwrites the last, since
+        memory that is fresh from the system costs a good part of the product's time."""
+        hidden, weight, bias, softcap = self.cast()
+        if weight is None or not chunks:
+            yield from map(self.rows, chunks)
+            return
+        tiled = hidden.is_cpu and hidden.dtype == torch.float32
+        width, padding = (_CPU_TILE, _CPU_PADDING) if tiled else (len(weight), 0)
+        room = hidden.new_empty(len(hidden[chunks[0]]), len(weight) + padding)[:, : len(weight)]
+        for rows in chunks:
+            x = hidden[rows]
+            for start in range(0, len(weight), width):
+                tile = slice(start, start + width)
+                multiply = torch.mm if bias is None else partial(torch.addmm, bias[tile])
+                multiply(x, weight[tile].T, out=room[: len(x), tile])
+            yield Logits(room[: len(x)], softcap=softcap)
 
     def slivers(self) -> Iterator[slice]:
         """Few enough rows for many passes over their logits to stay in a CPU's cache."""
@@ -44,7 +65,9 @@ class Logits(NamedTuple):
 
     def compute(self) -> Tensor:
         """The logits, in at least fp32."""
-        logits = self.project().hidden
+        logits = (
+            self.hidden if self.weight is None else F.linear(self.hidden, self.weight, self.bias)
+        )
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
 
@@ -79,17 +102,18 @@ class _ChunkedLoss(torch.autograd.Function):
         needs: list[bool],
     ) -> Tensor:
         whole = Logits(hidden, weight, bias, softcap).cast()
-        target = target.cast() if isinstance(target, Logits) else target
         wide = torch.promote_types(hidden.dtype, torch.float32)
         total = hidden.new_zeros((), dtype=wide)
         d_hidden, d_weight, d_bias = (
             torch.zeros_like(t, dtype=wide) if need and t is not None else None
             for t, need in zip((hidden, weight, bias), needs, strict=True)
         )
-        for rows in whole.chunks():
+        chunks = whole.chunks()
+        targets: Iterator[Tensor | Logits] = (
+            target.project(chunks) if isinstance(target, Logits) else (target[c] for c in chunks)
+        )
+        for rows, logits, wanted in zip(chunks, whole.project(chunks), targets, strict=True):
             chunk = whole.rows(rows)
-            logits = chunk.project()
-            wanted = target.rows(rows).project() if isinstance(target, Logits) else target[rows]
             grad = logits.hidden if weight is not None else torch.empty_like(logits.hidden)
             for part in logits.slivers():
                 values = logits.rows(part).compute()
@@ -110,12 +134,19 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if g is None else g * scale for g in ctx.saved_tensors), None, None, None
+        # The head's gradient is often the model's largest tensor: no copy, unless it is used again.
+        again = torch.compiler.is_compiling() or _graph_is_kept()
+        times = Tensor.mul if again or torch.is_grad_enabled() else Tensor.mul_
+        return *(None if g is None else times(g, scale) for g in ctx.saved_tensors), *[None] * 3
 
 
 def divergence(log_p: Tensor, log_q: Tensor, p: Tensor) -> Tensor:
     """KL(p ‖ q) of each row. Overwrites `log_p`."""
     return log_p.clamp_(min=_RULED_OUT).sub_(log_q.clamp_(min=_RULED_OUT)).mul_(p).sum(-1)
+
+
+def _graph_is_kept() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def _loss_and_gradient(

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qat.layers import core
-from qat.layers.base import shallow_copy
+from qat.layers.base import is_bare, shallow_copy
 from qat.layers.products import MATMUL
 from qat.layers.sources import source_of, with_source
 from qat.layers.spec import LayerSpec
@@ -48,8 +48,7 @@ class FusedGatedMlp(nn.Module):
             return result
         hidden = _Gate.apply(gate, up, self.activation)
         hidden = with_source(hidden, partial(_gated, self.activation), gate, up)
-        bare = type(down) is nn.Linear and not (down._forward_hooks or down._forward_pre_hooks)
-        return _linear(hidden, down) if bare and "forward" not in vars(down) else down(hidden)
+        return _linear(hidden, down) if type(down) is nn.Linear and is_bare(down) else down(hidden)
 
 
 class _Gate(torch.autograd.Function):

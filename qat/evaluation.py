@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -88,9 +89,9 @@ def _sequence_sums(found: Logits, expected: Logits | None, targets: Tensor) -> T
     expected = None if expected is None else expected.rows(counted.to(expected.hidden.device))
     values = torch.zeros(len(counted), 4, device=counted.device)
     values[:, 0] = values[:, 3] = 1
-    for rows in found.chunks():
-        ours = found.rows(rows).project()
-        theirs = None if expected is None or same else expected.rows(rows).project()
+    chunks = found.chunks()
+    answers = repeat(None) if expected is None or same else expected.project(chunks)
+    for rows, ours, theirs in zip(chunks, found.project(chunks), answers, strict=False):
         for part in ours.slivers():
             log_q, out = ours.rows(part).compute().log_softmax(-1), values[rows][part]
             out[:, 1] = -log_q.gather(-1, ids[rows][part, None])[:, 0]

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from qat.batches import Batch, as_dict, call, next_tokens
 from qat.devices import device_of
-from qat.families import FAMILIES
+from qat.families import BUILT_IN, FAMILIES
+from qat.layers import tied
+from qat.layers.base import is_bare
 from qat.layers.loss import IGNORED, Logits, summed_loss
 
 
@@ -38,12 +40,25 @@ def token_losses(
 def logits_of(model: Any, batch: Mapping[str, Any], chunked: bool = True) -> Logits:
     """The logits at every position; left uncomputed if the head is known to be a plain one."""
     if chunked and _has_plain_head(model):
-        hidden = call(model.base_model, batch).last_hidden_state
         head = model.get_output_embeddings()
+        batch, weight = _embedded(model, batch) or (batch, head.weight)
+        hidden = call(model.base_model, batch).last_hidden_state
         softcap = getattr(model.config, "final_logit_softcapping", None)
-        return Logits(hidden.flatten(0, -2), head.weight, head.bias, softcap)
+        return Logits(hidden.flatten(0, -2), weight, head.bias, softcap)
     output = call(model, batch)
     return Logits(getattr(output, "logits", output).flatten(0, -2))
+
+
+def _embedded(model: Any, batch: Mapping[str, Any]) -> tuple[dict[str, Any], Tensor] | None:
+    """The batch with its ids looked up, and the head's weight, if one gradient can serve both."""
+    # A model of another family may need the ids for more than their embeddings.
+    if model.config.model_type not in BUILT_IN or not is_bare(model.base_model):
+        return None
+    table, inputs = model.get_input_embeddings(), dict(batch)
+    if "inputs_embeds" in batch or not tied.can_join(table, model.get_output_embeddings()):
+        return None
+    inputs["inputs_embeds"], weight = tied.look_up(table, inputs.pop("input_ids"))
+    return inputs, weight
 
 
 def _has_plain_head(model: Any) -> bool:

@@ -106,12 +106,14 @@ def _backward(model: nn.Module, row: Mapping[str, Any], generator: torch.Generat
     logits = logits_of(model, row)
     with torch.no_grad():
         chances = torch.rand(len(logits.hidden), 1, generator=generator).to(logits.hidden.device)
+        chunks = logits.chunks()
         drawn = [
             torch.searchsorted(
-                logits.rows(rows).compute().softmax(-1).cumsum(-1)[:, :-1].contiguous(),
-                chances[rows],
+                chunk.rows(part).compute().softmax(-1).cumsum(-1)[:, :-1].contiguous(),
+                chances[rows][part],
             )
-            for rows in logits.chunks()
+            for rows, chunk in zip(chunks, logits.project(chunks), strict=True)
+            for part in chunk.slivers()
         ]
     summed_loss(logits, torch.cat(drawn)[:, 0]).backward()
     return len(logits.hidden)

@@ -14,6 +14,7 @@ from tiny import close, same
 def _many_chunks(monkeypatch):
     monkeypatch.setattr(loss, "_CPU_CHUNK", 1)
     monkeypatch.setattr(loss, "_CPU_SLIVER", 5 * tiny.VOCABULARY)
+    monkeypatch.setattr(loss, "_CPU_TILE", 100)
 
 
 def pair(kind="llama"):
@@ -65,6 +66,71 @@ def test_the_chunked_loss_matches_plain_autograd(kind, distil):
     found = qat.lm_loss(net, {"input_ids": ids, "labels": labels}, teacher if distil else None)
     close(found, expected)
     close(tiny.gradients(net, found), tiny.gradients(net, expected), 1e-4)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_head_with_a_bias_matches_plain_autograd(autocast):
+    net, ids = tiny.model(tie_word_embeddings=False), tiny.ids(3, 20)
+    net.lm_head.bias = torch.nn.Parameter(torch.randn(tiny.VOCABULARY))
+    with torch.autocast("cpu", enabled=autocast):
+        found, expected = qat.lm_loss(net, ids), net(ids, labels=ids).loss
+        close(torch.tensor(qat.evaluate(net, [ids]).perplexity).log(), expected.detach())
+    close(found, expected)
+    close(tiny.gradients(net, found), tiny.gradients(net, expected), 5e-2 if autocast else 1e-4)
+
+
+def tied_case(kind="llama"):
+    """Ids with repeats and the padding's id, and the gradients that transformers finds."""
+    net, ids = tiny.model(kind, tie_word_embeddings=True), tiny.ids(3, 20) % 7
+    assert net.get_input_embeddings().weight is net.lm_head.weight
+    return net, ids, tiny.gradients(net, net(ids, labels=ids).loss)
+
+
+@pytest.mark.parametrize("kind", [*tiny.CAUSAL, "mixtral", "qwen3_moe"])
+def test_a_tied_embedding_gets_one_dense_gradient_however_often_backward_runs(kind):
+    net, ids, expected = tied_case(kind)
+    found = qat.lm_loss(net, ids)
+    for scale in (3, 5):
+        (found * scale).backward(retain_graph=True)
+    close(tiny.gradients(net, found), expected, 1e-4)
+    assert net.lm_head.weight.grad.layout == torch.strided
+
+
+def test_the_loss_allocates_one_matrix_for_a_tied_embedding():
+    net, ids = tiny.model(vocab_size=1000), tiny.ids()
+    size = net.lm_head.weight.nbytes
+    with torch.profiler.profile(profile_memory=True) as profile:
+        qat.lm_loss(net, ids).backward()
+    assert sum(event.self_cpu_memory_usage >= size for event in profile.events()) == 1
+
+
+def test_a_loss_on_hidden_states_alone_reaches_a_tied_embedding():
+    net, ids, _ = tied_case()
+    seen = []
+    net.model.norm.register_forward_hook(lambda module, args, output: seen.append(output))
+    qat.lm_loss(net, ids), net(ids)
+    found, expected = (torch.autograd.grad(h.sum(), net.lm_head.weight)[0] for h in seen)
+    close(found, expected)
+
+
+def test_the_loss_of_a_compiled_model_compiles_it_once():
+    net, ids, expected = tied_case()
+    net.model.compile(backend="aot_eager", fullgraph=True)
+    for stance in ("default", "fail_on_recompile"):
+        with torch.compiler.set_stance(stance):
+            close(tiny.gradients(net, qat.lm_loss(net, ids)), expected, 1e-4)
+
+
+def test_the_loss_itself_compiles():
+    net, ids, expected = tied_case()
+    found = torch.compile(qat.lm_loss, backend="aot_eager")(net, ids)
+    close(tiny.gradients(net, found), expected, 1e-4)
+
+
+def test_the_loss_runs_a_tied_embeddings_hooks():
+    net, ids, _ = tied_case()
+    net.model.embed_tokens.register_forward_hook(lambda module, args, output: output.flip(-1))
+    close(qat.lm_loss(net, ids), net(ids, labels=ids).loss)
 
 
 def test_no_batches_is_an_error():
