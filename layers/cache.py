@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from qat.layers.core import Operand
+from qat.layers.core import Operand, Remade
 
 # Fused optimizers write to parameters without raising their version, so steps are counted too.
 _optimizer_steps = 0
@@ -78,7 +78,8 @@ class SharedInput:
         if entry and entry[0] is x and entry[1] == key and self._equal(entry[2], frozen):
             self._waiting -= 1
         else:
-            entry, self._waiting = (x, key, frozen, make()), self.readers - 1
+            made = make()._replace(remade=Remade()) if torch.is_grad_enabled() else make()
+            entry, self._waiting = (x, key, frozen, made), self.readers - 1
         self._entry = entry if self._waiting else None
         return entry[3]
 

@@ -11,9 +11,25 @@ from qat.layers.products import Cast, Matmul
 from qat.layers.sources import Source
 from qat.layers.spec import LayerSpec
 from qat.qtypes import QType, hadamard
-from qat.qtypes.ops import quantize
+from qat.qtypes.ops import detached, quantize
 
 _UNCHANGED = QType("none")
+
+
+class Remade:
+    """An input that backward quantizes again, once for all the layers that read it."""
+
+    def __init__(self) -> None:
+        self.readers = self._waiting = 0
+        self._value: Tensor | None = None
+
+    def get(self, make: Callable[[], Tensor]) -> Tensor:
+        value = self._value
+        if value is None:
+            value, self._waiting = make(), self.readers
+        self._waiting -= 1
+        self._value = value if self._waiting else None
+        return value
 
 
 class Operand(NamedTuple):
@@ -23,6 +39,7 @@ class Operand(NamedTuple):
     quantized: Tensor  # in the product's dtype; carries no gradient
     whole_range: Tensor | None = None
     block_ranges: Tensor | None = None
+    remade: Remade | None = None  # of an input that layers share
 
 
 def cast_activation(
@@ -46,7 +63,7 @@ def cast_weight(
 ) -> Tensor:
     if qtype is None:
         return _unrounded(weight, dtype)
-    matrices = product.to_matrices(weight.detach(), qtype)
+    matrices = product.to_matrices(detached(weight), qtype)
     rounded = quantize(matrices, qtype, dim, whole_range=whole, block_ranges=blocks, dtype=dtype)
     return product.from_matrices(rounded, weight.shape, qtype)
 
@@ -80,11 +97,14 @@ def multiply(
         x_kept, x_ready = (x.quantized,), True
     w_kept = weight.quantized if w_ready else weight.value
 
-    plan = _Backward(spec, product, x_ready, w_ready, rebuild)
+    remade = x.remade if x_kept and spec.dw_input is None and not x_ready else None
+    if remade is not None:
+        remade.readers += 1
+    plan = _Backward(spec, product, x_ready, w_ready, rebuild, remade)
+    apart = Tensor.detach if torch.compiler.is_compiling() else detached  # it takes no tensor twice
     result: Tensor = _Product.apply(
-        x.value, weight.value, bias, plan, x.quantized.detach(), weight.quantized.detach(),
-        x.whole_range, weight.whole_range, weight.block_ranges,
-        *(t.detach() for t in (w_kept, *x_kept)),
+        x.value, weight.value, bias, plan, apart(x.quantized), apart(weight.quantized),
+        x.whole_range, weight.whole_range, weight.block_ranges, *map(apart, (w_kept, *x_kept)),
     )  # fmt: skip
     return result
 
@@ -95,6 +115,7 @@ class _Backward(NamedTuple):
     x_ready: bool  # whether what is saved is quantized already
     w_ready: bool
     rebuild: Callable[..., Tensor] | None
+    remade: Remade | None
 
 
 class _Product(torch.autograd.Function):
@@ -115,7 +136,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        spec, product, x_ready, w_ready, rebuild = ctx.plan
+        spec, product, x_ready, w_ready, rebuild, remade = ctx.plan
         x_range, w_range, block_ranges, w, *x_kept = ctx.saved_tensors
         dtype = dy.dtype
         dx = dw = db = None
@@ -129,10 +150,14 @@ class _Product(torch.autograd.Function):
             dyq = cast_activation(dy, _first(spec.dx_grad, spec.grad), product, dtype)
             dx = product.input_grad(dyq, wq, ctx.x_shape)
 
-        if ctx.needs_input_grad[1]:
-            x = x_kept[0] if rebuild is None else rebuild(*x_kept).reshape(ctx.x_shape)
+        def remake() -> Tensor:
+            x: Tensor = x_kept[0] if rebuild is None else rebuild(*x_kept).reshape(ctx.x_shape)
             if spec.dw_input is None and not x_ready:
                 x = cast_activation(x, spec.input, product, dtype, x_range)
+            return x
+
+        if ctx.needs_input_grad[1]:
+            x = remake() if remade is None else remade.get(remake)
             formats = _first(spec.dw_grad, spec.grad), spec.dw_input
             casts = None
             if formats[0] is not None or formats[1] is not None:
@@ -145,7 +170,7 @@ class _Product(torch.autograd.Function):
 
 
 def _unrounded(x: Tensor, dtype: torch.dtype) -> Tensor:
-    x = x.detach() if x.requires_grad else x
+    x = detached(x)
     return x if x.dtype == dtype else x.to(dtype)
 
 

@@ -16,7 +16,7 @@ from qat.layers.sparsity import sparsify
 from qat.layers.spec import LayerSpec
 from qat.qtypes import PackedTensor, pack
 from qat.qtypes.hadamard import rotate_channels
-from qat.qtypes.ops import straight_through, tensor_range
+from qat.qtypes.ops import detached, straight_through, tensor_range
 
 
 class Quantizer(RangeKeeper):
@@ -151,7 +151,7 @@ class Quantizer(RangeKeeper):
             if other is not self and other.spec.weight is not None:
                 if other.spec.weight.desc != qtype.desc:
                     continue
-                theirs = other.latent(peer.matrix().detach())[0]
+                theirs = other.latent(detached(peer.matrix()))[0]
                 whole = torch.maximum(whole, tensor_range(theirs, qtype))
         return whole
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from qat.qtypes import noise
 from qat.qtypes.backends import BACKENDS, backend_for
@@ -61,7 +62,7 @@ def quantize(
     """
     if is_sharded(x):
         return _quantize_sharded(x.detach(), qtype, dim, whole_range, block_ranges, rotate, dtype)
-    x, seed = _detached(x), noise.new_seed(x.device) if qtype.format.stochastic else None
+    x, seed = detached(x), noise.new_seed(x.device) if qtype.format.stochastic else None
     run = torch.ops.qat.quantize if _is_watched(x) else _quantize
     result: Tensor = run(
         x, qtype.desc, dim, whole_range, block_ranges, seed, rotate, dtype or x.dtype, None
@@ -76,14 +77,14 @@ def tensor_range(x: Tensor, qtype: QType) -> Tensor:
             return tensor_range(x.detach().full_tensor(), qtype)  # type: ignore[attr-defined]
         return largest_of_parts(x.detach(), lambda part: tensor_range(part, qtype))
     run = torch.ops.qat.tensor_range if _is_watched(x) else _tensor_range
-    result: Tensor = run(_detached(x), qtype.desc)
+    result: Tensor = run(detached(x), qtype.desc)
     return result
 
 
 def keep_mask(x: Tensor, drop: int) -> Tensor:
     """False at the `drop` smallest magnitudes along the last axis; among equals, at the first."""
     run = torch.ops.qat.keep_mask if _is_watched(x) else _keep_mask
-    result: Tensor = run(_detached(x), drop)
+    result: Tensor = run(detached(x), drop)
     return result
 
 
@@ -93,6 +94,10 @@ def straight_through(x: Tensor, rounded: Tensor) -> Tensor:
         return rounded
     result: Tensor = _StraightThrough.apply(x, rounded)
     return result
+
+
+def detached(x: Tensor) -> Tensor:
+    return x.detach() if x.requires_grad else x
 
 
 def check_operand(x: Tensor, dim: int) -> None:
@@ -113,16 +118,12 @@ class _StraightThrough(torch.autograd.Function):
         return grad, None
 
 
-def _detached(x: Tensor) -> Tensor:
-    return x.detach() if x.requires_grad else x
-
-
 def _is_watched(x: Tensor) -> bool:
     """Whether a compiler, tracer or transform must see the operator. If none must, its dispatch
     is skipped, which for one token costs as much as the rounding."""
     return (
         torch.compiler.is_compiling()
-        or type(x) is not Tensor
+        or type(x) not in (Tensor, Parameter)
         or x.is_meta
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._len_torch_function_stack() > 0
@@ -176,7 +177,7 @@ def _quantize(
     dtype: torch.dtype,
     backend: str | None,
 ) -> Tensor:
-    fmt, kernels = parse(desc)[1], backend_for("cpu" if x.is_cpu else x.device.type, backend)
+    fmt, kernels = parse(desc)[1], backend_for(_device(x), backend)
     if x.numel() == 0:
         return x.new_empty(x.shape, dtype=dtype)
     if not fmt.has_tensor_scale:
@@ -189,13 +190,17 @@ def _quantize(
 
 
 def _tensor_range(x: Tensor, desc: str) -> Tensor:
-    result: Tensor = backend_for(x.device.type, None).tensor_range(x, parse(desc)[1])
+    result: Tensor = backend_for(_device(x), None).tensor_range(x, parse(desc)[1])
     return result
 
 
 def _keep_mask(x: Tensor, drop: int) -> Tensor:
-    result: Tensor = backend_for(x.device.type, None).keep_mask(x, drop)
+    result: Tensor = backend_for(_device(x), None).keep_mask(x, drop)
     return result
+
+
+def _device(x: Tensor) -> str:
+    return "cpu" if x.is_cpu else x.device.type  # the second takes several times as long
 
 
 def _quantize_shape(x: Tensor, *args: Any) -> Tensor:

@@ -7,7 +7,7 @@ Each variant is therefore compared with the reference on a small tensor before i
 import logging
 import math
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -90,6 +90,7 @@ def launch(
     return out
 
 
+@lru_cache(maxsize=4096)
 def constants(fmt: Format, layout: Layout, rotate: bool, dtype: torch.dtype) -> dict[str, Any]:
     element, size = fmt.element, 1 << (layout.block_rows * layout.block_cols - 1).bit_length()
     assert element is not None

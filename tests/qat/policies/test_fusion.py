@@ -86,8 +86,29 @@ def test_siblings_quantize_their_input_once(monkeypatch):
     fused, _ = twins("llama", "w4a4")
     qat.calibrate_inputs(fused, tiny.batches(1))
     calls.clear()
-    tiny.logits(fused)
+    total = tiny.logits(fused).sum()
     assert len(calls) == 2 * 4
+    for _ in range(2):
+        calls.clear()
+        total.backward(retain_graph=True)
+        assert len(calls) == 2 * (4 + 7)  # the inputs again, and each layer's gradient
+
+
+@pytest.mark.parametrize("frozen", [(), ("q_proj",), ("k_proj", "v_proj")])
+@pytest.mark.parametrize("unused", [None, 0, 2])
+def test_siblings_that_differ_in_backward_keep_their_own_gradients(frozen, unused):
+    found, x = [], torch.randn(40, 64, generator=torch.Generator().manual_seed(0))
+    for net in twins("llama", qat.LayerSpec("nvfp4", "nvfp4")):
+        attention = net.model.layers[0].self_attn
+        attention.k_proj.configure(qat.LayerSpec("nvfp4", "nvfp4", dw_input="int8"))
+        for name in frozen:
+            getattr(attention, name).requires_grad_(False)
+        shared = net.model.norm(x).detach().requires_grad_()
+        outputs = [getattr(attention, f"{name}_proj")(shared) for name in "qkv"]
+        used = torch.cat([y for i, y in enumerate(outputs) if i != unused], -1)
+        used.sum().backward(retain_graph=True)
+        found.append(tiny.gradients(net, used))
+    same(*found)
 
 
 def test_policies_save_fewer_activations():
