@@ -23,22 +23,28 @@ template <int I> constexpr int within_four(int i) { return (i & ~3) + I; }
 // The other run of 4 in a run of 8, among the lanes that `largest_of_each<2>` gives.
 constexpr int partner(int i) { return i ^ (kLanes > 4 ? 4 : 1); }
 
-// The blocks follow each other in memory.
-template <class In, class Out, class R>
+constexpr int kLine = 16;  // the fp32 values of a cache line
+
+// The blocks follow each other in memory. Those of one line are `Short`: loops over so few values
+// would take a third of the instructions.
+template <class In, class Out, class R, bool Short>
 bool along_rows(Buffer source, Buffer target, const Job& job, const Span& span) {
   const auto* from = reinterpret_cast<const typename In::Scalar*>(source.address) + span.start;
   auto* to = reinterpret_cast<typename Out::Scalar*>(target.address) + span.start;
-  const int64_t size = job.size, ahead = span.next - span.start;
+  const int64_t size = Short ? kLine : job.size, ahead = span.next - span.start;
   const int tiles = span.tiles;
   Ints largest[kMaxGroup];
   Scales scales[kMaxGroup];
   for (int t = 0; t < tiles; ++t) {
-    Ints each[kLanes] = {};
-    for (int64_t k = 0; k < size; k += kLanes) {
+    auto at = [&](int block, int64_t k) FLATTENED {
+      return magnitude_bits(load<In>(from + (t * kLanes + block) * size + k));
+    };
+    Ints each[kLanes];
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) {
-        each[i] = greater(each[i], magnitude_bits(load<In>(from + (t * kLanes + i) * size + k)));
-      }
+    for (int i = 0; i < kLanes; ++i) each[i] = at(i, 0);
+    for (int64_t k = kLanes; k < size; k += kLanes) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) each[i] = greater(each[i], at(i, k));
     }
     largest[t] = largest_of_each(each);
   }
@@ -46,26 +52,32 @@ bool along_rows(Buffer source, Buffer target, const Job& job, const Span& span) 
 
   const R round(job);
   Words position = lane_numbers() + uint32_t(span.start);
-  auto next = [&](Floats step, Floats inverse) FLATTENED {
-    __builtin_prefetch(from + ahead, 0, 2);
-    __builtin_prefetch(to + ahead, 1, 2);
+  auto next = [&](int vector, Floats step, Floats inverse) FLATTENED {
+    if (vector * kLanes % kLine == 0) {
+      __builtin_prefetch(from + ahead, 0, 2);
+      __builtin_prefetch(to + ahead, 1, 2);
+    }
     store<Out>(to, round(load<In>(from), step, inverse, position));
     from += kLanes, to += kLanes, position += kLanes;
   };
   for (int t = 0; t < tiles; ++t) {
+#pragma GCC unroll 2
     for (int i = 0; i < kLanes; ++i) {
       const Floats step = splat(scales[t].step[i]), inverse = splat(scales[t].inverse[i]);
-      for (int64_t k = 0; k < size && !kHasDoublings<R>; k += kLanes) next(step, inverse);
+      for (int64_t k = 0; k < size && !kHasDoublings<R>; k += kLine) {
+#pragma GCC unroll 4
+        for (int j = 0; j < kLine / kLanes; ++j) next(j, step, inverse);
+      }
       for (int64_t k = 0; k < size && kHasDoublings<R>; k += 4 * kLanes) {
         Ints each[4];
 #pragma GCC unroll 4
         for (int j = 0; j < 4; ++j) each[j] = magnitude_bits(load<In>(from + j * kLanes));
         const Ints fours = largest_of_each<2>(each);
         const Scales s = with_doublings(step, inverse, fours, greater(fours, shuffle<partner>(fours)));
-        next(shuffle<within_four<0>>(s.step), shuffle<within_four<0>>(s.inverse));
-        next(shuffle<within_four<1>>(s.step), shuffle<within_four<1>>(s.inverse));
-        next(shuffle<within_four<2>>(s.step), shuffle<within_four<2>>(s.inverse));
-        next(shuffle<within_four<3>>(s.step), shuffle<within_four<3>>(s.inverse));
+        next(0, shuffle<within_four<0>>(s.step), shuffle<within_four<0>>(s.inverse));
+        next(1, shuffle<within_four<1>>(s.step), shuffle<within_four<1>>(s.inverse));
+        next(2, shuffle<within_four<2>>(s.step), shuffle<within_four<2>>(s.inverse));
+        next(3, shuffle<within_four<3>>(s.step), shuffle<within_four<3>>(s.inverse));
       }
     }
   }
@@ -118,13 +130,17 @@ bool down_columns(Buffer source, Buffer target, const Job& job, const Span& span
 inline Direct direct_function(Buffer source, Buffer target, const Job& job, const Layout& layout) {
   const Format& f = job.format;
   const bool columns = layout.block_cols == 1;
-  if (f.rule == kMean || f.four_over_six || job.size % (columns ? 4 : kLanes)) return nullptr;
+  if (f.rule == kMean || f.four_over_six || job.size % (columns ? 4 : kLine)) return nullptr;
   Direct found = nullptr;
   auto choose = [&](auto in, auto out) {
     with_rounder(job, [&](auto round) {
       using In = decltype(in);
       using Out = decltype(out);
-      found = columns ? down_columns<In, Out, decltype(round)> : along_rows<In, Out, decltype(round)>;
+      using R = decltype(round);
+      found = columns ? down_columns<In, Out, R> : along_rows<In, Out, R, false>;
+      if constexpr (!kHasDoublings<R>) {
+        if (!columns && job.size == kLine) found = along_rows<In, Out, R, true>;
+      }
     });
   };
   if (source.dtype == 0 && target.dtype == 0) choose(Fp32{}, Fp32{});
