@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.layers.products import Cast, Matmul
+from qat.layers.products import MATMUL, Cast, Matmul
 from qat.layers.sources import Source
 from qat.layers.spec import LayerSpec
 from qat.qtypes import QType, hadamard
@@ -47,6 +47,8 @@ def cast_activation(
 ) -> Tensor:
     if qtype is None:
         return _unrounded(x, dtype)
+    if product is MATMUL:
+        return quantize(x, qtype, whole_range=whole, dtype=dtype)
     return product.along_channels(
         x, lambda t, dim: quantize(t, qtype, dim, whole_range=whole, dtype=dtype)
     )

@@ -73,14 +73,15 @@ class Quantizer(RangeKeeper):
         if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
             x_dtype = w_dtype = torch.get_autocast_dtype(device)
         source = source_of(x) if x.requires_grad and not spec.changes_input else None
+        flat = type(product) is Matmul and self._needs_matrix(x)
 
         if self.shared_input is not None and self._may_share():
-            how = (self.input_treatment, x_dtype)
+            how, frozen = (self.input_treatment, x_dtype, flat), self._buffers["input_range"]
             x_operand = self.shared_input.get(
-                x, how, self.input_range, lambda: self.input_operand(x, x_dtype, product)
+                x, how, frozen, lambda: self.input_operand(x, x_dtype, product, flat)
             )
         else:
-            x_operand = self.input_operand(x, x_dtype, product)
+            x_operand = self.input_operand(x, x_dtype, product, flat)
         w_operand = self.weight_operand(weight, w_dtype, product, slot)
         keep = self.fastforward or self.stored is not None
         y = core.multiply(x_operand, w_operand, bias, spec, product, keep, source)
@@ -88,14 +89,16 @@ class Quantizer(RangeKeeper):
         if spec.output is not None:
             whole = self.activation_range("output_range", y, spec.output)
             y = straight_through(y, core.cast_activation(y, spec.output, product, y.dtype, whole))
-        return y.reshape(*x.shape[:-1], y.shape[-1]) if type(product) is Matmul else y
+        return y.reshape(*x.shape[:-1], y.shape[-1]) if flat else y
 
-    def input_operand(self, x: Tensor, dtype: torch.dtype, product: Matmul = MATMUL) -> Operand:
+    def input_operand(
+        self, x: Tensor, dtype: torch.dtype, product: Matmul = MATMUL, flat: bool = True
+    ) -> Operand:
         spec = self.spec
-        if type(product) is Matmul:
+        if flat:
             x = x.flatten(0, -2) if x.ndim > 1 else x[None]
-            if spec.changes_input:
-                x = rotate_channels(sparsify(x, spec), spec.rotation)
+        if spec.changes_input and type(product) is Matmul:
+            x = rotate_channels(sparsify(x, spec), spec.rotation)
         whole = self.activation_range("input_range", x, spec.input)
         return Operand(x, core.cast_activation(x, spec.input, product, dtype, whole), whole)
 
@@ -169,6 +172,14 @@ class Quantizer(RangeKeeper):
         whole = self.whole_range(value)
         rounded = core.cast_weight(value, self.spec.weight, product, dtype, whole, blocks)
         return Operand(value, rounded, whole, blocks)
+
+    def _needs_matrix(self, x: Tensor) -> bool:
+        """Whether the tokens must be put on one axis, which for a single token costs as much as
+        rounding it. Backward needs that, and so do blocks that span tokens."""
+        if torch.is_grad_enabled() or type(x) is not Tensor or x.ndim != 3 or not x.is_contiguous():
+            return True
+        qtype = self.spec.input
+        return self.spec.output is not None or (qtype is not None and qtype.format.block[0] > 1)
 
     def _may_share(self) -> bool:
         if self.observed is not None or torch.compiler.is_compiling():

@@ -82,3 +82,28 @@ def test_a_weight_is_rounded_once_unless_at_random(net, desc, expected, monkeypa
     for _ in range(2):
         net(torch.randn(3, 32, requires_grad=True)).sum().backward()
     assert len(calls) == expected
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        *(qat.LayerSpec("nvfp4", desc) for desc in (None, "nvfp4", "nvfp4:16x16", "mxfp4:sr")),
+        *(qat.LayerSpec(None, desc) for desc in ("int8:row", "int8:tensor", "hif4", "int4g32")),
+        *(qat.LayerSpec("int4", sparsity=share, rotation=8) for share in (0.5, "2:4")),
+        qat.LayerSpec("int8", output="nvfp4:16x16"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("shape", [(1, 1, 40), (3, 7, 40), (2, 0, 40)])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_inference_gives_the_bits_of_training(spec, shape, autocast):
+    torch.manual_seed(0)
+    net, x = nn.Sequential(nn.Linear(40, 24)), torch.randn(shape)
+    qat.prepare(net, spec)
+    for given in (x, x.transpose(0, 1)):
+        found = []
+        for mode in (torch.no_grad, torch.enable_grad):
+            torch.manual_seed(1)
+            with mode(), torch.autocast("cpu", enabled=autocast):
+                found.append(net(given))
+        same(*found)
