@@ -69,4 +69,4 @@ def _has_plain_head(model: Any) -> bool:
     head = model.get_output_embeddings()
     own = type(model).__module__.startswith("transformers.")
     direct = set(model.children()) == {model.base_model, head}
-    return own and direct and type(head) is nn.Linear and not head._forward_hooks
+    return own and direct and type(head) is nn.Linear and is_bare(head)

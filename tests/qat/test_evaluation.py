@@ -133,6 +133,12 @@ def test_the_loss_runs_a_tied_embeddings_hooks():
     close(qat.lm_loss(net, ids), net(ids, labels=ids).loss)
 
 
+def test_the_loss_runs_a_hook_before_the_head():
+    net, ids, _ = tied_case()
+    net.lm_head.register_forward_pre_hook(lambda module, args: args[0].flip(-1))
+    close(qat.lm_loss(net, ids), net(ids, labels=ids).loss)
+
+
 def test_no_batches_is_an_error():
     with pytest.raises(ValueError, match="no batches"):
         qat.evaluate(tiny.model(), [])
