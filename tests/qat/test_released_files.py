@@ -1,13 +1,19 @@
 """Files that a release wrote keep opening. Add to `released/` for each new version; change none."""
 
+import json
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from safetensors.torch import load_file
 
 import qat
-from tiny import close
+import tiny
+from tiny import close, same
 
 FILES = Path(__file__).with_name("released")
 
@@ -32,3 +38,62 @@ def test_plans_and_calibrations():
     qat.replace_linear_mixfp(net, "mxfp4", "mxfp8", 0.5, errors=FILES / "ranking-1.json")
     qat.replace_sparse_quant_linear(net, "mxfp8", calibration_dict=FILES / "sparsity-1.json")
     assert net.get_submodule(name).sparse_ratio == 0.25
+
+
+@pytest.fixture
+def runs(tmp_path, monkeypatch):
+    """The runs name their model and text by relative paths."""
+    monkeypatch.chdir(shutil.copytree(FILES / "runs-1", tmp_path / "runs"))
+    return json.loads(Path("finished/metrics.json").read_text())
+
+
+def test_a_finished_run_is_scored_and_exported(runs, capsys):
+    assert qat.main(["eval", "finished", "--as-json"]) == 0
+    found = json.loads(capsys.readouterr().out)["quantized"]
+    assert found["kl"] == pytest.approx(runs["trained"]["kl"], rel=1e-3)
+    assert qat.train(output="finished", resume=True) == runs
+    assert qat.main(["export", "finished", "--output", "packed"]) == 0
+    same(tiny.logits(qat.load("packed")), tiny.logits(qat.load("finished")))
+
+
+@pytest.mark.parametrize("name", ["stopped-in-training", "stopped-between-stages"])
+def test_a_stopped_run_ends_as_the_unbroken_one_did(name, runs):
+    metrics = qat.train(output=name, resume=True)
+    assert metrics["losses"] == pytest.approx(runs["losses"], rel=1e-2)
+    assert metrics["trained"]["kl"] == pytest.approx(runs["trained"]["kl"], rel=1e-2)
+    assert metrics["stages"]["reshape"]["kl"] == runs["stages"]["reshape"]["kl"]
+    close(*(dict(qat.load(folder).state_dict()) for folder in (name, "finished")), 1e-3)
+
+
+def unpickled(name):
+    return torch.load(FILES / f"pickles-1/{name}.pt", weights_only=False)
+
+
+@pytest.mark.parametrize("name", ["fused", "packed", "encoder"])
+@torch.no_grad()
+def test_whole_pickled_models(name):
+    net, expected = unpickled(name), load_file(FILES / "pickles-1/outputs.safetensors")
+    found = net(expected["x"]) if name == "encoder" else net(expected["input_ids"]).logits
+    close(found, expected[name])
+
+
+def test_a_pickled_model_goes_on_from_where_it_was(tmp_path):
+    net, ids = unpickled("fused"), tiny.ids() % 32
+    before = tiny.logits(net, ids)
+    qat.unfuse(net)
+    qat.merge_adapters(net)
+    assert all(parameter.requires_grad for parameter in net.parameters())
+    qat.save(net, tmp_path)
+    close(tiny.logits(qat.load(tmp_path), ids), before)
+
+
+def test_pickled_results():
+    found = unpickled("results")
+    assert found["plan"] == qat.Plan([("mlp", "w4a4")]) and found["family"].name == "llama"
+    assert len(found["report"].changed) == 7 and found["policies"].changed
+    assert found["metrics"].tokens == 30 and found["packed"].unpack().shape == (2, 5, 16)
+
+
+def test_a_pickle_opens_before_qat_is_imported():
+    code = "import sys, torch; torch.load(sys.argv[1], weights_only=False)"
+    subprocess.run([sys.executable, "-c", code, FILES / "pickles-1/packed.pt"], check=True)
