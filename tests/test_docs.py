@@ -10,8 +10,8 @@ import pytest
 
 import qat
 import tiny
-from qat.commands.parsing import parse
-from qat.families import FAMILIES
+from qat.cli.parsing import parse
+from qat.structure.families import FAMILIES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -39,7 +39,7 @@ def commands(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if fenced(p, "python")], ids=lambda p: p.name)
 def test_examples_run(page, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("qat.policies.fusion._POLICIES", {})
+    monkeypatch.setattr("qat.fusion.policies._POLICIES", {})
     if page.name == "README.md":
         pairs = zip(tiny.sentences(60), tiny.sentences(60, 1), strict=True)
         turns = (
@@ -73,7 +73,7 @@ def test_command_lines_parse(monkeypatch):
     found = [words for page in PAGES for words in commands(page)]
     assert len(found) > 15
     for name, *arguments in found:
-        module = importlib.import_module(f"qat.commands.{name}")
+        module = importlib.import_module(f"qat.cli.{name}")
         monkeypatch.setattr(module, "parse", only_parse)
         with pytest.raises(Parsed):
             module.run(arguments)

@@ -1,4 +1,4 @@
-"""Imports run one way: qtypes <- layers <- qat <- recipes and scripts."""
+"""What the lowest and the highest tiers may import. import-linter holds the order of the rest."""
 
 import ast
 import sys
@@ -45,5 +45,5 @@ def test_every_package_is_installed_and_every_public_name_is_documented():
     for path in (ROOT / "qat").rglob("__init__.py"):
         assert f'"{".".join(path.parent.relative_to(ROOT).parts)}"' in listed
     reference = (ROOT / "docs/api.md").read_text()
-    assert sorted(qat.__all__) == sorted(qat._HOMES)
+    assert not {path.name for path in (ROOT / "qat").iterdir()} & set(qat.__all__)
     assert [name for name in qat.__all__ if f"`{name}" not in reference] == []

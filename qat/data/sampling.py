@@ -12,10 +12,10 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from qat.data.tokens import opening
-from qat.devices import device_of, has_bf16
-from qat.files import staged
-from qat.progress import progress
-from qat.storage import read_tensors
+from qat.utils.devices import device_of, has_bf16
+from qat.utils.files import staged
+from qat.utils.progress import progress
+from qat.utils.tensors import read_tensors
 
 VERSION = 1
 _TOKENS_AT_ONCE = 2**14

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qat.batches import call
 from qat.data.corpus import Corpus, Order, strided
 from qat.data.samples import Interpreter
 from qat.data.sampling import sampled_text
 from qat.data.sources import Source
 from qat.data.tokens import Piece, flagged, pieces_of
-from qat.devices import device_of
-from qat.pretrained import longest_sequence
-from qat.settings import DataSettings
+from qat.runs.settings import DataSettings
+from qat.storage.pretrained import longest_sequence
+from qat.utils.batches import call
+from qat.utils.devices import device_of
 
 logger = logging.getLogger(__name__)
 

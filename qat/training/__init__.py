@@ -1,1 +1,1 @@
-"""The run behind `qat train`: its folder, processes, stages, loop and checkpoints."""
+"""End-to-end training: the loop, its checkpoints, and the engines that divide it."""

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata
 
-from qat.files import check_version, read_settings, write_json
 from qat.training.world import World
+from qat.utils.files import check_version, read_settings, write_json
 
 FORMAT, VERSION = "qat-checkpoint", 1
 _PROGRESS = "progress.json"

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qat.batches import as_dict
-from qat.devices import autocast
-from qat.heads import token_losses
 from qat.qtypes.sharding import is_sharded
-from qat.settings import TrainSettings
-from qat.structure import stack_of
+from qat.runs.settings import TrainSettings
+from qat.structure.stacks import stack_of
+from qat.tasks.heads import token_losses
 from qat.training.tensor_parallel import split_block
 from qat.training.world import World, fsdp_options
+from qat.utils.batches import as_dict
+from qat.utils.devices import autocast
 
 
 class MicroBatch(NamedTuple):

@@ -14,22 +14,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from qat.batches import next_tokens
-from qat.convert import set_fastforward
+from qat.conversion.modes import set_fastforward
 from qat.data.text import Text
+from qat.fusion.policies import fuse
+from qat.fusion.replacer import Replacer
 from qat.layers import apex
 from qat.layers.base import QuantizedLayer
 from qat.layers.loss import IGNORED
-from qat.policies.fusion import fuse
-from qat.policies.replacer import Replacer
-from qat.progress import progress
-from qat.settings import TrainSettings
-from qat.stages.trainable import add_adapters, learning_rates
-from qat.structure import stack_of
+from qat.methods.adapters import add_adapters, learning_rates
+from qat.runs.settings import TrainSettings
+from qat.structure.stacks import stack_of
 from qat.training.checkpoints import Checkpoints
 from qat.training.engines import Engine, MicroBatch, Objective, Replicated, Sharded, by_layout
 from qat.training.pipeline import Pipeline
 from qat.training.world import World, asks_for_checkpointing
+from qat.utils.batches import next_tokens
+from qat.utils.progress import progress
 
 logger = logging.getLogger(__name__)
 

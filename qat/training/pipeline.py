@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from qat.batches import as_dict, call
-from qat.devices import autocast
-from qat.structure import stack_of
+from qat.structure.stacks import stack_of
 from qat.training.engines import Engine, MicroBatch, Objective, materialise
 from qat.training.world import World
+from qat.utils.batches import as_dict, call
+from qat.utils.devices import autocast
 
 
 def check_pipeline(model: nn.Module, size: int) -> None:

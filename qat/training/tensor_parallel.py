@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
-from qat.families import family_of, role_paths
-from qat.structure import Block, stack_of
+from qat.structure.accessors import Block
+from qat.structure.families import family_of, role_paths
+from qat.structure.stacks import stack_of
 
 _ROW_ROLES = ("attention_out", "mlp_down")
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from qat.devices import has_bf16
+from qat.utils.devices import has_bf16
 
 T = TypeVar("T")
 

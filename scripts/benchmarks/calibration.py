@@ -13,10 +13,10 @@ from common import float_model, windows
 
 import qat
 from qat import LayerSpec, Plan
-from qat.calibration.files import write_sparsity
-from qat.commands.calibrate import CalibrateSettings
-from qat.convert import sharing_copy
-from qat.evaluation import Yardstick
+from qat.cli.calibrate import CalibrateSettings
+from qat.conversion.calibration_files import write_sparsity
+from qat.conversion.modes import sharing_copy
+from qat.tasks.evaluation import Yardstick
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from qat.data.corpus import Corpus
 from qat.data.samples import Interpreter
 from qat.data.sources import Source
 from qat.data.tokens import pieces_of
-from qat.pretrained import load_tokenizer
+from qat.storage.pretrained import load_tokenizer
 
 
 def prepare(path: Path) -> str:

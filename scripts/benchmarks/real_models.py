@@ -10,7 +10,7 @@ import transformers
 from common import DEVICE, MODEL
 
 import qat
-from qat.convert import sharing_copy
+from qat.conversion.modes import sharing_copy
 
 LANGUAGE_MODELS = {
     "distilbert/distilgpt2": transformers.AutoModelForCausalLM,

@@ -14,8 +14,8 @@ import torch
 from common import DEVICE, INT4, float_model, windows
 
 import qat
-from qat.convert import quantized_layers, sharing_copy
-from qat.evaluation import Yardstick
+from qat.conversion.modes import quantized_layers, sharing_copy
+from qat.tasks.evaluation import Yardstick
 
 CONFIGS = Path(__file__).parents[2] / "recipes/configs"
 NAMES = ["int4g32", "int3g64", "nvfp4-w4a4", "hif4-w4a4", "mxfp4-w4a4"]

@@ -9,8 +9,8 @@ from common import float_model, windows
 
 import qat
 from qat import LayerSpec
-from qat.convert import sharing_copy
-from qat.evaluation import Yardstick
+from qat.conversion.modes import sharing_copy
+from qat.tasks.evaluation import Yardstick
 
 # KL from torchao 0.18, HiFloat4's quant_cy and torch.topk.
 OUTSIDE = {

@@ -22,8 +22,9 @@ from transformers import AutoTokenizer
 
 import qat
 from qat import LayerSpec
-from qat.convert import quantized_layers
-from qat.export import llama_cpp, targets
+from qat.conversion.modes import quantized_layers
+from qat.exporters import exporting
+from qat.exporters.gguf import exporter as llama_cpp
 
 COMPRESSED = {
     **{name: LayerSpec(name) for name in ("int4g32", "mxfp4", "nvfp4", "fp8")},
@@ -52,7 +53,7 @@ save_file(found, root / "found")
 def trained(teacher: Any, plan: Any, target: str, batches: list[torch.Tensor]) -> Any:
     model = copy.deepcopy(teacher)
     qat.prepare(model, plan)
-    targets.adapt(model, target, share_scales=True)
+    exporting.adapt(model, target, share_scales=True)
     qat.calibrate_inputs(model, batches)
     optimizer = torch.optim.SGD(model.model.layers.parameters(), 1e-3)
     for batch in batches:

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 import qat
 import tiny
 from qat import fake_quantize as fq
-from qat.presets import PRESETS
+from qat.conversion.presets import PRESETS
 from qat.qtypes import hadamard
 from tiny import close, same
 

@@ -10,7 +10,7 @@ import socket
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        *("qat.training.run", "accelerate", "torch._dynamo", "torch.distributed.fsdp"),
+        *("qat.runs.run", "accelerate", "torch._dynamo", "torch.distributed.fsdp"),
         *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"),
     ]
 )

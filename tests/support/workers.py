@@ -66,7 +66,7 @@ def train_until_killed(settings, attempt):
         (loop.Loop, "_step", 0.03) if attempt % 2 else (checkpoints.dcp, "save", 0.02)
     )
     if attempt == 0:
-        owner, name, longest = qat.training.recovery, "initialise", 0.01
+        owner, name, longest = qat.runs.stages, "initialise", 0.01
     original, calls = (
         getattr(owner, name),
         iter(range(1 + (attempt > 0) * rng.randint(1, 2), -999, -1)),

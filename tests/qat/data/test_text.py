@@ -11,8 +11,8 @@ from qat.data import sampling
 from qat.data.corpus import Corpus, Order
 from qat.data.text import keeps_documents_apart, read_text
 from qat.data.tokens import Piece, flagged
-from qat.heads import token_losses
-from qat.settings import DataSettings
+from qat.runs.settings import DataSettings
+from qat.tasks.heads import token_losses
 from tiny import close, same
 
 

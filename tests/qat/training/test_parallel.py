@@ -12,6 +12,7 @@ import qat
 import tiny
 import workers
 from qat import LayerSpec
+from qat.conversion.presets import PRESETS
 from qat.training.tensor_parallel import check_split
 from tiny import close, same
 
@@ -67,7 +68,7 @@ def test_split_layers_match_whole_ones():
         LayerSpec("uint4", "int8", "fp8e5m2:tensor", sparsity=0.5, output="int8"),
         LayerSpec("hif4", "hif4", sparsity="2:4", rotation=32),
         LayerSpec("ternary:tensor", "uint8:tensor", threshold=0.3),
-        qat.presets.PRESETS["nvfp4-training"],
+        PRESETS["nvfp4-training"],
     ]
     others = [
         (kind, LayerSpec("int4")) for kind in ("gpt2", "gpt_neo", "qwen2", "qwen3", "glm", "olmo2")

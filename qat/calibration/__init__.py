@@ -1,1 +1,0 @@
-"""Measurements of a model that set its scales, sparsity and formats."""

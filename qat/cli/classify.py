@@ -1,0 +1,25 @@
+"""`qat classify`."""
+
+import os
+from collections.abc import Sequence
+
+from qat.cli.parsing import parse, set_up_process
+from qat.runs.settings import ClassifySettings
+from qat.utils.tables import table
+
+
+def run(arguments: Sequence[str]) -> None:
+    settings = parse(ClassifySettings, "classify", arguments)
+    set_up_process()
+    from qat.runs.classify import train_classifier
+    from qat.training.world import disconnect
+
+    metrics = train_classifier(settings)
+    disconnect()
+    if os.environ.get("RANK", "0") == "0":
+        results = ((name, metrics[name]) for name in ("float", "rounded", "trained"))
+        rows = [(name, f"{r['accuracy']:.1%}", f"{r['kl']:.4f}") for name, r in results]
+        print(table(("model", "accuracy", "KL to float"), rows))
+        if metrics["trained"]["kl"] > metrics["rounded"]["kl"]:
+            print("Training made things worse: KL to the float model is higher than rounding's.")
+        print(f"The model and metrics.json are in {metrics['output']}")

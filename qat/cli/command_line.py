@@ -1,0 +1,76 @@
+"""The `qat` command. Nothing heavy is imported until a command runs."""
+
+import argparse
+import errno
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+COMMANDS = {
+    "train": "quantize a language model, and win back what rounding loses",
+    "eval": "measure perplexity, KL and top-1 agreement against the float model",
+    "calibrate": "choose sparsity, wider formats or a whole plan from measurements",
+    "compare": "measure several formats on one model, as a table and an HTML page",
+    "export": "write a trained model for a runtime",
+    "classify": "train a quantized image classifier",
+    "formats": "list the number formats and presets",
+    "info": "print versions and the active backends",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a `qat` command line, and return its exit status."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    traceback = "--traceback" in arguments
+    arguments = [argument for argument in arguments if argument != "--traceback"]
+    parser = argparse.ArgumentParser(
+        prog="qat",
+        description="Quantization-aware training for PyTorch and Hugging Face models.",
+        epilog="`qat COMMAND --help` lists its flags. --traceback shows where an error arose.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(arguments[:1] or ["--help"]).command
+
+    handler, logger = logging.StreamHandler(), logging.getLogger("qat")
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    try:
+        return importlib.import_module(f"qat.cli.{command}").run(arguments[1:]) or 0
+    except KeyboardInterrupt:
+        print("qat: interrupted", file=sys.stderr)
+        return 130
+    except Exception as error:
+        if traceback or (message := _expected(error)) is None:
+            raise
+        print(f"qat: error: {message}", file=sys.stderr)
+        return 1
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def _expected(error: Exception) -> str | None:
+    """One line for a failure that is not a bug."""
+    text = str(error).strip().split("\n")[0]
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in text:
+        return "the disk is full; what was finished is kept, so make room and run again or --resume"
+    if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
+        return (
+            "out of memory; try a smaller --micro-batch-size, --seq-len or --calibration-tokens, "
+            "--activation-checkpointing, --trainable lora, or --parallel fsdp"
+        )
+    if (
+        any(sign in text for sign in ("closed by peer", "reset by peer"))
+        or "Dist" in type(error).__name__
+    ):
+        return f"another process has ended; --resume goes on from the last checkpoint ({text})"
+    return (
+        text
+        if isinstance(error, ValueError | OSError) or "Safetensor" in type(error).__name__
+        else None
+    )

@@ -1,0 +1,34 @@
+"""`qat export`."""
+
+from collections.abc import Sequence
+
+from qat.cli.parsing import parse, set_up_process
+from qat.runs.settings import Settings, Target
+
+
+class ExportSettings(Settings):
+    """Write a trained model's codes and scales for a runtime, and check them on disk."""
+
+    model: str
+    """A run's folder, or a saved or packed model."""
+    output: str
+    """The folder to write, or for gguf the file."""
+    format: Target = "packed"
+    """packed is for qat, compressed-tensors for transformers and vLLM, gguf for llama.cpp."""
+    tokenizer: str | None = None
+    """The tokenizer's name or folder, if there is none beside the model."""
+    overwrite: bool = False
+    """Replace an earlier export."""
+
+
+def run(arguments: Sequence[str]) -> None:
+    settings = parse(ExportSettings, "export", arguments, positional="model")
+    set_up_process()
+    from qat.exporters.exporting import export, target_of
+    from qat.storage.pretrained import load_tokenizer
+    from qat.storage.saved import load
+
+    target_of(settings.format)
+    tokenizer = settings.tokenizer and load_tokenizer(settings.tokenizer)
+    model, overwrite = load(settings.model), settings.overwrite
+    print(export(model, settings.output, settings.format, tokenizer=tokenizer, overwrite=overwrite))

@@ -1,0 +1,72 @@
+"""Flags and a YAML file to a settings class; and the process's set-up before the work."""
+
+import argparse
+import ctypes
+import difflib
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn, TypeVar
+
+from pydantic_settings import BaseSettings, CliSettingsSource
+
+from qat.runs.settings import Settings
+from qat.utils.files import read_settings
+
+S = TypeVar("S", bound=Settings)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def parse(cls: type[S], command: str, arguments: Sequence[str], positional: str = "") -> S:
+    """Flags win over `--config`. The setting `positional` may be given without its flag."""
+    if positional and arguments and not arguments[0].startswith("-"):
+        arguments = [f"--{positional}", *arguments]
+    parser = _Parser(f"qat {command}", "%(prog)s [flags]", cls.__doc__, allow_abbrev=False)
+    parser.add_argument("--config", help="A YAML file of any of these settings; flags win.")
+    parser.add_argument("--traceback", action="store_true", help="Show where an error arose.")
+    flags: Any = CliSettingsSource(
+        type(cls.__name__, (cls, BaseSettings), {"__module__": __name__}),
+        root_parser=parser,
+        cli_kebab_case=True,
+        cli_implicit_flags=True,
+        cli_hide_none_type=True,
+        cli_parse_none_str="null",
+    )
+    parsed, unknown = parser.parse_known_args([_kebab(argument) for argument in arguments])
+    if unknown:
+        closest = difflib.get_close_matches(unknown[0], parser._option_string_actions, 1, 0)[0]
+        raise ValueError(f"qat {command} takes no {unknown[0]!r}. Did you mean {closest}?")
+    values = {} if parsed.config is None else read_settings(parsed.config)
+    if not isinstance(values, dict):
+        raise ValueError(f"{parsed.config} must hold settings, such as `steps: 100`")
+    given = {
+        k: v for k, v in flags(parsed_args=parsed)().items() if k not in ("config", "traceback")
+    }
+    return cls.checked({str(k).replace("-", "_"): v for k, v in (*values.items(), *given.items())})
+
+
+def set_up_process() -> None:
+    """What only a program, and no library, may decide."""
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a sample must print in any locale
+        sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # Transformers imports torchao if it is installed, which then warns about its own GPU kernels.
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno > logging.WARNING)
+    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
+        # glibc hands large freed blocks back to the system, and every step faults them in again.
+        tune = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
+        tune(-3, 32 * 2**20)  # M_MMAP_THRESHOLD
+        tune(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+
+
+def _kebab(argument: str) -> str:
+    flag, equals, value = argument.partition("=")
+    return flag.replace("_", "-") + equals + value if flag.startswith("--") else argument

@@ -1,0 +1,49 @@
+"""`qat train`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from qat.cli.parsing import parse, set_up_process
+from qat.runs.settings import TrainSettings
+from qat.utils.tables import table
+
+
+def run(arguments: Sequence[str]) -> int:
+    arguments = list(arguments)
+    after = arguments.index("--resume") + 1 if "--resume" in arguments[:-1] else 0
+    if after and not arguments[after].startswith("-"):  # --resume FOLDER
+        arguments.insert(after, "--output")
+    settings = parse(TrainSettings, "train", arguments)
+    set_up_process()
+    from qat.runs.run import Run
+    from qat.training.loop import Stopped
+    from qat.training.world import disconnect
+
+    speaks = os.environ.get("RANK", "0") == "0"
+    try:
+        metrics = Run(settings).execute()
+    except Stopped as stopped:
+        if speaks:
+            print(stopped)
+        disconnect()
+        return stopped.status
+    if speaks:
+        _summarise(metrics)
+    disconnect()
+    return 0
+
+
+def _summarise(metrics: dict[str, Any]) -> None:
+    from qat.runs.pages import run_table
+
+    print(f"\n{table(*run_table(metrics))}\n")
+    before, after = metrics["rounded"]["kl"], metrics["trained"]["kl"]
+    if undone := [name for name, stage in metrics["stages"].items() if stage.get("kept") is False]:
+        print(f"Made things worse on held-out text, and so undone: {', '.join(undone)}.")
+    if before and after > before:
+        print("Training made things worse: KL to the float model is higher than plain rounding's.")
+    elif before:
+        print(f"Won back {1 - after / before:.0%} of the KL that rounding lost.")
+    print("Sample: {prompt!r} -> {continuation!r}".format(**metrics["sample"]))
+    print(f"The model, metrics.json and report.html are in {metrics['output']}")

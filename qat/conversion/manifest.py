@@ -1,0 +1,58 @@
+"""A model's quantization as plain data, and converting a float model to match it."""
+
+from typing import Any
+
+from torch import nn
+
+from qat.conversion.modes import quantized_layers, quantizers
+from qat.conversion.prepare import share_weight_scale, swap
+from qat.layers import LayerSpec, QLinear, QSLinear, SLinear
+from qat.layers.keyvalue import quantize_keys_and_values
+from qat.qtypes import QType
+from qat.structure.sites import attention_modules, survey
+
+_LINEAR_CLASSES = {cls.__name__: cls for cls in (QLinear, QSLinear, SLinear)}
+
+
+def describe(model: Any) -> dict[str, Any]:
+    """Everything about a model's quantization that its tensors do not say."""
+    layers = quantized_layers(model)
+    names = {layer: name for name, layer in layers.items()}
+    groups = {tuple(names[peer] for peer in q.peers) for q in quantizers(model) if q.peers}
+    library = next(
+        (c for c in type(model).__mro__ if c.__module__.startswith("transformers.")), None
+    )
+    return {
+        "class": library and library.__name__,
+        "attention": library and model.config._attn_implementation,
+        "layers": {
+            name: {
+                "class": type(layer).__name__,
+                "spec": layer.spec.to_dict(),
+                "follows": sorted(layer.follows),
+            }
+            for name, layer in layers.items()
+        },
+        "shared_scales": sorted(groups),
+        "keys_and_values": {
+            name: kv.qtype.desc
+            for name, module in attention_modules(model).items()
+            if (kv := getattr(module, "kv_quantizer", None)) is not None
+        },
+    }
+
+
+def restore(model: nn.Module, description: dict[str, Any]) -> None:
+    """Convert a float model as `describe` recorded."""
+    sites, layers = survey(model), description["layers"]
+    if missing := layers.keys() - {site.name for site in sites if site.target is not None}:
+        raise ValueError(f"the saved layer {min(missing)!r} is not in this model")
+    for kind in {layer["class"] for layer in layers.values()}:
+        specs = {n: LayerSpec.from_dict(v["spec"]) for n, v in layers.items() if v["class"] == kind}
+        swap(model, survey(model), specs, _LINEAR_CLASSES.get(kind))
+    for name, layer in quantized_layers(model).items():
+        layer.follows = frozenset(layers[name]["follows"])
+    for names in description["shared_scales"]:
+        share_weight_scale(model, names)
+    for name, desc in description["keys_and_values"].items():
+        quantize_keys_and_values(model.get_submodule(name), QType(desc))

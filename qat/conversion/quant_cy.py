@@ -1,0 +1,168 @@
+"""Conversion functions with the signatures of the HiFloat `quant_cy` library.
+
+Unlike `prepare`, they convert the output head too, share no scales, and give inputs the weight's
+format unless `in_Q` says otherwise: pass `in_Q="none"` to quantize weights alone.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from qat.conversion.calibration_files import check_model, check_names, read_ranking, read_ratios
+from qat.conversion.modes import quantized_layers
+from qat.conversion.prepare import as_patterns, check_patterns, report, site_matches, swap
+from qat.conversion.report import Report
+from qat.layers import LayerSpec, QConv2d, QLinear, QSLinear, SLinear
+from qat.layers.base import QuantizedLayer
+from qat.layers.embedding import QEmbedding
+from qat.layers.experts import QExperts
+from qat.layers.linear import QConv1D
+from qat.layers.multihead import QMultiheadAttention
+from qat.qtypes import QType
+from qat.qtypes.table import ALIASES
+from qat.structure.sites import Site, survey
+from qat.utils.files import PathLike
+
+_LINEAR = (nn.Linear, QConv1D, QMultiheadAttention, QExperts)
+
+Ratios = Mapping[str, float | str] | PathLike | None
+
+
+def replace_linear(
+    module: nn.Module,
+    w_Q: QType | str,
+    in_Q: QType | str | None = None,
+    quant_grad: bool = True,
+    exclude_layers: Iterable[str] = (),
+) -> Report:
+    """Quantize every linear layer that matches no pattern in `exclude_layers`."""
+    patterns, sites = as_patterns(exclude_layers), survey(module)
+    check_patterns(patterns, sites)
+    left = {s.name: f"excluded by {p!r}" for s in sites for p in patterns if site_matches(p, s)}
+    formats = {s.name: w_Q for s in _sites(module, _LINEAR) if s.name not in left}
+    _convert(module, formats, in_Q, quant_grad)
+    return report(module, left)
+
+
+def replace_conv2d(
+    module: nn.Module, w_Q: QType | str, in_Q: QType | str | None = None, quant_grad: bool = True
+) -> Report:
+    """Quantize every `nn.Conv2d`."""
+    _convert(module, {site.name: w_Q for site in _sites(module, (QConv2d,))}, in_Q, quant_grad)
+    return report(module, {})
+
+
+def replace_sparse_quant_linear(
+    module: nn.Module,
+    w_Q: QType | str,
+    in_Q: QType | str | None = None,
+    quant_grad: bool = True,
+    calibration_dict: Ratios = None,
+) -> Report:
+    """`replace_linear`, with the sparsity that `calibration_dict` (or its file) gives."""
+    ratios = _ratios(module, calibration_dict)
+    _convert(module, dict.fromkeys(ratios, w_Q), in_Q, quant_grad, ratios, QSLinear)
+    return report(module, {})
+
+
+def replace_sparse_linear(module: nn.Module, calibration_dict: Ratios = None) -> Report:
+    """Make every linear layer sparse, and quantize none. Layers without a ratio stay dense."""
+    specs = {name: LayerSpec(sparsity=r) for name, r in _ratios(module, calibration_dict).items()}
+    swap(module, survey(module), specs, SLinear)
+    return report(module, {})
+
+
+def replace_linear_mixfp(
+    module: nn.Module,
+    w_Q: QType | str,
+    high_Q: QType | str,
+    ratio: float = 0.0,
+    quant_grad: bool = True,
+    *,
+    errors: Iterable[tuple[str, float]] | PathLike | None = None,
+) -> Report:
+    """`replace_linear`, with `high_Q` for the `int(ratio * n)` most harmed of n ranked layers.
+
+    `errors` is what `calibrate_mixfp` returns, or its file; by default
+    `mix_fp/mixfp_err_{w_Q}.json`.
+    """
+    w_Q, high_Q = QType(w_Q), QType(high_Q)
+    if not 0 <= ratio <= 1:
+        raise ValueError(f"ratio must lie between 0 and 1, not {ratio}")
+    formats = {site.name: w_Q for site in _sites(module, _LINEAR)}
+    if errors is not None or ratio > 0:
+        errors = _default_ranking(w_Q) if errors is None else errors
+        ranking = read_ranking(errors)
+        check_model(errors, module)
+        check_names([name for name, _ in ranking], formats)
+        count = int(ratio * len(ranking))
+        formats.update({name: high_Q for name, _ in ranking[len(ranking) - count :]})
+    _convert(module, formats, None, quant_grad)
+    return report(module, {})
+
+
+def assign_qparams(module: nn.Module, w_Q: QType | str, in_Q: QType | str | None = None) -> None:
+    """Give new formats to every layer that is quantized already."""
+    w_Q, in_Q = QType(w_Q), None if in_Q is None else QType(in_Q)
+    layers = [layer for layer in quantized_layers(module).values() if type(layer) is not SLinear]
+    if not layers:
+        raise ValueError("this model has no quantized layer; call replace_linear or prepare first")
+    for layer in layers:
+        layer.assign_qparams(w_Q)
+        if in_Q is not None and not isinstance(layer, QEmbedding):
+            layer.assign_input_qparams(in_Q)
+
+
+def _sites(module: nn.Module, kinds: tuple[type, ...]) -> list[Site]:
+    sites = [site for site in survey(module) if site.becomes(*kinds)]
+    if not sites:
+        raise ValueError(f"this model has no {kinds[0].__name__.lstrip('Q')} layer to replace")
+    return sites
+
+
+def _convert(
+    module: nn.Module,
+    formats: Mapping[str, QType | str],
+    in_Q: QType | str | None,
+    quant_grad: bool,
+    ratios: Mapping[str, float | str] | None = None,
+    linear_class: type[QLinear] | None = None,
+) -> None:
+    before, specs, follows = quantized_layers(module), {}, {}
+    for name, w_Q in formats.items():
+        old: QuantizedLayer | None = before.get(name)
+        if old is None or type(old) is SLinear:
+            spec, follows[name] = old.spec if old is not None else LayerSpec(), {"input"}
+        else:
+            spec, follows[name] = old.spec, set(old.follows) - {"grad"}
+        spec = replace(spec, weight=QType(w_Q), grad=None, dx_grad=None, dw_grad=None)
+        if in_Q is not None:
+            spec, follows[name] = replace(spec, input=QType(in_Q)), follows[name] - {"input"}
+        specs[name] = spec if ratios is None else replace(spec, sparsity=ratios[name], threshold=0)
+    for name, layer in swap(module, survey(module), specs, linear_class).items():
+        if name in specs:
+            layer.configure(
+                specs[name], frozenset(follows[name] | ({"grad"} if quant_grad else set()))
+            )
+
+
+def _ratios(module: nn.Module, given: Ratios) -> dict[str, float | str]:
+    ratios: dict[str, float | str] = {site.name: 0.0 for site in _sites(module, _LINEAR)}
+    chosen = {} if given is None else read_ratios(given)
+    check_model(given, module)
+    check_names(chosen, ratios)
+    return ratios | chosen
+
+
+def _default_ranking(qtype: QType) -> Path:
+    base, colon, options = qtype.desc.partition(":")
+    names = [base, *(alias for alias, name in ALIASES.items() if name == base)]
+    paths = [
+        Path(f"mix_fp/mixfp_err_{n}{colon}{options}{s}") for s in (".json", ".pt") for n in names
+    ]
+    for path in paths:
+        if path.is_file():
+            return path
+    raise ValueError(f"{paths[0]} does not exist; run `qat calibrate mixfp`, or pass `errors`")

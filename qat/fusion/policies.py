@@ -1,0 +1,156 @@
+"""`fuse`: the built-in policy, which reads the family table, and the registry of users' own."""
+
+import logging
+from collections import defaultdict
+from typing import Any
+
+from torch import nn
+
+from qat.fusion.replacer import (
+    PolicyReport,
+    Replacer,
+    SubModuleReplacementDescription,
+    is_changed,
+    undo,
+)
+from qat.layers import apex
+from qat.layers.attention import gpt_neo_attention, megatron_bert_attention
+from qat.layers.cache import SharedInput
+from qat.layers.linear import Projection
+from qat.layers.mlp import ACTIVATIONS, FusedGatedMlp
+from qat.layers.norm import FusedLayerNorm, FusedRMSNorm
+from qat.structure.accessors import Block, blocks
+from qat.structure.families import find, fused_sets
+from qat.utils.devices import device_of
+
+logger = logging.getLogger(__name__)
+
+NORM_BACKENDS = ("torch", "apex", "group_norm")
+_POLICIES: dict[str, type[Replacer]] = {}
+_ATTENTION_METHODS: dict[str, dict[str, Any]] = {
+    "gpt_neo": {"_attn": gpt_neo_attention},
+    "megatron-bert": {"forward": megatron_bert_attention},
+}
+
+
+def fuse(model: nn.Module, *, norms: str | None = None, attention: str = "sdpa") -> PolicyReport:
+    """Swap in fused norms, attention and MLPs, in place. Call it after `prepare`.
+
+    Parameters, state-dict keys and outputs stay the same. `norms` is "torch", "apex" or
+    "group_norm"; by default apex serves where it works, and torch elsewhere. `attention` is "sdpa"
+    or one of transformers' FlashAttention names. An unknown family is left as it is.
+    """
+    if is_changed(model):
+        raise ValueError("this model is fused already; call qat.unfuse first")
+    kind = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
+    if kind in _POLICIES:
+        return _POLICIES[kind]().apply(model)
+    policy = FamilyPolicy(norms, attention)
+    if not blocks(model):
+        logger.warning("No policy knows %s, so it runs unfused; see qat.register_family.", kind)
+        return PolicyReport(left={kind: "its family is unknown"})
+    return policy.apply(model)
+
+
+def unfuse(model: nn.Module) -> PolicyReport:
+    """Undo `fuse` and any other `Replacer`. The model keeps its current weights and formats."""
+    return undo(model)
+
+
+def register_policy(model_type: str, policy: type[Replacer]) -> None:
+    """Have `fuse` use `policy` for this `config.model_type`, or for this class name."""
+    if not (isinstance(policy, type) and issubclass(policy, Replacer)):
+        raise ValueError(f"a policy is a subclass of qat.Replacer, not {policy!r}")
+    _POLICIES[model_type] = policy
+
+
+class FamilyPolicy(Replacer):
+    def __init__(self, norms: str | None = None, attention: str = "sdpa") -> None:
+        if norms is not None and norms not in NORM_BACKENDS:
+            raise ValueError(f"norms must be one of {', '.join(NORM_BACKENDS)}, not {norms!r}")
+        if attention != "sdpa" and not attention.startswith("flash_attention_"):
+            raise ValueError(f"attention is 'sdpa' or 'flash_attention_N', not {attention!r}")
+        self.norms, self.attention = norms, attention
+
+    def module_policy(self) -> None:
+        known = blocks(self.model)
+        self._share_inputs()
+        self._fuse_norms(known)
+        self._choose_attention(known[0])
+        for block in known:
+            self._fuse_mlp(block)
+            if block.family.name in _ATTENTION_METHODS:
+                attention = block.module.get_submodule(block.family.attention)
+                methods = _ATTENTION_METHODS[block.family.name]
+                self.append_or_create_method_replacement(methods, attention)
+
+    def _share_inputs(self) -> None:
+        for names in fused_sets(self.model):
+            readers = defaultdict(list)
+            for layer in map(self.model.get_submodule, names):
+                if isinstance(layer, Projection):
+                    readers[layer.quantizer.input_treatment].append(layer)
+            for layers in readers.values():
+                shared = {"quantizer.shared_input": SharedInput(len(layers))}
+                for layer in layers if len(layers) > 1 else ():
+                    self.append_or_create_attribute_replacement(shared, layer)
+
+    def _fuse_norms(self, known: list[Block]) -> None:
+        backend = (
+            "apex" if apex.chosen(self.norms, device_of(self.model)) else self.norms or "torch"
+        )
+        # Every norm of a block's class is fused, so the final one and those on q and k are too.
+        styles = {
+            type(b.module.get_submodule(path)): b.family.norm_style
+            for b in known
+            for path in b.family.norms
+        }
+        for name, norm in self.model.named_modules():
+            if (style := styles.get(type(norm))) is None:
+                continue
+            if style != "layer":
+                options = {"style": style, "backend": backend}
+                self._replace(name, FusedRMSNorm, options)
+            elif type(norm) is nn.LayerNorm and norm.bias is not None and norm.weight.ndim == 1:
+                self._replace(name, FusedLayerNorm, {"backend": backend})
+            else:
+                self.leave(name, f"{type(norm).__name__} is not a plain LayerNorm")
+
+    def _fuse_mlp(self, block: Block) -> None:
+        family = block.family
+        if not family.gated or family.down is None:
+            return
+        path = family.down.rpartition(".")[0]
+        mlp, name = find(block.module, path), f"{block.name}.{path}".strip(".")
+        config = getattr(mlp, "config", None)
+        activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", "")
+        if activation not in ACTIVATIONS:
+            self.leave(name, f"there is no fused form of the activation {activation!r}")
+            return
+        projections = tuple(p.rpartition(".")[2] for p in (*family.mlp_in, family.down))
+        self._replace(name, FusedGatedMlp, {"projections": projections, "activation": activation})
+
+    def _choose_attention(self, block: Block) -> None:
+        owners = (m for m in self.model.modules() if hasattr(type(m), "base_model_prefix"))
+        owner: Any = next(owners, None)
+        if owner is None or block.family.name in _ATTENTION_METHODS:
+            if self.attention != "sdpa":
+                raise ValueError(f"{block.family.name} can only be fused with attention='sdpa'")
+        elif self.attention != "sdpa":
+            try:
+                owner.get_correct_attn_implementation(self.attention)
+            except ImportError as error:
+                raise ValueError(f"{self.attention} cannot run: {error}") from None
+            self._set_attention(owner)
+        elif getattr(owner.config, "attn_logit_softcapping", None) is not None:
+            self.leave("attention", "SDPA cannot cap the scores; FlashAttention can")
+        elif owner.config._attn_implementation == "eager" and owner._supports_sdpa:
+            self._set_attention(owner)
+
+    def _set_attention(self, owner: nn.Module) -> None:
+        change = {"config._attn_implementation": self.attention}
+        self.append_or_create_attribute_replacement(change, owner)
+
+    def _replace(self, name: str, cls: type[nn.Module], options: dict[str, Any]) -> None:
+        description = SubModuleReplacementDescription(name, cls, options)
+        self.append_or_create_submodule_replacement(description, self.model)

@@ -1,0 +1,1 @@
+"""What lets other libraries work with our models."""

@@ -1,0 +1,84 @@
+"""Which layers need a wider format: a ranking, and the best plan within a budget of bits."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from glob import escape
+
+import numpy as np
+from torch import nn
+
+from qat.conversion.plan import Plan
+from qat.layers import LayerSpec
+from qat.methods.sensitivity import linear_layers, measure_harm
+from qat.methods.solver import choose
+from qat.methods.sparsity import candidate_ratios
+from qat.qtypes import QType
+from qat.structure.families import fused_sets
+from qat.utils.batches import Batch
+
+
+def calibrate_mixfp(
+    model: nn.Module, batches: Iterable[Batch], w_Q: QType | str, in_Q: QType | str | None = None
+) -> list[tuple[str, float]]:
+    """The linear layers of the blocks, least harmed first, each with the estimated KL that its
+    quantization alone causes. As in `replace_linear`, inputs take `w_Q` unless `in_Q` is given."""
+    harm = measure_harm(model, batches, [LayerSpec(w_Q, w_Q if in_Q is None else in_Q)])
+    return sorted(((name, float(cost)) for name, cost in harm.costs.items()), key=lambda e: e[1])
+
+
+def search_plan(
+    model: nn.Module,
+    batches: Iterable[Batch],
+    candidates: Sequence[LayerSpec | QType | str],
+    bits: float,
+    *,
+    sparsity: float = 0.0,
+) -> Plan:
+    """The plan of least estimated harm whose weights average at most `bits`, scales included.
+
+    A candidate is a `LayerSpec`, or a format for weights alone. With `sparsity`, ratios that reach
+    that target are chosen too. Layers that servers join get one spec.
+    """
+    specs = checked_candidates(candidates, bits)
+    ratios = candidate_ratios(sparsity, steps=10) if sparsity else [0.0]
+    options = [
+        replace(spec, sparsity=ratio) if sparsity else spec for spec in specs for ratio in ratios
+    ]
+    harm = measure_harm(model, batches, options)
+
+    layers = linear_layers(model)
+    together = {
+        n: names for names in fused_sets(model) if layers.keys() >= set(names) for n in names
+    }
+    groups = list(dict.fromkeys(together.get(name, (name,)) for name in layers))
+    costs = [np.sum([harm.costs[name].numpy() for name in group], 0) for group in groups]
+    shares = np.array([sum(harm.sizes[n] for n in group) for group in groups]) / sum(
+        harm.sizes.values()
+    )
+    limits = [(np.outer(shares, [_bits(spec) for spec in options]), bits)]
+    if sparsity:
+        limits.append((-np.outer(shares, [float(spec.sparsity) for spec in options]), -sparsity))
+    chosen = zip(groups, choose(costs, limits), strict=True)
+    return Plan((f"^{escape(name)}", options[index]) for group, index in chosen for name in group)
+
+
+def checked_candidates(
+    candidates: Sequence[LayerSpec | QType | str], bits: float
+) -> list[LayerSpec]:
+    if isinstance(candidates, str) or not candidates:
+        raise ValueError("candidates must be a list of formats, such as ['int3g64', 'int8']")
+    specs = [c if isinstance(c, LayerSpec) else LayerSpec(c) for c in candidates]
+    if any(spec.rotation for spec in specs):
+        raise ValueError("the search cannot estimate a rotation; add it to the plan afterwards")
+    smallest = min(specs, key=_bits)
+    if not bits >= _bits(smallest):
+        raise ValueError(
+            f"a budget of {bits} bits cannot be met: the smallest candidate, {smallest.weight}, "
+            f"takes {_bits(smallest)}"
+        )
+    return specs
+
+
+def _bits(spec: LayerSpec) -> float:
+    """A layer that stays in float ships in 16 bits."""
+    return 16.0 if spec.weight is None else spec.weight.bits

@@ -1,0 +1,172 @@
+"""How much a change to one layer harms the model's output, for every layer in one backward pass.
+
+Near the float model, KL is half the Fisher-weighted square of the change. With g the gradient of
+the log-likelihood of tokens drawn from the model itself, a change d to a layer's output over
+one sequence costs about (g · d)² / 2. That has one sample for each sequence, so it is noisy.
+Squaring token by token is steady, but misses errors that add up over tokens, as those of
+attention's values do. So the steady figure is scaled by how the two compare over a kind of layer,
+and gives way to the noisy one as the sequences grow in number. What sparsity drops differs from
+token to token and hardly adds up, so there the steady figure alone chooses better.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat.conversion.modes import evaluating, in_float
+from qat.layers import LayerSpec, core
+from qat.layers.linear import QConv1D
+from qat.layers.loss import summed_loss
+from qat.layers.products import MATMUL
+from qat.layers.sparsity import sparsify
+from qat.qtypes import QType
+from qat.structure.sites import survey
+from qat.tasks.heads import logits_of
+from qat.utils.batches import Batch, each_batch, unpadded_rows
+from qat.utils.devices import device_of
+from qat.utils.progress import progress
+from qat.utils.tables import generic_name
+
+_SEED = 0
+_SEQUENCES_TO_TRUST = 24  # with this many, a layer's own noisy figure counts for half
+
+
+@dataclass(frozen=True)
+class Harm:
+    """By layer name."""
+
+    costs: dict[str, Tensor]
+    """The estimated KL a token, for each candidate."""
+    sizes: dict[str, int]
+    """Weights, which are also the multiply-adds of one token."""
+    outliers: dict[str, float]
+    """The largest input channel's RMS over the median channel's."""
+
+
+def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """The linear layers of the blocks: not the head, routers or adapters."""
+    sites = [s for s in survey(model) if s.becomes(nn.Linear, QConv1D) and not s.special]
+    return {site.name: site.module for site in sites}
+
+
+def measure_harm(
+    model: nn.Module,
+    batches: Iterable[Batch],
+    candidates: Sequence[LayerSpec] | Mapping[str, Sequence[LayerSpec]],
+    steady: bool = False,
+) -> Harm:
+    """Reads one sequence at a time, without its padding, and leaves the model as it was.
+
+    `candidates` are for every layer, or by name for the layers to measure. With `steady`, errors
+    are squared token by token only.
+    """
+    layers, device = linear_layers(model), device_of(model)
+    if not layers:
+        raise ValueError("this model has no linear layer to calibrate")
+    if not isinstance(candidates, Mapping):
+        candidates = dict.fromkeys(layers, candidates)
+    layers = {name: layer for name, layer in layers.items() if name in candidates}
+    tally = _Tally(layers, candidates)
+    generator, tokens, sequences = torch.Generator().manual_seed(_SEED), 0, 0
+    with ExitStack() as stack:
+        stack.enter_context(evaluating(model))
+        stack.enter_context(in_float(model))
+        stack.enter_context(torch.enable_grad())
+        for parameter in model.parameters():
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_(False)
+        for name, layer in layers.items():
+            stack.enter_context(layer.register_forward_hook(partial(tally.watch, name)))
+        for batch in each_batch(progress(batches, "Measuring harm"), device):
+            for row in unpadded_rows(batch):
+                tokens += _backward(model, row, generator)
+                sequences += 1
+    if idle := [name for name in layers if name not in tally.energy]:
+        if not tokens:
+            raise ValueError("the batches hold only padding")
+        tally.energy |= {name: torch.ones(1) for name in idle}
+    sums = tally.steady() if steady else tally.combined(sequences)
+    costs = {name: cost / (2 * tokens) for name, cost in sums.items()}
+    if broken := [name for name, cost in costs.items() if not cost.isfinite().all()]:
+        raise ValueError(f"{broken[0]} has non-finite activations or gradients")
+    sizes = {name: _matrix(layer).numel() for name, layer in layers.items()}
+    outliers = {
+        n: float((e.max() / e.median().clamp(min=1e-30)).sqrt()) for n, e in tally.energy.items()
+    }
+    return Harm(costs, sizes, {name: outliers[name] for name in layers})
+
+
+def _backward(model: nn.Module, row: Mapping[str, Any], generator: torch.Generator) -> int:
+    logits = logits_of(model, row)
+    with torch.no_grad():
+        chances = torch.rand(len(logits.hidden), 1, generator=generator).to(logits.hidden.device)
+        chunks = logits.chunks()
+        drawn = [
+            torch.searchsorted(
+                chunk.rows(part).compute().softmax(-1).cumsum(-1)[:, :-1].contiguous(),
+                chances[rows][part],
+            )
+            for rows, chunk in zip(chunks, logits.project(chunks), strict=True)
+            for part in chunk.slivers()
+        ]
+    summed_loss(logits, torch.cat(drawn)[:, 0]).backward()
+    return len(logits.hidden)
+
+
+class _Tally:
+    def __init__(
+        self, layers: Mapping[str, nn.Module], candidates: Mapping[str, Sequence[LayerSpec]]
+    ) -> None:
+        self.candidates = candidates
+        self.costs = {
+            name: torch.zeros(
+                2, len(candidates[name]), dtype=torch.float64, device=_matrix(layer).device
+            )
+            for name, layer in layers.items()
+        }
+        self.energy: dict[str, Tensor] = {}
+
+    def steady(self) -> dict[str, Tensor]:
+        return {name: sums[0].cpu() for name, sums in self.costs.items()}
+
+    def combined(self, sequences: int) -> dict[str, Tensor]:
+        pooled: dict[str, Any] = defaultdict(int)
+        for name, sums in self.costs.items():
+            pooled[generic_name(name)] += sums.cpu()
+        trust, found = sequences / (sequences + _SEQUENCES_TO_TRUST), {}
+        for name, sums in self.costs.items():
+            (steady, noisy), kind = sums.cpu(), pooled[generic_name(name)]
+            found[name] = (steady * kind[1] / kind[0].clamp(min=1e-300)).lerp(noisy, trust)
+        return found
+
+    def watch(self, name: str, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+        x = args[0].detach().reshape(-1, args[0].shape[-1])
+        self.energy[name] = self.energy.get(name, 0) + x.float().square().sum(0)
+        output = output if output.requires_grad else output.detach().requires_grad_().clone()
+        output.register_hook(partial(self._count, name, _matrix(layer).detach(), x))
+        return output
+
+    def _count(self, name: str, weight: Tensor, x: Tensor, grad: Tensor) -> None:
+        grad, x = grad.reshape(len(x), -1).to(weight.dtype), x.to(weight.dtype)
+        # g W for each weight format, since g · (W x) = (g W) · x
+        pulls: dict[QType | None, Tensor] = {None: grad @ weight}
+        exact = pulls[None] * x
+        for index, spec in enumerate(self.candidates[name]):
+            if spec.weight not in pulls:
+                pulls[spec.weight] = grad @ core.cast_weight(
+                    weight, spec.weight, MATMUL, weight.dtype
+                )
+            changed = core.cast_activation(sparsify(x, spec), spec.input, MATMUL, x.dtype)
+            change = (pulls[spec.weight] * changed - exact).sum(-1, dtype=torch.float32)
+            self.costs[name][:, index] += torch.stack((change.square().sum(), change.sum() ** 2))
+
+
+def _matrix(layer: Any) -> Tensor:
+    weight: Tensor = layer.weight
+    return weight if isinstance(layer, nn.Linear) else weight.T

@@ -1,0 +1,78 @@
+"""Per-layer activation sparsity: ratios that reach a target, and thresholds that give them."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from qat.conversion.calibration_files import check_names, read_ratios
+from qat.conversion.modes import evaluating, in_float
+from qat.layers import LayerSpec
+from qat.methods.sensitivity import linear_layers, measure_harm
+from qat.methods.solver import choose
+from qat.utils.batches import Batch, call, each_batch, unpadded_rows
+from qat.utils.devices import device_of
+from qat.utils.progress import progress
+
+_BINS = 2**15  # one for each magnitude that bf16 can hold
+
+
+def calibrate_sparsity(
+    model: nn.Module, batches: Iterable[Batch], target: float
+) -> dict[str, float]:
+    """A ratio for each linear layer of the blocks, with the least estimated harm to the output.
+
+    Weighted by multiply-adds, the ratios average at least `target`. The head stays dense and does
+    not count. The result can be given as `calibration_dict`.
+    """
+    ratios = candidate_ratios(target)
+    harm = measure_harm(
+        model, batches, [LayerSpec(sparsity=ratio) for ratio in ratios], steady=True
+    )
+    shares = np.array(list(harm.sizes.values())) / sum(harm.sizes.values())
+    costs = torch.stack(list(harm.costs.values())).numpy()
+    chosen = choose(costs, [(-np.outer(shares, ratios), -target)]) if target else [0] * len(shares)
+    return {name: ratios[index] for name, index in zip(harm.costs, chosen, strict=True)}
+
+
+def candidate_ratios(target: float, steps: int = 20) -> list[float]:
+    if isinstance(target, bool) or not isinstance(target, int | float) or not 0 <= target < 1:
+        raise ValueError(f"a sparsity target lies in [0, 1), not {target!r}")
+    return sorted({float(target), *(step / steps for step in range(steps))})
+
+
+@torch.no_grad()
+def calibrate_thresholds(
+    model: nn.Module, batches: Iterable[Batch], ratios: Mapping[str, float]
+) -> dict[str, float]:
+    """For each layer, the fixed magnitude below which its ratio of all inputs lies (as in TEAL).
+
+    A threshold needs no selection at run time, but the count then varies from token to token.
+    """
+    layers, wanted = linear_layers(model), read_ratios(ratios)
+    check_names(wanted, layers)
+    if patterns := [name for name, ratio in wanted.items() if isinstance(ratio, str)]:
+        raise ValueError(f"{patterns[0]} has a pattern, which no threshold can give")
+    counts = {name: torch.zeros(_BINS, dtype=torch.long) for name in wanted}
+
+    def count(name: str, layer: nn.Module, args: Any) -> None:
+        bins = args[0].detach().float().abs().flatten().view(torch.int32) >> 16
+        counts[name] += torch.bincount(bins, minlength=_BINS).cpu()
+
+    with evaluating(model), in_float(model), ExitStack() as hooks:
+        for name in wanted:
+            hooks.enter_context(layers[name].register_forward_pre_hook(partial(count, name)))
+        for batch in each_batch(progress(batches, "Thresholds"), device_of(model)):
+            for row in unpadded_rows(batch):
+                call(model, row)
+    return {name: _quantile(counts[name], float(ratio)) for name, ratio in wanted.items()}
+
+
+def _quantile(counts: Tensor, ratio: float) -> float:
+    below = counts.cumsum(0) - counts
+    edge = (below - ratio * counts.sum()).abs().argmin()
+    return float((edge.int() << 16).view(torch.float32))

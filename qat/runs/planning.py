@@ -1,0 +1,77 @@
+"""From the format flags of a command to a prepared model."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from qat.conversion.calibration_files import check_model, check_names, read_ranking, read_sparsity
+from qat.conversion.prepare import prepare
+from qat.conversion.modes import quantized_layers
+from qat.conversion.prepare import reconfigure
+from qat.conversion.prepare import report
+from qat.layers import LayerSpec
+from qat.conversion.plan import Plan, resolve
+from qat.conversion.presets import PRESETS
+from qat.qtypes import QType
+from qat.conversion.report import Report
+from qat.runs.settings import FormatSettings
+
+
+class Planning:
+    """Reads and checks the flags at once, and applies them later."""
+
+    def __init__(self, settings: FormatSettings) -> None:
+        self.settings, self.high = settings, QType(settings.high_format)
+        formats = settings.weights, settings.inputs, settings.grads
+        self.plan: Plan | LayerSpec = (
+            LayerSpec(*formats, kv=settings.kv, rotation=settings.rotation)
+            if settings.plan is None
+            else resolve(settings.plan)
+        )
+        self.ranking = [] if settings.ranking is None else read_ranking(settings.ranking)
+        self.sparsity = _sparsity(settings.sparsity)
+
+    def apply(self, model: nn.Module) -> Report:
+        settings = self.settings
+        check_model(settings.ranking, model)
+        if not isinstance(self.sparsity, LayerSpec):
+            check_model(settings.sparsity, model)
+        done = prepare(
+            model, self.plan, exclude=settings.exclude, share_scales=settings.share_scales
+        )
+        specs = {name: layer.spec for name, layer in quantized_layers(model).items()}
+        ranked = [name for name, _ in self.ranking if name not in done.left or name in specs]
+        check_names(ranked, specs)
+        for name in ranked[len(ranked) - int(settings.high_ratio * len(ranked)) :]:
+            specs[name] = replace(
+                specs[name], weight=self.high, input=specs[name].input and self.high
+            )
+
+        sparsity = self.sparsity
+        if isinstance(sparsity, LayerSpec):
+            sparsity = dict.fromkeys(specs, sparsity)
+        sparsity = {n: spec for n, spec in sparsity.items() if n in specs or n not in done.left}
+        check_names(sparsity, specs)
+        for name, spec in sparsity.items():
+            specs[name] = replace(specs[name], sparsity=spec.sparsity, threshold=spec.threshold)
+        reconfigure(model, specs, settings.share_scales)
+        return report(model, done.left)
+
+
+def spec_of(text: str) -> LayerSpec:
+    """WEIGHTS, WEIGHTS/INPUTS or a preset's name."""
+    weights, _, inputs = text.partition("/")
+    return PRESETS.get(text.strip().lower()) or LayerSpec(weights, inputs or None)
+
+
+def _sparsity(given: str | None) -> LayerSpec | dict[str, LayerSpec]:
+    if given is None:
+        return {}
+    if Path(given).suffix.lower() in (".json", ".yaml", ".yml", ".pt"):
+        return read_sparsity(given)
+    try:
+        ratio: float | str = float(given)
+    except ValueError:
+        ratio = given
+    return LayerSpec(sparsity=ratio)

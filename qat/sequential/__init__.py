@@ -1,0 +1,1 @@
+"""Working through a model one block at a time."""

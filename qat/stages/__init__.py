@@ -1,1 +1,0 @@
-"""The stages that win back what rounding loses, before and besides end-to-end training."""

@@ -1,0 +1,112 @@
+"""Saving a prepared model with its master weights, and loading it again."""
+
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from qat.conversion.manifest import describe, restore
+from qat.conversion.modes import check_merged
+from qat.layers.packed import is_packed
+from qat.storage import packed
+from qat.storage.skeleton import fill, skeleton
+from qat.utils.files import PathLike, check_version, read_settings, staged, write_json
+from qat.utils.tensors import read_tensors, untied
+
+FORMAT, VERSION = "qat-model", 1
+# Not `model.safetensors`: `from_pretrained` would open that as a float model without a word.
+MANIFEST, WEIGHTS = "qat.json", "qat.safetensors"
+RUN_SUBFOLDER = "model"
+
+
+def save(model: nn.Module, folder: PathLike) -> None:
+    """Write the weights, frozen scales and formats of `model`, as safetensors and JSON.
+
+    An earlier save in `folder` is replaced; other files there stay.
+    """
+    folder = Path(folder)
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file; a model is saved to a folder")
+    check_merged(model)
+    if is_packed(model):
+        raise ValueError("a packed model has no master weights to save; use qat.export")
+    tensors, ties = untied(full_state(model))
+    manifest = {"format": FORMAT, "version": VERSION, **describe(model), "ties": ties}
+    with staged(folder / WEIGHTS) as draft:
+        save_file(tensors, draft)
+        save_config(model, folder)
+    write_json(folder / MANIFEST, manifest)
+
+
+def load(folder: PathLike, model: nn.Module | None = None) -> nn.Module:
+    """Open what `save` wrote, a packed export or a run's folder, in eval mode on the CPU.
+
+    A transformers model is rebuilt from its config. For any other, pass a float `model` of the
+    same architecture, which is converted and filled in place.
+    """
+    return open_saved(model_folder(folder), model, mapped=False)
+
+
+def open_saved(folder: Path, model: nn.Module | None, mapped: bool) -> nn.Module:
+    """`load`. With `mapped` the tensors stay in the file, for the caller to copy from."""
+    manifest = read_settings(folder / MANIFEST, max_bytes=2**28)
+    if is_export := isinstance(manifest, dict) and manifest.get("format") == packed.FORMAT:
+        check_version(manifest, packed.FORMAT, packed.VERSION, folder / MANIFEST)
+        manifest = packed.read_manifest(folder / packed.WEIGHTS)
+    else:
+        check_version(manifest, FORMAT, VERSION, folder / MANIFEST)
+    try:
+        model = _build(folder, manifest) if model is None else model
+        restore(model, manifest)
+        if is_export:
+            packed.fill(model, folder / packed.WEIGHTS, manifest)
+        else:
+            fill(model, read_tensors(folder / WEIGHTS), manifest["ties"], mapped)
+    except (KeyError, TypeError, AttributeError, RuntimeError) as error:
+        raise ValueError(f"{folder} is damaged or does not fit this model: {error}") from error
+    return model.eval()
+
+
+def full_state(model: nn.Module) -> dict[str, Tensor]:
+    """With the buffers that are not state, such as rotary frequencies: `.to(dtype)` rounds them."""
+    buffers = {name: buffer for name, buffer in model.named_buffers() if buffer.is_floating_point()}
+    return {name: buffer.clone() for name, buffer in buffers.items()} | model.state_dict(
+        keep_vars=True
+    )
+
+
+def model_folder(folder: PathLike) -> Path:
+    if not is_saved(folder):
+        raise ValueError(f"{folder} holds no {MANIFEST}; give what qat.save or a run wrote")
+    return Path(folder) if (Path(folder) / MANIFEST).is_file() else Path(folder) / RUN_SUBFOLDER
+
+
+def is_saved(folder: PathLike) -> bool:
+    return any((Path(folder) / sub / MANIFEST).is_file() for sub in ("", RUN_SUBFOLDER))
+
+
+def save_config(model: Any, folder: Path) -> None:
+    if hasattr(type(model), "base_model_prefix"):
+        model.config.save_pretrained(folder)
+        if model.can_generate():
+            model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def _build(folder: Path, manifest: dict[str, Any]) -> nn.Module:
+    if manifest["class"] is None:
+        raise ValueError(f"{folder} is not a transformers model; pass a float one as `model`")
+    import transformers
+
+    cls = getattr(transformers, manifest["class"], None)
+    if not isinstance(cls, type) or not hasattr(cls, "config_class") or cls.config_class is None:
+        raise ValueError(f"transformers cannot build {manifest['class']}; pass one as `model`")
+    config = cls.config_class.from_pretrained(folder)
+    config.name_or_path = str(folder)
+    vars(config).pop("quantization_config", None)
+    # Other attention backends need a GPU, or would be fetched from the hub.
+    options = {"attn_implementation": "eager"} if manifest["attention"] == "eager" else {}
+    generation = None
+    if (folder / "generation_config.json").is_file():
+        generation = transformers.GenerationConfig.from_pretrained(folder)
+    return skeleton(cls, config, generation, **options)

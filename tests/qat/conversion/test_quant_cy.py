@@ -1,0 +1,66 @@
+"""The functions that keep quant_cy's signatures."""
+
+import pytest
+import torch
+from torch import nn
+
+import qat
+from qat import LayerSpec
+from qat.conversion.calibration_files import write_ranking
+
+
+@pytest.fixture
+def net():
+    return nn.Sequential(*(nn.Linear(32, 32) for _ in range(4)))
+
+
+def test_inputs_follow_the_weights_unless_given_their_own(net):
+    qat.replace_linear(net, "hif4", exclude_layers=["3"])
+    assert net[0].spec == LayerSpec("hif4", "hif4", "hif4") and type(net[3]) is nn.Linear
+    qat.assign_qparams(net, "mxfp4")
+    assert net[0].spec == LayerSpec("mxfp4", "mxfp4", "mxfp4")
+    qat.assign_qparams(net, "mxfp4", "int8")
+    qat.replace_linear(net, "nvfp4", quant_grad=False)
+    assert net[0].spec == LayerSpec("nvfp4", "int8") and net[3].spec == LayerSpec("nvfp4", "nvfp4")
+
+
+def test_transfer_takes_the_parameters(net):
+    layer = qat.QLinear(32, 32)
+    layer.transfer(net[0])
+    assert layer.weight is net[0].weight and layer.bias is net[0].bias
+    with pytest.raises(ValueError, match="shape"):
+        qat.QLinear(8, 8).transfer(net[0])
+
+
+def test_sparse_replacements(net):
+    qat.replace_sparse_linear(net, {"1": 0.5})
+    assert [type(layer) for layer in net] == [qat.SLinear] * 4
+    assert [layer.sparse_ratio for layer in net] == [0, 0.5, 0, 0]
+    qat.replace_sparse_quant_linear(net, "hif4", calibration_dict={"2": 0.25})
+    assert isinstance(net[2], qat.QLinear) and net[2].spec == LayerSpec(
+        *["hif4"] * 3, sparsity=0.25
+    )
+    for bad, message in (({"9": 0.1}, "another model"), ({"1": 1.0}, r"\[0, 1\)")):
+        with pytest.raises(ValueError, match=message):
+            qat.replace_sparse_linear(net, bad)
+
+
+@pytest.mark.parametrize("source", ["argument", "json", "pt"])
+def test_the_most_harmed_layers_get_the_wide_format(net, source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ranking = [("2", 0.1), ("0", 0.2), ("3", 0.3), ("1", 0.9)]
+    (tmp_path / "mix_fp").mkdir()
+    if source == "json":
+        write_ranking("mix_fp/mixfp_err_hifx4.json", ranking)
+    elif source == "pt":
+        torch.save(ranking, "mix_fp/mixfp_err_hifx4.pt")
+    qat.replace_linear_mixfp(
+        net, "hif4", "hif8", 0.6, errors=ranking if source == "argument" else None
+    )
+    assert [layer.spec.weight.desc for layer in net] == ["hif4", "hif8", "hif4", "hif8"]
+
+
+def test_a_ranking_file_is_never_unpickled_freely(net, tmp_path):
+    torch.save([("0", nn.ReLU())], tmp_path / "errors.pt")
+    with pytest.raises(ValueError, match="plain data"):
+        qat.replace_linear_mixfp(net, "hif4", "hif8", 0.5, errors=tmp_path / "errors.pt")

@@ -1,0 +1,158 @@
+import copy
+
+import pytest
+import torch
+
+import qat
+import tiny
+from qat.conversion.modes import in_float, quantized_layers, quantizers
+from tiny import close, same
+
+TRAIN, HELD_OUT = tiny.batches(12), tiny.batches(3, seed=9)
+
+
+def prepared(spec, kind="llama"):
+    net, teacher = tiny.model(kind), tiny.model(kind)
+    qat.prepare(net, spec)
+    return net, teacher
+
+
+def kl(net, teacher):
+    return qat.evaluate(net, HELD_OUT, teacher).kl
+
+
+@pytest.mark.parametrize("kind", [*tiny.FAMILIES, "mixtral"])
+def test_reshaping_keeps_the_float_function(kind):
+    net, original = tiny.model(kind), tiny.model(kind)
+    qat.reshape(net, TRAIN[:2], smoothing=0.5)
+    close(tiny.logits(net), tiny.logits(original), 1e-4)
+    weights = (qat.blocks(model)[0].attention().output.weight for model in (net, original))
+    assert not torch.allclose(*weights)
+
+
+def test_reshaping_works_under_fresh_adapters():
+    net, teacher = prepared(qat.LayerSpec("int8"))
+    qat.add_adapters(net, "lora", rank=2)
+    qat.reshape(net, TRAIN[:2])
+    with in_float(net):
+        close(tiny.logits(net), tiny.logits(teacher), 1e-4)
+
+
+def test_reshaping_tames_an_outlier_channel():
+    teacher = tiny.model()
+    for block in teacher.model.layers:
+        block.post_attention_layernorm.weight.data[3] *= 50
+        for layer in (block.mlp.gate_proj, block.mlp.up_proj):
+            layer.weight.data[:, 3] /= 50
+    net = copy.deepcopy(teacher)
+    qat.prepare(net, qat.LayerSpec("mxfp4", "mxfp4"))
+    before = kl(net, teacher)
+    qat.reshape(net, TRAIN[:2])
+    assert kl(net, teacher) < 0.7 * before
+
+
+def test_reshaping_leaves_the_inputs_that_thresholds_were_fixed_for():
+    rules = [("layers.0", qat.LayerSpec("int8", "int8", threshold=0.1)), ("layers.1", "w8a8")]
+    net, _ = prepared(qat.Plan(rules))
+    before = copy.deepcopy(net.model.layers)
+    qat.reshape(net, TRAIN[:2])
+    close(net.model.layers[0].state_dict(), before[0].state_dict())
+    assert not torch.allclose(net.model.layers[1].mlp.up_proj.weight, before[1].mlp.up_proj.weight)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2"])
+def test_reshaping_concentrates_sparse_values_and_keeps_the_float_function(kind):
+    net, teacher = prepared(qat.Plan([("@attention_out", qat.LayerSpec(sparsity=0.6))]), kind)
+    before = kl(net, teacher)
+    qat.reshape(net, TRAIN)
+    assert kl(net, teacher) < 0.9 * before
+    with in_float(net):
+        close(tiny.logits(net), tiny.logits(teacher), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        *map(
+            qat.LayerSpec,
+            ("int4g32", "uint3g32", "int4", "q4_0", "nf4", "ternary", "int4:tensor", "nvfp4:16x16"),
+        ),
+        *(qat.LayerSpec(desc, desc) for desc in ("nvfp4", "hif4", "mxfp4")),
+        qat.LayerSpec("hif4", "hif4", rotation=64),
+        qat.LayerSpec("int3g32", sparsity=0.25),
+    ],
+    ids=str,
+)
+def test_initialising_beats_rounding_and_stays_representable(spec):
+    net, teacher = prepared(spec)
+    before = kl(net, teacher)
+    qat.initialise(net, TRAIN)
+    assert kl(net, teacher) < 0.95 * before
+    for layer in quantized_layers(net).values() if spec.weight else ():
+        same(layer.pack("weight")[0].unpack(), layer.rounded())
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_neo", "opt", "mixtral"])
+def test_initialising_other_families(kind):
+    net, teacher = prepared(qat.LayerSpec("int3g32"), kind)
+    before = kl(net, teacher)
+    qat.initialise(net, TRAIN)
+    assert kl(net, teacher) < before
+
+
+def test_reconstruction_gains_with_one_block_of_gradients():
+    net, teacher = prepared(qat.LayerSpec("int3g32"))
+    before, holders = kl(net, teacher), []
+
+    def count(_):
+        holders.append(
+            sum(any(p.grad is not None for p in b.parameters()) for b in net.model.layers)
+        )
+
+    for block in net.model.layers:
+        block.mlp.up_proj.weight.register_post_accumulate_grad_hook(count)
+    qat.reconstruct(net, TRAIN, teacher, steps=30)
+    assert kl(net, teacher) < before and set(holders) == {1}
+
+
+@pytest.mark.parametrize("mode", ["all", "scales", "lora"])
+@pytest.mark.parametrize(
+    "spec",
+    [qat.LayerSpec("int3g32"), qat.LayerSpec("nvfp4", "nvfp4"), qat.LayerSpec("hif4", rotation=16)],
+    ids=str,
+)
+def test_adapters_start_where_the_model_is_learn_and_merge_exactly(mode, spec):
+    net, teacher = prepared(spec)
+    qat.initialise(net, TRAIN[:2])
+    start, keys = tiny.logits(net), list(net.state_dict())
+    qat.add_adapters(net, mode, rank=4)
+    same(tiny.logits(net), start)
+    trained = [p for p in net.parameters() if p.requires_grad]
+    if mode != "all":
+        assert sum(p.numel() for p in trained) < sum(p.numel() for p in teacher.parameters()) / 4
+    optimizer, losses = torch.optim.Adam(trained, 1e-3), []
+    for _ in range(12):
+        losses.append(qat.lm_loss(net, TRAIN[5], teacher))
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < losses[0]
+    end = tiny.logits(net)
+    qat.merge_adapters(net)
+    same(tiny.logits(net), end)
+    assert list(net.state_dict()) == keys and all(p.requires_grad for p in net.parameters())
+
+
+def test_padding_moves_no_calibration():
+    ids = tiny.ids(4, 24)
+    padded = {"input_ids": torch.cat((tiny.ids(4, 8, seed=3), ids), 1)}
+    padded["attention_mask"] = (torch.arange(32) >= 8).long().expand(4, -1)
+    states = []
+    for batch in (ids, padded):
+        net, _ = prepared("w4a4")
+        qat.reshape(net, [batch])
+        qat.initialise(net, [batch])
+        qat.calibrate_inputs(net, [batch])
+        assert all(q.input_range is not None for q in quantizers(net))
+        states.append(net.state_dict())
+    same(*states)
