@@ -14,7 +14,8 @@ class Adapter(nn.Module):
     """Turns W into (W + B A) * gain, which is then quantized as a whole.
 
     A gain multiplies a block's values and its range alike, so it learns the scale and leaves the
-    codes alone. Since the quantizer sees only the sum, merging changes no bit.
+    codes alone. Since the quantizer sees only the sum, merging changes no bit. W may be held here,
+    as a child called `compact`, in less room than the layer's own parameter would take.
     """
 
     def __init__(self, weight: Tensor, qtype: QType | None, rank: int) -> None:
@@ -28,6 +29,9 @@ class Adapter(nn.Module):
             rows, columns = weight.shape
             self.down = nn.Parameter(torch.randn(rank, columns, **like) * rank**-0.5)
             self.up = nn.Parameter(torch.zeros(rows, rank, **like))
+
+    def has_learned(self) -> bool:
+        return any(p is not None and bool(p.any()) for p in (self.log_gain, self.up))
 
     def forward(self, weight: Tensor, ranges: Tensor | None) -> tuple[Tensor, Tensor | None]:
         adapted = weight

@@ -124,7 +124,10 @@ class QuantizedLayer(nn.Module):
 
 
 def is_bare(module: nn.Module) -> bool:
-    """Whether a call runs the `forward` of the module's class and nothing else."""
+    """Whether a call runs the `forward` of the module's class and nothing else.
+
+    Torch has no public list of a module's hooks.
+    """
     forward = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     return not (forward or module._backward_hooks or module._backward_pre_hooks)
 
@@ -132,7 +135,8 @@ def is_bare(module: nn.Module) -> bool:
 def shallow_copy(module: nn.Module, cls: type[Any]) -> Any:
     """An instance of `cls` that shares the parameters, children and hooks of `module`.
 
-    Sharing the hooks' tables keeps the handles that remove them working.
+    Sharing the hooks' tables keeps the handles that remove them working. Torch has no public way
+    to give a module another class.
     """
     new = object.__new__(cls)
     new.__dict__.update(module.__dict__)

@@ -10,6 +10,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from qat.layers.core import Operand, Remade
 
 # Fused optimizers write to parameters without raising their version, so steps are counted too.
+# A layer never meets its optimizer, which leaves only this hook on all of them. It is public, and
+# only counts. `_version` is the only record of other in-place writes.
 _optimizer_steps = 0
 
 

@@ -146,6 +146,7 @@ def divergence(log_p: Tensor, log_q: Tensor, p: Tensor) -> Tensor:
 
 
 def _graph_is_kept() -> bool:
+    """Whether backward was given `retain_graph`. Torch has no public question for this."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 

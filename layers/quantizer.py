@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.layers import core
+from qat.layers.adapter import Adapter
 from qat.layers.cache import SharedInput, WeightCache
 from qat.layers.core import Operand
 from qat.layers.products import MATMUL, Matmul
@@ -37,10 +38,15 @@ class Quantizer(RangeKeeper):
         self.peers: tuple[Any, ...] = ()
         self.shared_input: SharedInput | None = None
         # Maps (weight, block ranges) to what is quantized in their place, while it trains.
-        self.adapter: nn.Module | None = None
+        self.adapter: Adapter | None = None
         # The packed weight, in a layer that holds nothing else.
         self.stored: nn.Module | None = None
         self.cache = WeightCache()
+        # The methods that have fitted this weight to its format, by name.
+        self.history: tuple[str, ...] = ()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"history": (), **state})  # the first release kept none
 
     @property
     def input_treatment(self) -> Hashable:
@@ -52,6 +58,7 @@ class Quantizer(RangeKeeper):
         old, self.spec = self.spec, spec
         if (old.weight, old.rotation) != (spec.weight, spec.rotation):
             self.weight_range = self.block_ranges = None
+            self.history = ()
         if (old.input, old.rotation) != (spec.input, spec.rotation):
             self.input_range = None
         if old.output != spec.output:
@@ -128,7 +135,8 @@ class Quantizer(RangeKeeper):
 
     def latent(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
         """The float values that are rounded, and their blocks' ranges if those are state."""
-        weight = rotate_channels(weight, self.spec.rotation)
+        compact = getattr(self.adapter, "compact", None)
+        weight = rotate_channels(weight, self.spec.rotation) if compact is None else compact()
         if self.adapter is None:
             return weight, self.block_ranges
         adapted: tuple[Tensor, Tensor | None] = self.adapter(weight, self.block_ranges)
@@ -185,6 +193,12 @@ class Quantizer(RangeKeeper):
         if self.observed is not None or torch.compiler.is_compiling():
             return False  # the compiler finds common work itself
         return self.spec.input is None or not self.spec.input.format.stochastic
+
+    def adopt_ranges(
+        self, state: dict[str, Tensor], prefix: str, like: Tensor, whole: bool
+    ) -> None:
+        super().adopt_ranges(state, prefix, like, whole)
+        self.history = () if whole else self.history  # it was that of other weights
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.cache.clear()

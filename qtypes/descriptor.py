@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from qat.qtypes.elements import HIF8, minifloat
-from qat.qtypes.table import ALIASES, FORMATS, FREE_RULES, SCALE_TYPES, Format, Rule, microscaled
+from qat.qtypes.rules import SCALE_TYPES, AbsMax, PowerOfTwo
+from qat.qtypes.table import ALIASES, FORMATS, Format, microscaled
 
 MAX_BLOCK = 65536
 MAX_LENGTH = 100
@@ -48,11 +49,7 @@ class QType:
             return 32.0
         if fmt.span != "block":
             return float(fmt.element.bits)
-        extra = fmt.scale_bits
-        if fmt.rule in FREE_RULES:
-            extra = 32 if fmt.scale_type == "fp32" else 16
-            extra += fmt.element.bits if fmt.rule is Rule.MINMAX else 0
-        return fmt.element.bits + extra / (fmt.block[0] * fmt.block[1])
+        return fmt.element.bits + fmt.rule.bits(fmt) / (fmt.block[0] * fmt.block[1])
 
     def __str__(self) -> str:
         return self.desc
@@ -104,7 +101,7 @@ def _parse_name(name: str) -> tuple[str, Format]:
     fmt = FORMATS[base]
     if not grouped:
         return base, fmt
-    if fmt.rule not in FREE_RULES:
+    if not fmt.rule.is_free:
         raise ValueError(f"{base} takes no group size. Did you mean {base!r}?")
     size = _block_size(int(grouped[2]))
     in_groups = replace(fmt, span="block", block=(1, size), scale_type="bf16")
@@ -127,14 +124,14 @@ def _by_aspect(options: list[str]) -> dict[str, str]:
 
 
 def _apply(fmt: Format, name: str, aspect: str, option: str) -> Format:
-    free = fmt.rule in FREE_RULES
+    free = fmt.rule.is_free
     ungrouped = free and not _GROUPED.fullmatch(name)
     if option in _OPTIONS["span"]:
         if ungrouped or fmt.element == HIF8:
-            rule = fmt.rule if free else Rule.ABSMAX
+            rule = fmt.rule if free else AbsMax()
             return replace(fmt, rule=rule, span=option, block=(1, 1), scale_type="fp32")
     elif aspect == "span":
-        if ungrouped or fmt.rule in (Rule.POW2, Rule.NVFP4):
+        if ungrouped or fmt.rule.takes_tiles:
             across, along = (_block_size(int(n)) for n in option.split("x"))
             _block_size(across * along)
             return replace(fmt, span="block", block=(across, along), scale_type="fp32")
@@ -142,7 +139,7 @@ def _apply(fmt: Format, name: str, aspect: str, option: str) -> Format:
         if fmt.tensor_top:
             return replace(fmt, four_over_six=True, tensor_top=6 * 256)
     elif aspect == "scale rule":
-        if fmt.rule is Rule.POW2 and fmt.exponent_rule == "floor":
+        if isinstance(fmt.rule, PowerOfTwo) and fmt.exponent_rule == "floor":
             return replace(fmt, exponent_rule=option)
     elif aspect == "scale type":
         if free:

@@ -10,8 +10,8 @@ from torch.nn import Parameter
 from qat.qtypes import noise
 from qat.qtypes.backends import BACKENDS, backend_for
 from qat.qtypes.descriptor import QType, parse
+from qat.qtypes.scales import Measure
 from qat.qtypes.sharding import is_sharded, largest_of_parts, locally
-from qat.qtypes.table import Rule
 
 # The low-level registration costs a few microseconds a call; `custom_op` costs ten times that.
 _library = torch.library.Library("qat", "DEF")
@@ -73,7 +73,7 @@ def quantize(
 def tensor_range(x: Tensor, qtype: QType) -> Tensor:
     """The range of `x` that sets its tensor scale. Ranges of several tensors merge by maximum."""
     if is_sharded(x):
-        if qtype.format.rule is Rule.MEAN:
+        if qtype.format.rule.measure(qtype.format) is Measure.MEAN:
             return tensor_range(x.detach().full_tensor(), qtype)  # type: ignore[attr-defined]
         return largest_of_parts(x.detach(), lambda part: tensor_range(part, qtype))
     run = torch.ops.qat.tensor_range if _is_watched(x) else _tensor_range
@@ -120,7 +120,8 @@ class _StraightThrough(torch.autograd.Function):
 
 def _is_watched(x: Tensor) -> bool:
     """Whether a compiler, tracer or transform must see the operator. If none must, its dispatch
-    is skipped, which for one token costs as much as the rounding."""
+    is skipped, which for one token costs as much as the rounding. Torch has no public
+    question for the last four."""
     return (
         torch.compiler.is_compiling()
         or type(x) not in (Tensor, Parameter)
@@ -162,7 +163,7 @@ def _describe(desc: str) -> tuple[str, bool]:
     return qtype.desc, qtype.format.stochastic
 
 
-# What `torch.compiler.assume_constant_result` does, without its second-long import of the compiler.
+# What the public `torch.compiler.assume_constant_result` does, without importing the compiler.
 _describe._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
@@ -208,7 +209,8 @@ def _quantize_shape(x: Tensor, *args: Any) -> Tensor:
 
 
 def _tensor_range_shape(x: Tensor, desc: str) -> Tensor:
-    return x.new_empty(2 if parse(desc)[1].rule is Rule.MINMAX else 1, dtype=torch.float32)
+    fmt = parse(desc)[1]
+    return x.new_empty(fmt.rule.range_width(fmt), dtype=torch.float32)
 
 
 _library.impl("quantize", _quantize, "CompositeExplicitAutograd")

@@ -1,108 +1,121 @@
-"""Scale rules: from a block's values to its range, and from a range to a scale.
+"""`ScaleRule`: how a format finds, applies and stores the scales of its blocks.
 
 A *range* is what a rule reads off the values: the largest magnitude for most formats, the signed
 extreme for `q4_0`, the mean magnitude for `ternary`, and the pair (max, -min) for `uintN`. Frozen
 and learned scales are kept as ranges, so they pass through the same rule and are representable.
 """
 
-import math
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qat.qtypes.elements import BF16, E4M3, E6M2, FP16, Element, power_of_two, round_to
-from qat.qtypes.table import SCALE_TYPES, Format, Rule
+from qat.qtypes.elements import round_to
+
+if TYPE_CHECKING:
+    from qat.qtypes.table import Format
 
 FP32_MAX = torch.finfo(torch.float32).max
-HIFX_SEVENTH = 0.142578125  # bf16(1/7)
+
+
+class Measure(IntEnum):
+    """Which range a rule reads off a block. The kernels share the numbers."""
+
+    LARGEST = 0
+    SIGNED = 1
+    BOTH_ENDS = 2
+    MEAN = 3
 
 
 class Scales(NamedTuple):
     """value = (element - zero) * step."""
 
-    stored: Tensor  # what a file holds; differs from `step` only under NVFP4's tensor scale
+    stored: Tensor  # what a file holds for each block; a second level makes `step` differ from it
     step: Tensor
     inverse: Tensor | None = None  # formats that encode with x * inverse, not x / step
     zero: Tensor | None = None
+    second_level: tuple[Tensor, ...] = ()  # above the blocks or within them; the rule's own
 
 
-def ranges_of(blocks: Tensor, fmt: Format) -> Tensor:
-    """The range of each block (the last axis) of finite fp32 values."""
-    if fmt.rule is Rule.MINMAX:
-        return torch.stack((blocks.amax(-1), -blocks.amin(-1)), -1).clamp(min=0).abs()
-    if fmt.rule is Rule.MEAN:
-        # A sum in fp64 cannot overflow, and its order does not show in fp32.
-        total = blocks.abs().sum(-1, keepdim=True, dtype=torch.float64)
-        return divide(total, blocks.shape[-1]).float()
-    if fmt.divisor < 0:
-        return blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) + 0.0
-    return blocks.abs().amax(-1, keepdim=True)
+@dataclass(frozen=True)
+class ScaleRule(ABC):
+    """All that depends on the rule is here or in a subclass. Blocks lie along the last axis."""
 
+    kernel: ClassVar[int]
+    """Its case in the `scales_of` of the C++ kernel, and in the Triton kernel."""
+    on_triton: ClassVar[bool] = True
+    is_free: ClassVar[bool] = False
+    """Whether a descriptor may choose the scale's span and type."""
+    takes_tiles: ClassVar[bool] = False
+    """Whether blocks may have two dimensions."""
+    is_float: ClassVar[bool] = False
+    """Whether the scale is stored as a float, and so is fine enough to be learned."""
+    has_doublings: ClassVar[bool] = False
 
-def scales_of(ranges: Tensor, fmt: Format, tensor_range: Tensor | None = None) -> Scales:
-    """The scales that `fmt` gives to blocks of these ranges."""
-    assert fmt.element is not None
-    if fmt.rule is Rule.NONE:
-        return Scales(ranges.new_ones(()), ranges.new_ones(()))
-    if fmt.rule is Rule.POW2:
-        step = power_of_two(_shared_exponent(ranges, fmt, fmt.element))
-        return Scales(step, step)
-    if fmt.rule is Rule.NVFP4:
-        gain = tensor_gain(tensor_range, fmt) if tensor_range is not None else ranges.new_ones(())
-        stored = round_to(gain * divide(ranges, fmt.divisor), E4M3)
-        return Scales(stored, stored / gain)
-    if fmt.rule is Rule.HIFX:
-        step = round_to(round_to(ranges * HIFX_SEVENTH, BF16).clamp(min=2.0**E6M2.emin), E6M2)
-        return Scales(step, step, round_to(step.reciprocal(), BF16))
-    if fmt.rule is Rule.GGML:
-        exact = divide(ranges, fmt.divisor).clamp(FP16.lowest, FP16.highest)
-        step = round_to(exact, FP16)
-        return Scales(step, step, exact.reciprocal())
+    def measure(self, fmt: "Format") -> Measure:
+        return Measure.LARGEST
 
-    width = ranges.sum(-1, keepdim=True).clamp(max=FP32_MAX)
-    step = divide(width, fmt.divisor)
-    if scale_type := SCALE_TYPES[fmt.scale_type]:
-        step = round_to(step, scale_type)
-    if fmt.rule is not Rule.MINMAX:
-        return Scales(step, step)
-    zero = torch.where(step == 0, 0.0, fmt.element.lowest + ranges[..., 1:] / step)
-    return Scales(step, step, zero=round_to(zero, fmt.element))
+    def range_width(self, fmt: "Format") -> int:
+        """How many numbers make a range."""
+        return 2 if self.measure(fmt) is Measure.BOTH_ENDS else 1
 
+    def ranges(self, blocks: Tensor, fmt: "Format") -> Tensor:
+        """The range of each block of finite fp32 values."""
+        return blocks.abs().amax(-1, keepdim=True)
 
-def tensor_gain(tensor_range: Tensor, fmt: Format) -> Tensor:
-    """NVFP4's G. A reciprocal and a product, since compressed-tensors rounds it that way."""
-    gain = tensor_range.reciprocal() * fmt.tensor_top
-    return torch.where(gain.isfinite(), gain, 1.0)
+    @abstractmethod
+    def scales(self, ranges: Tensor, fmt: "Format", whole: Tensor | None = None) -> Scales:
+        """The scales of blocks with these ranges, in a tensor whose range is `whole`."""
 
+    def choose(self, blocks: Tensor, ranges: Tensor, fmt: "Format", whole: Tensor | None) -> Scales:
+        """`scales`, for a rule that looks at the values again."""
+        return self.scales(ranges, fmt, whole)
 
-def exponent_carry(fmt: Format, element: Element) -> int:
-    """What to add to the bits of an fp32 range so that its exponent is rounded by the rule."""
-    return {
-        "floor": 0,
-        "ceil": 0x7FFFFF,
-        "rceil": 0x7FFFFF,
-        "even": 1 << (22 - element.mantissa),
-        "nearest": 0x800000 - 0x3504F4,  # the first mantissa above sqrt(2)
-    }[fmt.exponent_rule]
+    def multiplies(self, fmt: "Format") -> bool:
+        """Whether a kernel gets the reference's codes from x * inverse."""
+        return False
 
+    def encode(
+        self, x: Tensor, scales: Scales, fmt: "Format", dither: Tensor | None = None
+    ) -> Tensor:
+        assert fmt.element is not None
+        # An inverse is only close to 1 / step, which would bias stochastic rounding.
+        inverse = scales.inverse if dither is None else None
+        scaled = x / scales.step if inverse is None else x * inverse
+        scaled = torch.where(scales.step == 0, 0.0, scaled)
+        if scales.zero is not None:
+            scaled = scaled + scales.zero
+        return round_to(scaled, fmt.element, dither)
 
-def exponent_offset(fmt: Format, element: Element) -> int:
-    """The element's `emax`, unless the rule has divided by the largest value already."""
-    return 0 if fmt.exponent_rule == "rceil" else math.floor(math.log2(element.highest))
+    def decode(self, elements: Tensor, scales: Scales) -> Tensor:
+        return (elements if scales.zero is None else elements - scales.zero) * scales.step
 
+    def bits(self, fmt: "Format") -> int:
+        """What `store` takes for each block."""
+        return fmt.scale_bits
 
-def exponent_limit(fmt: Format) -> int:
-    return (1 << (fmt.scale_bits - 1)) - 1
+    @abstractmethod
+    def store(self, scales: Scales, fmt: "Format") -> dict[str, Tensor]:
+        """The parts of a packed tensor, beside its codes."""
 
+    @abstractmethod
+    def load(self, parts: Mapping[str, Tensor], counts: Sequence[int], fmt: "Format") -> Scales:
+        """The inverse of `store`, for `counts` blocks along each axis."""
 
-def _shared_exponent(ranges: Tensor, fmt: Format, element: Element) -> Tensor:
-    if fmt.exponent_rule == "rceil":
-        ranges = divide(ranges, element.highest)
-    bits = ranges.contiguous().view(torch.int32)
-    biased = torch.where(bits <= 1 << 22, 0, (bits + exponent_carry(fmt, element)) >> 23)
-    limit = exponent_limit(fmt)
-    return (biased - 127 - exponent_offset(fmt, element)).clamp(-limit, limit)
+    def search_factors(self, fmt: "Format") -> list[float]:
+        """Multiples of a block's own range for a search to try. 1 comes first, and wins ties."""
+        assert fmt.element is not None
+        lowest = 0.4 if fmt.element.bits <= 3 else 0.7
+        return [1, *torch.linspace(lowest, 1.15, 16).tolist()]
+
+    def latent(self, rounded: Tensor, nearby: Tensor, fmt: "Format") -> Tensor:
+        """Values that give `rounded` under given ranges. `nearby` lie in the same cells, and serve
+        unless the scales follow the values."""
+        return nearby
 
 
 def divide(x: Tensor, divisor: float) -> Tensor:

@@ -1,27 +1,13 @@
 """The table of formats. A new format is a new row."""
 
 from dataclasses import dataclass
-from enum import IntEnum
 
 from qat.qtypes import elements as el
+from qat.qtypes import rules
 from qat.qtypes.elements import Element, Grid
+from qat.qtypes.scales import ScaleRule
 
-
-class Rule(IntEnum):
-    """How a block's scale follows from its values. The kernels share the numbers."""
-
-    NONE = 0
-    POW2 = 1  # a power of two from the largest magnitude (OCP Microscaling)
-    NVFP4 = 2  # E4M3, under an optional tensor scale
-    HIFX = 3  # E6M2, with doubling bits for runs of 8 and of 4
-    GGML = 4  # llama.cpp: codes from the exact scale, values from its fp16 rounding
-    ABSMAX = 5  # largest magnitude / divisor
-    MINMAX = 6  # a range that includes 0, with a zero point
-    MEAN = 7  # mean magnitude
-
-
-FREE_RULES = (Rule.ABSMAX, Rule.MINMAX, Rule.MEAN)
-SCALE_TYPES = {"fp32": None, "bf16": el.BF16, "fp16": el.FP16}
+_UNSCALED, _ABS_MAX = rules.Unscaled(), rules.AbsMax()
 
 
 @dataclass(frozen=True)
@@ -29,13 +15,13 @@ class Format:
     """Everything that the quantizer needs to know."""
 
     element: Element | None  # None leaves values unchanged
-    rule: Rule = Rule.NONE
+    rule: ScaleRule = _UNSCALED
     span: str = "block"  # what shares a scale: "block", "row", "tensor", or "element" (no scale)
     block: tuple[int, int] = (1, 1)  # (across, along) the caller's axis
     divisor: float = 1.0  # where the block's range lands on the element's grid
     scale_bits: int = 8
-    scale_type: str = "fp32"  # what a free scale is rounded to
-    exponent_rule: str = "floor"  # POW2: "floor", "ceil", "even", "nearest" or "rceil"
+    scale_type: str = "fp32"  # what a float scale is rounded to
+    exponent_rule: str = "floor"  # of a power of two: floor, ceil, even, nearest or rceil
     tensor_top: float = 0.0  # NVFP4: where the tensor's range lands; 0 for no tensor scale
     four_over_six: bool = False
     stochastic: bool = False
@@ -55,15 +41,15 @@ class Format:
 
 
 def microscaled(element: Element, block: int = 32, scale_bits: int = 8) -> Format:
-    return Format(element, Rule.POW2, block=(1, block), scale_bits=scale_bits)
+    return Format(element, rules.PowerOfTwo(), block=(1, block), scale_bits=scale_bits)
 
 
-def _per_row(element: Element, divisor: float, rule: Rule = Rule.ABSMAX) -> Format:
+def _per_row(element: Element, divisor: float, rule: ScaleRule = _ABS_MAX) -> Format:
     return Format(element, rule, "row", divisor=divisor)
 
 
 def _ggml(element: Element, divisor: float) -> Format:
-    return Format(element, Rule.GGML, block=(1, 32), divisor=divisor, scale_bits=16)
+    return Format(element, rules.Ggml(), block=(1, 32), divisor=divisor, scale_type="fp16")
 
 
 FORMATS: dict[str, Format] = {
@@ -73,23 +59,23 @@ FORMATS: dict[str, Format] = {
     "mxfp8e4m3": microscaled(el.E4M3),
     "mxfp8e5m2": microscaled(el.E5M2),
     "mxint8": microscaled(el.MXINT8),
-    "nvfp4": Format(el.E2M1, Rule.NVFP4, block=(1, 16), divisor=6, tensor_top=6 * 448),
-    "nvf4": Format(el.E2M1, Rule.NVFP4, block=(1, 16), divisor=6),
+    "nvfp4": Format(el.E2M1, rules.Nvfp4(), block=(1, 16), divisor=6, tensor_top=6 * 448),
+    "nvf4": Format(el.E2M1, rules.Nvfp4(), block=(1, 16), divisor=6),
     **{
         "hif4" if n == 4 else f"hifx{n}": Format(
-            el.hifloat(n), Rule.HIFX, block=(1, 64), scale_bits=8 + 8 + 16
+            el.hifloat(n), rules.HiFloat(), block=(1, 64), scale_bits=8 + 8 + 16
         )
         for n in range(2, 6)
     },
     # A scale, if asked for, maps the range to 15: the top of HiFloat8's most precise binades.
     "hif8": Format(el.HIF8, span="element", divisor=15),
     **{f"int{n}": _per_row(el.integer(n), 2 ** (n - 1) - 0.5) for n in range(2, 9)},
-    **{f"uint{n}": _per_row(el.integer(n), 2**n - 1, Rule.MINMAX) for n in range(2, 9)},
+    **{f"uint{n}": _per_row(el.integer(n), 2**n - 1, rules.MinMax()) for n in range(2, 9)},
     "int8sym": _per_row(el.integer(8, symmetric=True), 127),
-    "ternary": _per_row(el.integer(2, symmetric=True), 1, Rule.MEAN),
+    "ternary": _per_row(el.integer(2, symmetric=True), 1, rules.AbsMean()),
     "fp8e4m3": _per_row(el.E4M3, el.E4M3.highest),
     "fp8e5m2": _per_row(el.E5M2, el.E5M2.highest),
-    "nf4": Format(el.NF4, Rule.ABSMAX, block=(1, 64), scale_type="bf16"),
+    "nf4": Format(el.NF4, _ABS_MAX, block=(1, 64), scale_type="bf16"),
     "q4_0": _ggml(el.integer(4, grid=Grid.UP), -8),
     "q8_0": _ggml(el.integer(8, symmetric=True, grid=Grid.AWAY), 127),
     "bf16": Format(el.BF16, span="element"),

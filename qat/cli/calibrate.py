@@ -3,18 +3,23 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from qat.cli.parsing import parse, set_up_process
 from qat.runs.settings import DataSettings, Names
 from qat.utils.tables import table
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from qat.utils.batches import Inputs
 
 
 class CalibrateSettings(DataSettings):
     """Measure a model, and write a file for `qat train`: qat calibrate {sparsity,mixfp,budget}."""
 
     kind: Literal["sparsity", "mixfp", "budget"]
-    """Per-layer sparsity; a ranking of layers by harm; or the best plan within a budget."""
+    """Per-layer sparsity; a ranking of layers by sensitivity; or the best plan within a budget."""
     target: float | None = None
     """The average sparsity; by default 0.5 for sparsity, and none for budget."""
     thresholds: bool = False
@@ -36,16 +41,14 @@ class CalibrateSettings(DataSettings):
 def run(arguments: Sequence[str]) -> None:
     settings = parse(CalibrateSettings, "calibrate", arguments, positional="kind")
     set_up_process()
-    from qat.data.text import check_sources, read_text
     from qat.methods.search import checked_candidates
     from qat.methods.sparsity import candidate_ratios
     from qat.qtypes import QType
     from qat.runs.planning import spec_of
-    from qat.storage.pretrained import load_float, tokenizer_for
-    from qat.utils.devices import best_device
+    from qat.runs.subject import Subject
     from qat.utils.files import check_free
+    from qat.utils.scratch import scratch_near
 
-    check_sources(settings)
     candidate_ratios(settings.target or 0.0)
     weights, _ = QType(settings.weights), QType(settings.inputs or "none")
     if settings.kind == "budget":
@@ -54,14 +57,18 @@ def run(arguments: Sequence[str]) -> None:
     path = Path(settings.output or usual.get(settings.kind, "plan.json"))
     check_free(path, settings.overwrite)
 
-    model = load_float(settings).to(best_device())
-    batches = read_text(settings, model, tokenizer_for(settings)).calibration
     work = {"sparsity": _sparsity, "mixfp": _mixfp, "budget": _budget}[settings.kind]
-    flag = work(settings, model, batches, path)
+    with scratch_near(path):
+        subject = Subject(settings)
+        batches = subject.split().calibration
+        with subject.store.running(subject.model):
+            flag = work(settings, subject.model, batches, path)
     print(f"Wrote {path}. Use it with: qat train --model {settings.model} {flag} {path}")
 
 
-def _sparsity(settings: CalibrateSettings, model: Any, batches: Any, path: Path) -> str:
+def _sparsity(
+    settings: CalibrateSettings, model: "nn.Module", batches: "Sequence[Inputs]", path: Path
+) -> str:
     from qat.conversion.calibration_files import shapes_of, write_sparsity
     from qat.methods.sparsity import calibrate_sparsity, calibrate_thresholds
     from qat.utils.tables import generic_name
@@ -80,7 +87,9 @@ def _sparsity(settings: CalibrateSettings, model: Any, batches: Any, path: Path)
     return "--sparsity"
 
 
-def _mixfp(settings: CalibrateSettings, model: Any, batches: Any, path: Path) -> str:
+def _mixfp(
+    settings: CalibrateSettings, model: "nn.Module", batches: "Sequence[Inputs]", path: Path
+) -> str:
     from qat.conversion.calibration_files import shapes_of, write_ranking
     from qat.methods.search import calibrate_mixfp
 
@@ -91,7 +100,9 @@ def _mixfp(settings: CalibrateSettings, model: Any, batches: Any, path: Path) ->
     return f"--weights {formats['weights']} --inputs {formats['inputs']} --ranking"
 
 
-def _budget(settings: CalibrateSettings, model: Any, batches: Any, path: Path) -> str:
+def _budget(
+    settings: CalibrateSettings, model: "nn.Module", batches: "Sequence[Inputs]", path: Path
+) -> str:
     from qat.methods.search import search_plan
     from qat.runs.planning import spec_of
 

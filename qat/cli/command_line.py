@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 COMMANDS = {
-    "train": "quantize a language model, and win back what rounding loses",
+    "train": "quantize a model, and win back what rounding loses",
     "eval": "measure perplexity, KL and top-1 agreement against the float model",
     "calibrate": "choose sparsity, wider formats or a whole plan from measurements",
     "compare": "measure several formats on one model, as a table and an HTML page",
@@ -61,8 +61,8 @@ def _expected(error: Exception) -> str | None:
         return "the disk is full; what was finished is kept, so make room and run again or --resume"
     if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
         return (
-            "out of memory; try a smaller --micro-batch-size, --seq-len or --calibration-tokens, "
-            "--activation-checkpointing, --trainable lora, or --parallel fsdp"
+            "out of memory; try a lower --max-memory, a smaller --micro-batch-size or --seq-len, "
+            "--trainable scales, or --parallel fsdp"
         )
     if (
         any(sign in text for sign in ("closed by peer", "reset by peer"))

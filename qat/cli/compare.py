@@ -1,6 +1,7 @@
 """`qat compare`."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from pydantic import PositiveInt
 
@@ -15,7 +16,7 @@ class CompareSettings(DataSettings):
     formats: Names = ["int4g32", "mxfp4", "nvfp4", "hif4", "int8"]
     """Each is WEIGHTS, WEIGHTS/INPUTS or a preset."""
     calibration_tokens: PositiveInt = 4096
-    """Tokens that the estimate of each layer's harm reads."""
+    """Tokens that the estimate of each layer's sensitivity reads."""
     output: str = "compare.html"
     """The page to write."""
     overwrite: bool = False
@@ -25,22 +26,19 @@ class CompareSettings(DataSettings):
 def run(arguments: Sequence[str]) -> None:
     settings = parse(CompareSettings, "compare", arguments)
     set_up_process()
-    from qat.data.text import check_sources, read_text
     from qat.runs.comparison import compare
     from qat.runs.pages import comparison_table, write_comparison_page
     from qat.runs.planning import spec_of
-    from qat.storage.pretrained import load_float, tokenizer_for
-    from qat.utils.devices import best_device
+    from qat.runs.subject import Subject
     from qat.utils.files import check_free
+    from qat.utils.scratch import scratch_near
 
     specs = {text: spec_of(text) for text in settings.formats}
     if not specs:
         raise ValueError("--formats names no format")
-    check_sources(settings)
     check_free(settings.output, settings.overwrite)
-    model = load_float(settings).to(best_device())
-    text = read_text(settings, model, tokenizer_for(settings))
-    outcomes, harm = compare(model, text.calibration, text.evaluation, specs)
+    with scratch_near(Path(settings.output)):
+        outcomes, sensitivity = compare(Subject(settings), specs)
     print(table(*comparison_table(outcomes)))
-    write_comparison_page(settings.output, settings.model, outcomes, harm)
+    write_comparison_page(settings.output, settings.model, outcomes, sensitivity)
     print(f"Wrote {settings.output}")

@@ -24,11 +24,14 @@ class ExportSettings(Settings):
 def run(arguments: Sequence[str]) -> None:
     settings = parse(ExportSettings, "export", arguments, positional="model")
     set_up_process()
-    from qat.exporters.exporting import export, target_of
-    from qat.storage.pretrained import load_tokenizer
-    from qat.storage.saved import load
+    from qat.exporters.exporting import export, exporter_for
+    from qat.storage.pretrained import load_processor
+    from qat.storage.saved import model_folder, open_saved
 
-    target_of(settings.format)
-    tokenizer = settings.tokenizer and load_tokenizer(settings.tokenizer)
-    model, overwrite = load(settings.model), settings.overwrite
+    exporter_for(settings.format)
+    tokenizer = settings.tokenizer and load_processor(settings.tokenizer)
+    model, overwrite = (
+        open_saved(model_folder(settings.model), None, mapped=True),
+        settings.overwrite,
+    )
     print(export(model, settings.output, settings.format, tokenizer=tokenizer, overwrite=overwrite))

@@ -16,6 +16,7 @@ def run(arguments: Sequence[str]) -> int:
         arguments.insert(after, "--output")
     settings = parse(TrainSettings, "train", arguments)
     set_up_process()
+    from qat.runs.fitting import forecast_table
     from qat.runs.run import Run
     from qat.training.loop import Stopped
     from qat.training.world import disconnect
@@ -28,7 +29,9 @@ def run(arguments: Sequence[str]) -> int:
             print(stopped)
         disconnect()
         return stopped.status
-    if speaks:
+    if speaks and settings.dry_run:
+        print(f"\n{forecast_table(metrics)}")
+    elif speaks:
         _summarise(metrics)
     disconnect()
     return 0
@@ -40,10 +43,11 @@ def _summarise(metrics: dict[str, Any]) -> None:
     print(f"\n{table(*run_table(metrics))}\n")
     before, after = metrics["rounded"]["kl"], metrics["trained"]["kl"]
     if undone := [name for name, stage in metrics["stages"].items() if stage.get("kept") is False]:
-        print(f"Made things worse on held-out text, and so undone: {', '.join(undone)}.")
+        print(f"Made things worse on held-out data, and so undone: {', '.join(undone)}.")
     if before and after > before:
         print("Training made things worse: KL to the float model is higher than plain rounding's.")
     elif before:
         print(f"Won back {1 - after / before:.0%} of the KL that rounding lost.")
-    print("Sample: {prompt!r} -> {continuation!r}".format(**metrics["sample"]))
+    if metrics["sample"]:
+        print("Sample: {prompt!r} -> {continuation!r}".format(**metrics["sample"]))
     print(f"The model, metrics.json and report.html are in {metrics['output']}")

@@ -1,6 +1,6 @@
 """A model's quantization as plain data, and converting a float model to match it."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import nn
 
@@ -11,10 +11,14 @@ from qat.layers.keyvalue import quantize_keys_and_values
 from qat.qtypes import QType
 from qat.structure.sites import attention_modules, survey
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
 _LINEAR_CLASSES = {cls.__name__: cls for cls in (QLinear, QSLinear, SLinear)}
 
 
-def describe(model: Any) -> dict[str, Any]:
+def describe(model: nn.Module) -> dict[str, Any]:
     """Everything about a model's quantization that its tensors do not say."""
     layers = quantized_layers(model)
     names = {layer: name for name, layer in layers.items()}
@@ -24,12 +28,13 @@ def describe(model: Any) -> dict[str, Any]:
     )
     return {
         "class": library and library.__name__,
-        "attention": library and model.config._attn_implementation,
+        "attention": library and cast("PreTrainedModel", model).config._attn_implementation,
         "layers": {
             name: {
                 "class": type(layer).__name__,
                 "spec": layer.spec.to_dict(),
                 "follows": sorted(layer.follows),
+                "history": next(iter(layer.quantizers().values())).history,
             }
             for name, layer in layers.items()
         },
@@ -56,3 +61,10 @@ def restore(model: nn.Module, description: dict[str, Any]) -> None:
         share_weight_scale(model, names)
     for name, desc in description["keys_and_values"].items():
         quantize_keys_and_values(model.get_submodule(name), QType(desc))
+
+
+def restore_history(model: nn.Module, description: dict[str, Any]) -> None:
+    """Call this once the weights are loaded, which makes a layer forget its history."""
+    for name, layer in quantized_layers(model).items():
+        for quantizer in layer.quantizers().values():
+            quantizer.history = tuple(description["layers"][name].get("history", ()))

@@ -238,12 +238,13 @@ def _close_fast_paths(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder) and quantizers(module):
             module.use_nested_tensor = False
+        # Torch has no public list of a module's hooks.
         hooked = _stay_on_slow_path in module._forward_pre_hooks.values()
         if isinstance(module, nn.TransformerEncoderLayer) and quantizers(module) and not hooked:
             module.register_forward_pre_hook(_stay_on_slow_path)
 
 
-def _stay_on_slow_path(module: nn.Module, args: Any) -> None:
+def _stay_on_slow_path(module: nn.Module, args: object) -> None:
     return None
 
 

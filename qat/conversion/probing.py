@@ -6,14 +6,14 @@ import torch
 from torch import nn
 
 from qat.conversion.modes import quantized_layers
-from qat.utils.batches import call
+from qat.utils.batches import Batch, as_dict, call
 from qat.utils.devices import device_of
 
 
 @torch.no_grad()
-def check_quantizers_run(model: nn.Module) -> None:
+def check_quantizers_run(model: nn.Module, batch: Batch) -> None:
     """Some models read a layer's `weight` and never call it, which would leave it in float."""
-    # A routed expert may rightly get none of these few tokens.
+    # A routed expert may rightly get none of its tokens.
     idle = {
         layer: name for name, layer in quantized_layers(model).items() if "experts." not in name
     }
@@ -24,7 +24,7 @@ def check_quantizers_run(model: nn.Module) -> None:
             )
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
-        call(model.eval(), {"input_ids": torch.arange(1, 5, device=device_of(model))[None]})
+        call(model.eval(), as_dict(batch, device_of(model)))
     if idle:
         name = next(iter(idle.values()))
         raise ValueError(

@@ -2,18 +2,16 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from qat.data.splits import Rows
 from qat.data.tokens import FIRST, ID, LEARNED, PADDING, Piece
 from qat.layers.loss import IGNORED
-
-Rows = Sequence[int] | NDArray[np.int64]
 
 
 class Corpus:
@@ -93,21 +91,3 @@ def as_inputs(stored: NDArray[np.int32]) -> dict[str, Tensor]:
         steps = torch.arange(ids.shape[1])
         inputs["position_ids"] = steps - (steps * first).cummax(1).values
     return inputs
-
-
-def strided(total: int, count: int) -> NDArray[np.int64]:
-    """Up to `count` rows, evenly spread."""
-    return np.arange(min(count, total)) * max(total // max(count, 1), 1)
-
-
-class Order:
-    """The training rows, shuffled afresh for each epoch. A place in it is only a number, so a run
-    can go on from any step, with any number of processes."""
-
-    def __init__(self, rows: NDArray[np.int64], seed: int) -> None:
-        self.size = len(rows)
-        self._epoch = lru_cache(2)(lambda n: np.random.default_rng([seed, n]).permutation(rows))
-
-    def take(self, start: int, count: int) -> list[int]:
-        places = (divmod(place, self.size) for place in range(start, start + count))
-        return [int(self._epoch(epoch)[index]) for epoch, index in places]

@@ -3,41 +3,63 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor
 
-_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
+from qat.data.splits import Order, Rows, Splits
+from qat.layers.loss import IGNORED
+from qat.utils.batches import Inputs
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from transformers import BaseImageProcessor
+
+
+_BATCH_SIZE, _CALIBRATION_IMAGES = 32, 512
 
 
 @dataclass(frozen=True)
 class Images:
-    """Decoded and resized as they are read."""
+    """Decoded as they are read, and prepared by the model's own processor."""
 
-    rows: Any
-    classes: list[str]
-    size: int
-    mean: Sequence[float] = _MEAN
-    deviation: Sequence[float] = _DEVIATION
+    rows: "Dataset"
+    processor: "BaseImageProcessor"
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        from PIL import ImageOps
+    def batch(self, rows: Rows) -> Inputs:
+        images, labels = [], []
+        for index in map(int, rows):
+            try:
+                row = self.rows[max(index, 0)]
+                images.append(row["image"].convert("RGB"))
+            except OSError as error:
+                raise ValueError(f"image {index + 1} cannot be read: {error}") from error
+            labels.append(IGNORED if index < 0 else row["label"])
+        pixels = self.processor(images, return_tensors="pt")["pixel_values"]
+        return {"pixel_values": pixels, "labels": torch.tensor(labels)}
 
-        try:
-            row = self.rows[index]
-            image = ImageOps.fit(row["image"].convert("RGB"), (self.size, self.size))
-        except OSError as error:
-            raise ValueError(f"image {index + 1} cannot be read: {error}") from error
-        pixels = (np.asarray(image) / 255 - self.mean) / self.deviation
-        return torch.tensor(pixels, dtype=torch.float32).permute(2, 0, 1).contiguous(), row["label"]
+
+@dataclass(frozen=True)
+class Batches(Sequence[Inputs]):
+    """Some rows in batches of `size`, read when they are asked for."""
+
+    images: Images
+    rows: Sequence[int]
+    size: int
+
+    def __len__(self) -> int:
+        return -(-len(self.rows) // self.size)
+
+    def __getitem__(self, index: int) -> Inputs:  # type: ignore[override]
+        start = range(0, len(self.rows), self.size)[index]
+        return self.images.batch(self.rows[start : start + self.size])
 
 
-def read_images(source: str | None, seed: int) -> tuple[Any, Any, list[str]]:
+def read_images(source: str | None, seed: int) -> tuple["Dataset", "Dataset", list[str]]:
     """The training rows, the held-out rows and the names of the classes."""
     import datasets
 
@@ -63,7 +85,16 @@ def read_images(source: str | None, seed: int) -> tuple[Any, Any, list[str]]:
     return train, held_out, train.features["label"].names
 
 
-def _splits(source: str) -> dict[str, Any]:
+def split_images(
+    train: "Dataset", held_out: "Dataset", processor: "BaseImageProcessor", seed: int
+) -> Splits:
+    images, order = Images(train, processor), Order(np.arange(len(train)), seed)
+    calibration = Batches(images, order.take(0, min(_CALIBRATION_IMAGES, len(train))), _BATCH_SIZE)
+    held = Batches(Images(held_out, processor), range(len(held_out)), _BATCH_SIZE)
+    return Splits(images, order, calibration, calibration, held, held, [len(train), len(held_out)])
+
+
+def _splits(source: str) -> dict[str, "Dataset"]:
     import datasets
 
     try:
@@ -76,7 +107,7 @@ def _splits(source: str) -> dict[str, Any]:
         raise ValueError(f"{source} is not an image folder or data set: {error}") from error
 
 
-def _digits() -> Any:
+def _digits() -> "Dataset":
     """The 8 x 8 handwritten digits of Alpaydin and Kaynak, which scikit-learn ships."""
     import datasets
     from PIL import Image

@@ -3,9 +3,13 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qat.data.sources import Row
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 _CHATS = ("messages", "conversations", "conversation", "chat")
 _PAIRS = (("prompt", "completion"), ("prompt", "response"), ("question", "answer"))
@@ -23,7 +27,7 @@ class Sample(NamedTuple):
 class Interpreter:
     """Finds the columns once for each file, from its first row."""
 
-    tokenizer: Any
+    tokenizer: "PreTrainedTokenizerBase"
     text_column: str | None = None
     prompt_column: str | None = None
     learn_prompts: bool = False

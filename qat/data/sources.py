@@ -136,15 +136,16 @@ def _columnar(path: Path, kind: str) -> Iterator[Any]:
 
 def _json(path: Path, encoding: str, counts: Counter[str], by_line: bool) -> Iterator[Row]:
     with open_text(path, encoding) as file:
+        start = file.tell()
         is_array = file.read(256).lstrip().startswith("[")
-        file.seek(0)
+        file.seek(start)
         if is_array or not by_line:
             try:
                 contents = json.load(file)
             except (json.JSONDecodeError, RecursionError) as error:
                 if getattr(error, "msg", "") != "Extra data":  # else it is JSON Lines
                     raise _bad_json(path, getattr(error, "lineno", 1), error) from None
-                file.seek(0)
+                file.seek(start)
             else:
                 yield from _numbered(str(path), _rows_in(contents, path))
                 return

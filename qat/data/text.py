@@ -1,97 +1,111 @@
-"""The text of a run: what trains, what calibrates, and what is held out."""
+"""Reading or sampling text, and splitting it."""
 
 import inspect
 import logging
 import zlib
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qat.data.corpus import Corpus, Order, strided
+from qat.data.corpus import Corpus
 from qat.data.samples import Interpreter
 from qat.data.sampling import sampled_text
 from qat.data.sources import Source
+from qat.data.splits import Order, Splits, strided
 from qat.data.tokens import Piece, flagged, pieces_of
-from qat.runs.settings import DataSettings
-from qat.storage.pretrained import longest_sequence
-from qat.utils.batches import call
+from qat.utils.batches import Inputs, call, longest_sequence
 from qat.utils.devices import device_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 
 logger = logging.getLogger(__name__)
 
-Batches = list[dict[str, Tensor]]
 _EVAL_LEN = 512
-_FEW_TOKENS = 4096
+FEW_TOKENS = 4096
 _HUB_EVAL_ROWS = 4096
 
 
 @dataclass(frozen=True)
-class Text:
-    corpus: Corpus
-    order: Order
-    calibration: Batches
-    validation: Batches
-    """Held out of the training data. Every choice is made on it, never on `evaluation`."""
-    evaluation: Batches
+class TextOptions:
+    """As the flags of the same names."""
+
+    data: str | None
+    data_config: str | None
+    data_split: str | None
+    eval_data: str | None
+    eval_config: str | None
+    eval_split: str | None
+    text_column: str | None
+    prompt_column: str | None
+    learn_prompts: bool
+    seq_len: int
+    eval_len: int | None
+    eval_windows: int
+    calibration_tokens: int
+    sample_tokens: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        for name in (self.data, self.eval_data):  # a missing file fails before a model is loaded
+            if name is not None:
+                Source(name).files()
 
     @property
-    def few(self) -> Batches:
-        """Enough of the calibration text for ranges, and for the energy of channels."""
-        return self.calibration[: max(_FEW_TOKENS // self.corpus.length, 1)]
-
-    @property
-    def fingerprint(self) -> list[int]:
-        """Tells whether a resumed run reads the same data."""
-        sample = self.corpus.batch(strided(len(self.corpus), 256))["labels"]
-        return [len(self.corpus), self.corpus.tokens, zlib.crc32(sample.numpy().tobytes())]
+    def held_out_rows(self) -> int:
+        """Beside `eval_data`, the held-out text only has to judge the stages."""
+        few = max(FEW_TOKENS // self.seq_len, 4)
+        return min(self.eval_windows, few) if self.eval_data else self.eval_windows
 
 
-def check_sources(settings: DataSettings) -> None:
-    """Fail on a missing file before a model is loaded."""
-    for name in (settings.data, settings.eval_data):
-        if name is not None:
-            Source(name).files()
+def sample_text(
+    options: TextOptions,
+    model: "PreTrainedModel",
+    tokenizer: "PreTrainedTokenizerBase",
+    batch_size: int = 1,
+) -> Tensor:
+    """What the model writes for a run that has no data."""
+    _check_length(options.seq_len, model, "--seq-len")
+    rows = max(options.sample_tokens // options.seq_len, batch_size) + options.held_out_rows
+    return sampled_text(model, tokenizer, rows, options.seq_len, options.seed)
 
 
 def read_text(
-    settings: DataSettings,
-    model: Any,
-    tokenizer: Any,
+    options: TextOptions,
+    model: "PreTrainedModel",
+    tokenizer: "PreTrainedTokenizerBase",
     batch_size: int = 1,
     steps: int = 0,
     sampled: Tensor | None = None,
-) -> Text:
-    """`sampled` is the text that the model wrote for this run earlier."""
-    length, windows = settings.seq_len, settings.eval_windows
+) -> Splits:
+    """`sampled` is what `sample_text` gave, if there is no data."""
+    length, windows = options.seq_len, options.held_out_rows
     _check_length(length, model, "--seq-len")
-    evaluation = read_evaluation(settings, model, tokenizer) if settings.eval_data else None
-    wanted = -(-settings.calibration_tokens // length)
-    if evaluation is not None:  # the held-out text then only has to judge the stages
-        windows = min(windows, max(_FEW_TOKENS // length, 4))
-    if settings.data is None:
-        rows = max(settings.sample_tokens // length, batch_size) + windows
-        if sampled is None:
-            sampled = sampled_text(model, tokenizer, rows, length, settings.seed)
+    evaluation = read_evaluation(options, model, tokenizer) if options.eval_data else None
+    wanted = -(-options.calibration_tokens // length)
+    if options.data is None:
+        assert sampled is not None
         corpus = Corpus((Piece(flagged(row)) for row in sampled.tolist()), length)
         held_out = windows
     else:
-        source = Source(settings.data, settings.data_config, settings.data_split)
+        source = Source(options.data, options.data_config, options.data_split)
         needed = 2 * (batch_size * steps + wanted + windows)
-        corpus = _read(source, settings, model, tokenizer, length, needed)
+        corpus = _read(source, options, model, tokenizer, length, needed)
         held_out = min(windows, max(len(corpus) // 8, 1))
         if len(corpus) < batch_size + held_out:
             raise ValueError(
-                f"{settings.data} gives {len(corpus)} sequences of up to {length} tokens, but one "
+                f"{options.data} gives {len(corpus)} sequences of up to {length} tokens, but one "
                 f"batch and the held-out text need {batch_size + held_out}; add text, or lower "
                 "--seq-len or --batch-size"
             )
 
     validation = len(corpus) - 1 - strided(len(corpus), held_out)
-    order = Order(np.delete(np.arange(len(corpus)), validation), settings.seed)
+    order = Order(np.delete(np.arange(len(corpus)), validation), options.seed)
     count = min(wanted, order.size)
     if count < wanted or held_out < windows:
         message = "The data is small: calibrating on %d sequences, and holding out %d."
@@ -99,31 +113,41 @@ def read_text(
     # From the end of the first epoch, so that a short training run meets other text.
     calibration = corpus.unpadded(order.take(order.size - count, count))
     held = corpus.unpadded(validation)
-    return Text(corpus, order, calibration, held, evaluation or held)
+    labels = corpus.batch(strided(len(corpus), 256))["labels"]
+    fingerprint = [len(corpus), corpus.tokens, zlib.crc32(labels.numpy().tobytes())]
+    few = calibration[: max(FEW_TOKENS // length, 1)]
+    return Splits(corpus, order, calibration, few, held, evaluation or held, fingerprint)
 
 
-def read_evaluation(settings: DataSettings, model: Any, tokenizer: Any) -> Batches:
+def read_evaluation(
+    options: TextOptions, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase"
+) -> list[Inputs]:
     """Evenly spread windows of `eval_data`."""
-    assert settings.eval_data is not None
-    length = settings.eval_len or min(_EVAL_LEN, longest_sequence(model))
+    assert options.eval_data is not None
+    length = options.eval_len or min(_EVAL_LEN, longest_sequence(model))
     _check_length(length, model, "--eval-len")
-    source = Source(settings.eval_data, settings.eval_config, settings.eval_split)
-    most = max(_HUB_EVAL_ROWS, settings.eval_windows)
-    corpus = _read(source, settings, model, tokenizer, length, most)
+    source = Source(options.eval_data, options.eval_config, options.eval_split)
+    most = max(_HUB_EVAL_ROWS, options.eval_windows)
+    corpus = _read(source, options, model, tokenizer, length, most)
     if not len(corpus):
-        raise ValueError(f"{settings.eval_data} holds no text to evaluate on")
-    if len(corpus) < settings.eval_windows:
+        raise ValueError(f"{options.eval_data} holds no text to evaluate on")
+    if len(corpus) < options.eval_windows:
         logger.warning("%s is small: evaluating on %d sequences.", source.name, len(corpus))
-    return corpus.unpadded(strided(len(corpus), settings.eval_windows))
+    return corpus.unpadded(strided(len(corpus), options.eval_windows))
 
 
 def _read(
-    source: Source, settings: DataSettings, model: Any, tokenizer: Any, length: int, needed: int
+    source: Source,
+    options: TextOptions,
+    model: "PreTrainedModel",
+    tokenizer: "PreTrainedTokenizerBase",
+    length: int,
+    needed: int,
 ) -> Corpus:
     if max(tokenizer.get_vocab().values()) >= len(model.get_input_embeddings().weight):
         raise ValueError("the tokenizer has more tokens than the model's embedding has rows")
     counts: Counter[str] = Counter()
-    columns = settings.text_column, settings.prompt_column, settings.learn_prompts
+    columns = options.text_column, options.prompt_column, options.learn_prompts
     pieces = pieces_of(source, Interpreter(tokenizer, *columns), counts)
     limit = None if source.files() else needed  # a hub data set is streamed
     corpus = Corpus(pieces, length, counts, keeps_documents_apart(model), limit)
@@ -134,7 +158,7 @@ def _read(
 
 
 @torch.no_grad()
-def keeps_documents_apart(model: Any) -> bool:
+def keeps_documents_apart(model: "PreTrainedModel") -> bool:
     """Whether restarting `position_ids` stop attention. If not, each document gets its own row."""
     if "position_ids" not in inspect.signature(model.forward).parameters:
         return False
@@ -146,6 +170,6 @@ def keeps_documents_apart(model: Any) -> bool:
     return torch.allclose(first, second, rtol=1e-4, atol=1e-5)
 
 
-def _check_length(length: int, model: Any, flag: str) -> None:
+def _check_length(length: int, model: "PreTrainedModel", flag: str) -> None:
     if length > longest_sequence(model):
         raise ValueError(f"{flag} is {length}, but this model allows {longest_sequence(model)}")

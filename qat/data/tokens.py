@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,10 @@ from numpy.typing import NDArray
 from qat.data.decoding import open_text
 from qat.data.samples import Interpreter, Sample
 from qat.data.sources import Source, TextFile
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 # A stored token is its id with these flags.
 LEARNED, FIRST, PADDING = 1 << 28, 1 << 29, 1 << 30
@@ -47,13 +51,15 @@ def flagged(ids: Sequence[int], first: bool = True) -> NDArray[np.int32]:
     return tokens
 
 
-def opening(tokenizer: Any) -> list[int]:
+def opening(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     """The beginning-of-text token, if this tokenizer adds one."""
     ids = tokenizer("a")["input_ids"]
     return ids[:1] if ids[0] == tokenizer.bos_token_id else []
 
 
-def _encode(samples: list[Sample], tokenizer: Any, counts: Counter[str]) -> Iterator[Piece]:
+def _encode(
+    samples: list[Sample], tokenizer: "PreTrainedTokenizerBase", counts: Counter[str]
+) -> Iterator[Piece]:
     kept = [sample for sample in samples if sample.text.strip() and sample.learned != []]
     counts["samples with nothing to learn"] += len(samples) - len(kept)
     if not kept:
@@ -73,13 +79,15 @@ def _encode(samples: list[Sample], tokenizer: Any, counts: Counter[str]) -> Iter
         yield Piece(tokens, keep_whole=sample.templated or sample.learned is not None)
 
 
-def _encode_file(file: TextFile, tokenizer: Any, counts: Counter[str]) -> Iterator[Piece]:
+def _encode_file(
+    file: TextFile, tokenizer: "PreTrainedTokenizerBase", counts: Counter[str]
+) -> Iterator[Piece]:
     with open_text(*file) as stream:
-        text = stream.read(_PIECE)
+        beginning, text = stream.tell(), stream.read(_PIECE)
         if len(text) < _PIECE:
             yield from _encode([Sample(text)], tokenizer, counts)
             return
-        stream.seek(0)
+        stream.seek(beginning)
         start, last = opening(tokenizer), list[int]()
         for index, ids in enumerate(_in_context(iter(lambda: stream.read(_PIECE), ""), tokenizer)):
             yield Piece(flagged(ids if index or ids[:1] == start else start + ids, not index))
@@ -88,7 +96,7 @@ def _encode_file(file: TextFile, tokenizer: Any, counts: Counter[str]) -> Iterat
         yield Piece(flagged(_closing(tokenizer), first=False))
 
 
-def _in_context(texts: Iterable[str], tokenizer: Any) -> Iterator[list[int]]:
+def _in_context(texts: Iterable[str], tokenizer: "PreTrainedTokenizerBase") -> Iterator[list[int]]:
     """The tokens of the joined texts. Each cut is tokenized with text on both of its sides."""
     buffer, done = "", 0
     for text in chain(texts, [None]):
@@ -102,11 +110,11 @@ def _in_context(texts: Iterable[str], tokenizer: Any) -> Iterator[list[int]]:
         buffer, done = buffer[restart:], cut - restart
 
 
-def _tokenize(tokenizer: Any, texts: list[str], offsets: bool) -> Any:
+def _tokenize(tokenizer: "PreTrainedTokenizerBase", texts: list[str], offsets: bool) -> Any:
     if offsets and not tokenizer.is_fast:
         raise ValueError("chats, prompts and long files need a fast tokenizer; see --tokenizer")
     return tokenizer(texts, add_special_tokens=False, return_offsets_mapping=offsets, verbose=False)
 
 
-def _closing(tokenizer: Any) -> list[int]:
+def _closing(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     return [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]

@@ -5,17 +5,17 @@ import logging
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import compressed_tensors
 import torch
 from compressed_tensors.compressors import BaseCompressor, pack_to_int32
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from qat.conversion.manifest import describe
 from qat.conversion.modes import quantized_layers
+from qat.exporters.base import HELD_BYTES, Exporter, Tokenizer
 from qat.exporters.weights import (
     base_name,
     codes_of,
@@ -28,12 +28,17 @@ from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
 from qat.qtypes import PackedTensor, QType
 from qat.qtypes.blocks import layout_of
-from qat.qtypes.packing import unpack_bits
-from qat.qtypes.scales import scales_of, tensor_gain
-from qat.qtypes.table import FREE_RULES, Rule
+from qat.qtypes.codes import unpack_bits
+from qat.qtypes.rules import MinMax, Nvfp4, PowerOfTwo
 from qat.storage.saved import save_config
 from qat.structure.families import fused_sets
-from qat.utils.tensors import read_tensors, untied
+from qat.utils.scratch import Scratch
+from qat.utils.shards import read_shards, write_shards
+from qat.utils.tensors import untied
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 logger = logging.getLogger(__name__)
 
@@ -45,117 +50,125 @@ _WEIGHTS = re.compile(
 # The runtime computes the scales of inputs, by these rules.
 _SERVED_INPUTS = {"mxfp4": "mxfp4:even", "mxfp8e4m3": "mxfp8e4m3:rceil"}
 _INPUTS = re.compile(r"(int[48]|fp8e4m3)(g\d+|:tensor)?(:bf16)?|mxfp4:even|mxfp8e4m3:rceil|nvfp4")
-_WEIGHTS_FILE = "model.safetensors"
 
 
-def as_served(spec: LayerSpec) -> LayerSpec:
-    """Stock transformers holds free scales in bf16."""
-    weight, inputs = spec.weight, spec.input
-    if weight is not None and weight.format.rule in FREE_RULES:
-        weight = QType(re.sub(":(fp32|fp16|bf16)", "", weight.desc) + ":bf16")
-    if inputs is not None and inputs.desc in _SERVED_INPUTS:
-        inputs = QType(_SERVED_INPUTS[inputs.desc])
-    return replace(spec, weight=weight, input=inputs)
+class CompressedTensors(Exporter):
+    def float_bytes(self, parameter: Tensor, narrow: bool) -> int:
+        return 2 * parameter.numel()
 
+    def as_served(self, spec: LayerSpec) -> LayerSpec:
+        """Stock transformers holds free scales in bf16."""
+        weight, inputs = spec.weight, spec.input
+        if weight is not None and weight.format.rule.is_free:
+            weight = QType(re.sub(":(fp32|fp16|bf16)", "", weight.desc) + ":bf16")
+        if inputs is not None and inputs.desc in _SERVED_INPUTS:
+            inputs = QType(_SERVED_INPUTS[inputs.desc])
+        return replace(spec, weight=weight, input=inputs)
 
-def nearest(spec: LayerSpec) -> LayerSpec:
-    weight, inputs = _nearest(spec.weight, _WEIGHTS), _nearest(spec.input, _INPUTS)
-    if inputs is not None and (weight is None or not _pair(weight, inputs)):
-        weight = QType(base_name(inputs)) if weight is None else weight
-        inputs = _nearest(QType(base_name(weight)), _INPUTS)
-        inputs = inputs if inputs is not None and _pair(weight, inputs) else QType("int8")
-    return LayerSpec(weight, inputs)
+    def nearest(self, spec: LayerSpec) -> LayerSpec:
+        weight, inputs = _nearest(spec.weight, _WEIGHTS), _nearest(spec.input, _INPUTS)
+        if inputs is not None and (weight is None or not _pair(weight, inputs)):
+            weight = QType(base_name(inputs)) if weight is None else weight
+            inputs = _nearest(QType(base_name(weight)), _INPUTS)
+            inputs = inputs if inputs is not None and _pair(weight, inputs) else QType("int8")
+        return LayerSpec(weight, inputs)
 
+    def obstacle(self, layer: QuantizedLayer) -> str | None:
+        if not isinstance(layer, nn.Linear):
+            return f"a {type(layer).__name__}; leave it in float, or export to 'packed'"
+        for qtype in (layer.spec.weight, layer.spec.input):
+            if qtype is not None and layer.in_features % (size := qtype.format.block[1]):
+                way_out = "exclude it, or use a smaller group"
+                return f"a width of {layer.in_features} in blocks of {size}; {way_out}"
+        return None
 
-def obstacle(layer: QuantizedLayer) -> str | None:
-    if not isinstance(layer, nn.Linear):
-        return f"a {type(layer).__name__}; leave it in float, or export to 'packed'"
-    for qtype in (layer.spec.weight, layer.spec.input):
-        if qtype is not None and layer.in_features % (size := qtype.format.block[1]):
-            way_out = "exclude it, or use a smaller group"
-            return f"a width of {layer.in_features} in blocks of {size}; {way_out}"
-    return None
+    def check(self, model: "PreTrainedModel", tokenizer: Tokenizer) -> None:
+        if not hasattr(type(model), "base_model_prefix"):
+            raise ValueError("compressed-tensors is for transformers models; export to 'packed'")
+        layers = rounded_layers(model)
+        for names in fused_sets(model):
+            siblings = [layers.get(name) for name in names]
+            if len({s and (s.spec.weight, s.spec.input) for s in siblings}) > 1:
+                logger.warning("vLLM joins %s, so it needs one format for them.", ", ".join(names))
+                break
+        for names in fused_sets(model):
+            joined = [
+                layers[n] for n in names if n in layers and "nvfp4" in str(layers[n].spec.weight)
+            ]
+            if len(joined) > 1 and not all(m.quantizer.peers or m.quantizer.stored for m in joined):
+                raise ValueError(
+                    f"servers join {', '.join(names)} under one tensor scale, but these have their "
+                    "own; convert the model with qat.prepare and share_scales=True"
+                )
 
-
-def check(model: Any, tokenizer: Any) -> None:
-    if not hasattr(type(model), "base_model_prefix"):
-        raise ValueError("compressed-tensors is for transformers models; export to 'packed'")
-    layers = rounded_layers(model)
-    for names in fused_sets(model):
-        siblings = [layers.get(name) for name in names]
-        if len({s and (s.spec.weight, s.spec.input) for s in siblings}) > 1:
-            logger.warning("vLLM joins %s, so it needs one format for them.", ", ".join(names))
-            break
-    for names in fused_sets(model):
-        joined = [layers[n] for n in names if n in layers and "nvfp4" in str(layers[n].spec.weight)]
-        if len(joined) > 1 and not all(m.quantizer.peers or m.quantizer.stored for m in joined):
-            raise ValueError(
-                f"servers join {', '.join(names)} under one tensor scale, but these have their "
-                "own; convert the model with qat.prepare and share_scales=True"
+    def write(
+        self, model: "PreTrainedModel", folder: Path, tokenizer: Tokenizer
+    ) -> tuple[int, int]:
+        state, scratch = untied(float_state(model))[0], Scratch(HELD_BYTES)
+        state = {
+            k: scratch.keep(t.bfloat16()) if t.is_floating_point() else t for k, t in state.items()
+        }
+        schemes: dict[tuple[Any, Any], QuantizationScheme] = {}
+        size = count = 0
+        for name, layer in (rounded := rounded_layers(model)).items():
+            (packed,), spec = layer.pack("weight"), layer.spec
+            key = spec.weight, spec.input
+            schemes.setdefault(key, _scheme(packed.qtype, spec.input)).targets.append(name)
+            tensors = _weight_tensors(packed, schemes[key].format)
+            size += sum(tensor.nbytes for tensor in tensors.values())
+            count += torch.Size(packed.shape).numel()
+            tensors |= _input_tensors(spec.input, layer.quantizer.input_range)
+            state |= {f"{name}.{k}": scratch.keep(t.cpu().contiguous()) for k, t in tensors.items()}
+        if loose := [
+            w for w, _ in schemes if w.format.rule.is_free and w.format.scale_type != "bf16"
+        ]:
+            logger.warning(
+                "Transformers rounds the scales of %s when it loads in bf16; %s is exact there.",
+                *(loose[0], self.as_served(LayerSpec(loose[0])).weight),
             )
 
-
-def write(model: Any, folder: Path, tokenizer: Any) -> tuple[int, int]:
-    state, _ = untied(float_state(model))
-    state = {k: t.bfloat16() if t.is_floating_point() else t for k, t in state.items()}
-    schemes: dict[tuple[Any, Any], QuantizationScheme] = {}
-    size = count = 0
-    for name, layer in rounded_layers(model).items():
-        (packed,), spec = layer.pack("weight"), layer.spec
-        key = spec.weight, spec.input
-        schemes.setdefault(key, _scheme(packed.qtype, spec.input)).targets.append(name)
-        tensors = _weight_tensors(packed, schemes[key].format)
-        size += sum(tensor.nbytes for tensor in tensors.values())
-        count += torch.Size(packed.shape).numel()
-        tensors |= _input_tensors(spec.input, layer.quantizer.input_range)
-        state |= {f"{name}.{k}": t.cpu().contiguous() for k, t in tensors.items()}
-    if loose := [
-        w for w, _ in schemes if w.format.rule in FREE_RULES and w.format.scale_type != "bf16"
-    ]:
-        logger.warning(
-            "Transformers rounds the scales of %s when it loads in bf16; %s is exact there.",
-            *(loose[0], as_served(LayerSpec(loose[0])).weight),
+        linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+        ignored = [name for name in linear if name not in rounded]
+        if len(schemes) == 1:
+            next(iter(schemes.values())).targets = ["Linear"]
+        formats = {scheme.format for scheme in schemes.values()}
+        settings = QuantizationConfig(
+            config_groups={f"group_{i}": scheme for i, scheme in enumerate(schemes.values())},
+            format=formats.pop() if len(formats) == 1 else "mixed-precision",
+            quantization_status="compressed",
+            ignore=ignored,
         )
-
-    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-    ignored = [name for name in linear if name not in rounded_layers(model)]
-    if len(schemes) == 1:
-        next(iter(schemes.values())).targets = ["Linear"]
-    formats = {scheme.format for scheme in schemes.values()}
-    settings = QuantizationConfig(
-        config_groups={f"group_{i}": scheme for i, scheme in enumerate(schemes.values())},
-        format=formats.pop() if len(formats) == 1 else "mixed-precision",
-        quantization_status="compressed",
-        ignore=ignored,
-    )
-    config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [describe(model)["class"]], torch.bfloat16
-    config.quantization_config = settings.model_dump() | {"version": compressed_tensors.__version__}
-    if model.can_generate():
-        config.tie_word_embeddings = head_is_tied(model)
-    folder.mkdir()
-    save_file(state, folder / _WEIGHTS_FILE, {"format": "pt"})
-    save_config(model, folder)
-    config.save_pretrained(folder)
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
-    return size, count
-
-
-def verify(model: nn.Module, folder: Path) -> None:
-    """Decodes each layer with the library's own code."""
-    tensors = read_tensors(folder / _WEIGHTS_FILE)
-    for name, layer in quantized_layers(model).items():
-        if layer.spec.weight is None:
-            continue
-        scheme = _scheme(layer.spec.weight, layer.spec.input)
-        own = {
-            k.removeprefix(f"{name}."): t for k, t in tensors.items() if k.startswith(f"{name}.")
+        config = copy.deepcopy(model.config)
+        config.architectures, config.dtype = [describe(model)["class"]], torch.bfloat16
+        config.quantization_config = settings.model_dump() | {
+            "version": compressed_tensors.__version__
         }
-        found = BaseCompressor.get_value_from_registry(scheme.format).decompress(own, scheme)
-        confirm(name, found["weight"].bfloat16(), layer.rounded("weight", torch.bfloat16))
-    for name, tensor in untied(float_state(model))[0].items():
-        confirm(name, tensors[name], tensor.to(tensors[name].dtype))
+        if model.can_generate():
+            config.tie_word_embeddings = head_is_tied(model)
+        folder.mkdir()
+        write_shards(folder, state)
+        save_config(model, folder)
+        config.save_pretrained(folder)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        return size, count
+
+    def verify(self, model: nn.Module, folder: Path) -> None:
+        """Decodes each layer with the library's own code."""
+        tensors = read_shards(folder)
+        for name, layer in quantized_layers(model).items():
+            if layer.spec.weight is None:
+                continue
+            scheme = _scheme(layer.spec.weight, layer.spec.input)
+            own = {
+                k.removeprefix(f"{name}."): t
+                for k, t in tensors.items()
+                if k.startswith(f"{name}.")
+            }
+            found = BaseCompressor.get_value_from_registry(scheme.format).decompress(own, scheme)
+            confirm(name, found["weight"].bfloat16(), layer.rounded("weight", torch.bfloat16))
+        for name, tensor in untied(float_state(model))[0].items():
+            confirm(name, tensors[name], tensor.to(tensors[name].dtype))
 
 
 def _nearest(qtype: QType | None, known: re.Pattern[str]) -> QType | None:
@@ -183,14 +196,14 @@ def _arguments(qtype: QType, is_input: bool) -> QuantizationArgs:
     elif across > 1:
         options = {"strategy": "block", "block_structure": [across, along]}
     options["dynamic"] = is_input and fmt.span != "tensor"
-    if fmt.rule is Rule.NVFP4:
+    if isinstance(fmt.rule, Nvfp4):
         options |= {"strategy": "tensor_group", "dynamic": is_input and "local"}
         options |= dict.fromkeys(("scale_dtype", "zp_dtype"), torch.float8_e4m3fn)
-    elif fmt.rule is Rule.POW2:
+    elif isinstance(fmt.rule, PowerOfTwo):
         options |= dict.fromkeys(("scale_dtype", "zp_dtype"), torch.uint8)
     kind = "float" if fmt.element.sign_bit else "int"
     return QuantizationArgs(
-        num_bits=fmt.element.bits, type=kind, symmetric=fmt.rule is not Rule.MINMAX, **options
+        num_bits=fmt.element.bits, type=kind, symmetric=not isinstance(fmt.rule, MinMax), **options
     )
 
 
@@ -215,7 +228,7 @@ def _weight_tensors(packed: PackedTensor, layout: str | None) -> dict[str, Tenso
     assert fmt.element is not None
     counts = (1,) if fmt.span == "tensor" else layout_of(packed.shape, fmt, -1).counts[1:]
     scale = parts["scales"].view(counts)
-    if fmt.rule is Rule.NVFP4:
+    if isinstance(fmt.rule, Nvfp4):
         extra = {
             "weight_scale": scale.view(torch.float8_e4m3fn),
             "weight_global_scale": parts["gain"],
@@ -245,6 +258,6 @@ def _weight_tensors(packed: PackedTensor, layout: str | None) -> dict[str, Tenso
 def _input_tensors(qtype: QType | None, whole: Tensor | None) -> dict[str, Tensor]:
     if qtype is None or whole is None:
         return {}
-    if qtype.format.rule is Rule.NVFP4:
-        return {"input_global_scale": tensor_gain(whole, qtype.format)}
-    return {"input_scale": scales_of(whole, qtype.format).step}
+    if isinstance(qtype.format.rule, Nvfp4):
+        return {"input_global_scale": Nvfp4.gain(whole, qtype.format)}
+    return {"input_scale": qtype.format.rule.scales(whole, qtype.format).step}

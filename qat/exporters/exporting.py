@@ -1,39 +1,33 @@
-"""`export`, and what all targets share: checks first, a staged write, and reading it back.
+"""`export`, and what all exporters share: checks first, a staged write, and reading it back."""
 
-A target is a module with:
-- `nearest(spec)`: the closest `LayerSpec` that its runtime computes exactly;
-- `obstacle(layer)`: why else it cannot hold a layer, or None;
-- `check(model, tokenizer)`: raises if it cannot hold the model as a whole;
-- `write(model, path, tokenizer)` and `verify(model, path)`.
-"""
-
-import importlib
 import logging
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qat.conversion.modes import check_merged, check_prepared, quantized_layers, tensor_scaled
 from qat.conversion.prepare import reconfigure
+from qat.exporters import EXPORTERS
+from qat.exporters.base import Exporter, Tokenizer
 from qat.layers import LayerSpec
+from qat.layers.base import QuantizedLayer
+from qat.qtypes import QType
 from qat.storage import packed
-from qat.storage.pretrained import load_tokenizer
+from qat.storage.pretrained import load_processor
 from qat.storage.saved import MANIFEST
 from qat.utils.files import PathLike, staged
+from qat.utils.scratch import scratch_near
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 logger = logging.getLogger(__name__)
-
-# Each target's module, and the library and extra that it needs.
-TARGETS = {
-    "packed": ("packed", None),
-    "compressed-tensors": ("compressed", "compressed_tensors"),
-    "gguf": ("gguf.exporter", "gguf"),
-}
 
 
 @dataclass(frozen=True)
@@ -58,50 +52,60 @@ def export(
     path: PathLike,
     format: str = "packed",
     *,
-    tokenizer: Any = None,
+    tokenizer: Tokenizer = None,
     overwrite: bool = False,
 ) -> Exported:
     """Write the very codes and scales that `model` computes with, and check them on disk.
 
-    `format` is "packed" or "compressed-tensors", which write a folder, or "gguf", which writes a
-    file. The tokenizer is by default the one beside the model's own files. If this raises,
-    nothing at `path` has changed.
+    Args:
+        model: A prepared model without adapters, or a packed one.
+        path: The folder to write, or for "gguf" the file.
+        format: "packed", "compressed-tensors" or "gguf".
+        tokenizer: By default the one beside the model's own files.
+        overwrite: Whether to replace an earlier export.
+
+    Returns:
+        What was written: `path`, `nbytes`, and `bits` for each quantized weight.
+
+    Raises:
+        ValueError: The runtime cannot hold a layer, `path` is in use, or the file did not read
+            back. Nothing at `path` has changed then.
     """
-    target, path = target_of(format), Path(path)
+    exporter, path = exporter_for(format), Path(path)
     if path.exists() and (path.is_file() or any(path.iterdir())):
         if not overwrite:
             raise ValueError(f"{path} exists; choose another path, or ask to overwrite it")
-        if path.is_dir() and (format == "gguf" or not _is_export(path)):
+        if path.is_dir() and (exporter.file_name or not _is_export(path)):
             raise ValueError(f"{path} is a folder that no export made, so it is not overwritten")
     tokenizer = _own_tokenizer(model) if tokenizer is None else tokenizer
     check(model, format, tokenizer)
     check_merged(model)
-    if format != "packed":
+    if not exporter.runs_our_layers:
         for name, keeper in tensor_scaled(model).items():
             if keeper.input_range is None:
                 raise ValueError(
                     f"{name} has a dynamic input scale; call qat.calibrate_inputs first"
                 )
-    with staged(path) as draft:
-        stored_bytes, weights = target.write(model, draft, tokenizer)
-        target.verify(model, draft)
+    with staged(path) as draft, scratch_near(draft):
+        stored_bytes, weights = exporter.write(model, draft, tokenizer)
+        exporter.verify(model, draft)
     files = [p for p in path.rglob("*") if p.is_file()] if path.is_dir() else [path]
     size = sum(file.stat().st_size for file in files)
     return Exported(path, format, size, 8 * stored_bytes / max(weights, 1))
 
 
-def check(model: nn.Module, format: str, tokenizer: Any) -> None:
-    """Refuse, by layer name, what the target cannot hold."""
-    target, layers = target_of(format), quantized_layers(model)
+def check(model: nn.Module, format: str, tokenizer: Tokenizer) -> None:
+    """Refuse, by layer name, what the runtime cannot hold."""
+    exporter, layers = exporter_for(format), quantized_layers(model)
     check_prepared(model)
     problems = defaultdict(list)
     for name, layer in layers.items():
         spec = _forward(layer.spec)
-        if (nearest := target.nearest(spec)) != spec:
+        if (nearest := exporter.nearest(spec)) != spec:
             problems[f"{spec}; the nearest that would work is {nearest}"].append(name)
-        elif obstacle := target.obstacle(layer):
+        elif obstacle := exporter.obstacle(layer):
             problems[obstacle].append(name)
-    if format != "packed":
+    if not exporter.runs_our_layers:
         for name, module in model.named_modules():
             if getattr(module, "kv_quantizer", None) is not None:
                 problems["quantized keys and values; leave out `kv`"].append(name)
@@ -113,32 +117,45 @@ def check(model: nn.Module, format: str, tokenizer: Any) -> None:
             for problem, names in problems.items()
         ]
         raise ValueError(f"{format} cannot hold {'. Nor '.join(lines)}")
-    target.check(model, tokenizer)
+    exporter.check(model, tokenizer)
 
 
 def adapt(model: nn.Module, format: str, share_scales: bool) -> None:
     """Give each layer the runtime's variant of its formats: its scale rules and scale types."""
-    served = getattr(target_of(format), "as_served", None)
-    if served is None:
-        return
-    layers = quantized_layers(model)
+    served, layers = exporter_for(format).as_served, quantized_layers(model)
     specs = {name: served(layer.spec) for name, layer in layers.items()}
     for old, new in {layers[name].spec: spec for name, spec in specs.items()}.items():
         if old != new:
             logger.info("For %s, %s becomes %s.", format, old, new)
-    reconfigure(model, specs, share_scales)
+    if any(layers[name].spec != spec for name, spec in specs.items()):
+        reconfigure(model, specs, share_scales)
 
 
-def target_of(format: str) -> ModuleType:
-    if format not in TARGETS:
-        raise ValueError(f"unknown export format {format!r}; choose from {', '.join(TARGETS)}")
-    module, library = TARGETS[format]
+def exporter_for(format: str) -> Exporter:
     try:
-        return importlib.import_module(f"qat.exporters.{module}")
-    except ImportError as error:
-        if library is None or not (error.name or "").startswith(library):
+        return EXPORTERS[format]()
+    except ModuleNotFoundError as error:
+        if (error.name or "qat").startswith("qat"):
             raise
-        raise ValueError(f"this export needs a library; run: pip install {format}") from None
+        library = str(error.name).partition(".")[0].replace("_", "-")
+        raise ValueError(f"this export needs a library; run: pip install {library}") from None
+
+
+def expected_bytes(model: "PreTrainedModel", format: str, narrow: Collection[Tensor]) -> int:
+    """The size of the export, from shapes alone. bf16 holds the `narrow` parameters."""
+    exporter, sizes = exporter_for(format), dict[tuple[Tensor, QType | None], float]()
+    for module in model.modules():
+        formats = module.quantizers() if isinstance(module, QuantizedLayer) else {}
+        for name, parameter in module.named_parameters(recurse=False):
+            qtype = formats[name].spec.weight if name in formats else None
+            if qtype is None:
+                sizes[parameter, None] = exporter.float_bytes(parameter, parameter in narrow)
+                continue
+            fmt, count = qtype.format, parameter.numel()
+            rows = count // parameter.shape[-1] if fmt.span == "row" else 0
+            sizes[parameter, qtype] = (count * qtype.bits + rows * fmt.rule.bits(fmt)) / 8
+    vocabulary = getattr(model.config.get_text_config(), "vocab_size", 0)
+    return int(sum(sizes.values()) + vocabulary * exporter.vocabulary_bytes)
 
 
 def _forward(spec: LayerSpec) -> LayerSpec:
@@ -156,12 +173,12 @@ def _is_export(folder: Path) -> bool:
     return plain and any(packed.FORMAT in text or "quantization_config" in text for text in texts)
 
 
-def _own_tokenizer(model: nn.Module) -> Any:
+def _own_tokenizer(model: nn.Module) -> Tokenizer:
     name = getattr(getattr(model, "config", None), "name_or_path", "")
     if not name or not hasattr(model, "generate"):
         return None
     try:
-        return load_tokenizer(name)
+        return load_processor(name)
     except ValueError as error:
         logger.warning("Exporting without a tokenizer: %s", error)
         return None

@@ -1,4 +1,4 @@
-"""Our own checkpoint: codes and scales of any format, in one safetensors file.
+"""Our own checkpoint: codes and scales of any format, in safetensors files.
 
 Each quantized parameter keeps its name, as an empty tensor. Transformers without our quantizer
 then fails on its shape, where a missing one would be filled at random.
@@ -8,13 +8,13 @@ import copy
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from qat.conversion.manifest import describe
+from qat.exporters.base import HELD_BYTES, Exporter, Tokenizer
 from qat.exporters.weights import confirm, head_is_tied, rounded_layers
 from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
@@ -24,88 +24,111 @@ from qat.storage import packed
 from qat.storage.packed import read_manifest, read_state, stored_weight
 from qat.storage.saved import MANIFEST, full_state, save_config
 from qat.utils.files import write_json
+from qat.utils.scratch import Scratch
+from qat.utils.shards import plan_shards, write_shards
 from qat.utils.tensors import untied
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 _DROPPED = ("weight_range", "block_ranges")  # the stored scales take their place
 
 
-def nearest(spec: LayerSpec) -> LayerSpec:
-    """A weight that is rounded at random has no one value to store."""
-    return replace(spec, weight=spec.weight and QType(spec.weight.desc.removesuffix(":sr")))
+class Packed(Exporter):
+    runs_our_layers = True
 
+    def nearest(self, spec: LayerSpec) -> LayerSpec:
+        """A weight that is rounded at random has no one value to store."""
+        return replace(spec, weight=spec.weight and QType(spec.weight.desc.removesuffix(":sr")))
 
-def obstacle(layer: QuantizedLayer) -> None:
-    return None
+    def check(self, model: nn.Module, tokenizer: Tokenizer) -> None:
+        if any(hasattr(module, "base_layer") for module in model.modules()):
+            raise ValueError(
+                "a PEFT adapter cannot be packed; use qat's own LoRA mode, or qat.save"
+            )
 
+    def write(
+        self, model: "PreTrainedModel", folder: Path, tokenizer: Tokenizer
+    ) -> tuple[int, int]:
+        state = {k: t for k, t in full_state(model).items() if not k.endswith(_DROPPED)}
+        paths = {module: name for name, module in model.named_modules()}
+        seen: dict[tuple[int, QType], PackedWeight] = {}
+        entries, size, count, scratch = {}, 0, 0, Scratch(HELD_BYTES)
+        for layer_name, layer in rounded_layers(model).items():
+            for name, quantizer in layer.quantizers().items():
+                parameter: Tensor = getattr(layer, name)
+                weight = cast(PackedWeight | None, quantizer.stored) or _packed(
+                    layer, name, scratch
+                )
+                twin = seen.setdefault((id(parameter), weight.qtype), weight)
+                if twin is not weight and all(map(torch.equal, twin.buffers(), weight.buffers())):
+                    weight = twin  # a tied head and embedding that round alike
+                else:
+                    size += sum(part.nbytes for part in weight.buffers())
+                    count += torch.Size(weight.shape).numel()
+                state |= {
+                    f"{paths[quantizer]}.stored.{k}": part for k, part in weight.named_buffers()
+                }
+                for alias in (
+                    n for n, m in model.named_modules(remove_duplicate=False) if m is layer
+                ):
+                    state[f"{alias}.{name}"] = torch.empty(0, dtype=parameter.dtype)
+                entries[f"{layer_name}.{name}"] = {
+                    "shape": weight.shape,
+                    "matrix": weight.matrix_shape,
+                    "parts": {
+                        k: str(kind).removeprefix("torch.") for k, kind in weight.types.items()
+                    },
+                }
+        tensors, ties = untied(state)
+        # A float tensor that came from bf16 and did not train is stored so, without loss.
+        wide = [
+            k for k, t in tensors.items() if t.dtype == torch.float32 and t.ndim > 1 and _is_bf16(t)
+        ]
+        tensors |= {name: scratch.keep(tensors[name].bfloat16()) for name in wide}
+        # One file is written as version 1, which the first release opens too.
+        version = packed.VERSION if len(plan_shards(tensors)) > 1 else 1
+        manifest = {"format": packed.FORMAT, "version": version, **describe(model)}
+        manifest |= {"ties": ties, "packed": entries, "widen": wide}
 
-def check(model: nn.Module, tokenizer: Any) -> None:
-    if any(hasattr(module, "base_layer") for module in model.modules()):
-        raise ValueError("a PEFT adapter cannot be packed; use qat's own LoRA mode, or qat.save")
+        folder.mkdir()
+        write_shards(folder, tensors, qat=json.dumps(manifest))
+        write_json(folder / MANIFEST, {"format": packed.FORMAT, "version": version})
+        if manifest["class"] is not None:
+            save_config(model, folder)
+            config = copy.deepcopy(model.config)
+            config.architectures, config.dtype = [manifest["class"]], model.dtype
+            config.quantization_config = {"quant_method": "qat", "version": version}
+            if model.can_generate():
+                config.tie_word_embeddings = head_is_tied(model)
+            config.save_pretrained(folder)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        return size, count
 
-
-def write(model: Any, folder: Path, tokenizer: Any) -> tuple[int, int]:
-    state = {k: t for k, t in full_state(model).items() if not k.endswith(_DROPPED)}
-    paths = {module: name for name, module in model.named_modules()}
-    seen: dict[tuple[int, QType], PackedWeight] = {}
-    entries, size, count = {}, 0, 0
-    for layer_name, layer in rounded_layers(model).items():
-        for name, quantizer in layer.quantizers().items():
-            parameter: Tensor = getattr(layer, name)
-            weight: Any = quantizer.stored or PackedWeight(layer.pack(name), parameter.shape)
-            twin = seen.setdefault((id(parameter), weight.qtype), weight)
-            if twin is not weight and all(map(torch.equal, twin.buffers(), weight.buffers())):
-                weight = twin  # a tied head and embedding that round alike
-            else:
-                size += sum(part.nbytes for part in weight.buffers())
-                count += torch.Size(weight.shape).numel()
-            state |= {f"{paths[quantizer]}.stored.{k}": part for k, part in weight.named_buffers()}
-            for alias in (n for n, m in model.named_modules(remove_duplicate=False) if m is layer):
-                state[f"{alias}.{name}"] = torch.empty(0, dtype=parameter.dtype)
-            entries[f"{layer_name}.{name}"] = {
-                "shape": weight.shape,
-                "matrix": weight.matrix_shape,
-                "parts": {k: str(kind).removeprefix("torch.") for k, kind in weight.types.items()},
-            }
-    tensors, ties = untied(state)
-    # A float tensor that came from bf16 and did not train is stored so, without loss.
-    wide = [
-        k for k, t in tensors.items() if t.dtype == torch.float32 and t.ndim > 1 and _is_bf16(t)
-    ]
-    tensors |= {name: tensors[name].bfloat16() for name in wide}
-    manifest = {"format": packed.FORMAT, "version": packed.VERSION, **describe(model)}
-    manifest |= {"ties": ties, "packed": entries, "widen": wide}
-
-    folder.mkdir()
-    save_file(tensors, folder / packed.WEIGHTS, {"format": "pt", "qat": json.dumps(manifest)})
-    write_json(folder / MANIFEST, {"format": packed.FORMAT, "version": packed.VERSION})
-    if manifest["class"] is not None:
-        save_config(model, folder)
-        config = copy.deepcopy(model.config)
-        config.architectures, config.dtype = [manifest["class"]], model.dtype
-        config.quantization_config = {"quant_method": "qat", "version": packed.VERSION}
-        if model.can_generate():
-            config.tie_word_embeddings = head_is_tied(model)
-        config.save_pretrained(folder)
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
-    return size, count
-
-
-def verify(model: nn.Module, folder: Path) -> None:
-    manifest = read_manifest(folder / packed.WEIGHTS)
-    tensors = read_state(folder / packed.WEIGHTS, manifest)
-    paths = {module: name for name, module in model.named_modules()}
-    for layer_name, layer in rounded_layers(model).items():
-        for name, quantizer in layer.quantizers().items():
-            entry = manifest["packed"][f"{layer_name}.{name}"]
-            stored = stored_weight(tensors, paths[quantizer], entry, quantizer.spec.weight)
-            found = [matrix.unpack() for matrix in stored.matrices(getattr(layer, name).dtype)]
-            expected = layer.rounded(name)
-            confirm(f"{layer_name}.{name}", layer.from_matrices(found, stored.shape), expected)
-    for name, tensor in model.state_dict().items():
-        if not name.endswith(_DROPPED) and tensors[name].numel():
-            confirm(name, tensors[name].nan_to_num(), tensor.nan_to_num())
+    def verify(self, model: nn.Module, folder: Path) -> None:
+        manifest = read_manifest(folder)
+        tensors = read_state(folder, manifest)
+        paths = {module: name for name, module in model.named_modules()}
+        for layer_name, layer in rounded_layers(model).items():
+            for name, quantizer in layer.quantizers().items():
+                entry = manifest["packed"][f"{layer_name}.{name}"]
+                stored = stored_weight(tensors, paths[quantizer], entry, quantizer.spec.weight)
+                found = [matrix.unpack() for matrix in stored.matrices(getattr(layer, name).dtype)]
+                expected = layer.rounded(name)
+                confirm(f"{layer_name}.{name}", layer.from_matrices(found, stored.shape), expected)
+        for name, tensor in model.state_dict().items():
+            if not name.endswith(_DROPPED) and tensors[name].numel():
+                confirm(name, tensors[name].nan_to_num(), tensor.nan_to_num())
 
 
 def _is_bf16(tensor: Tensor) -> bool:
     return torch.equal(tensor.bfloat16().float(), tensor)
+
+
+def _packed(layer: QuantizedLayer, name: str, scratch: Scratch) -> PackedWeight:
+    weight = PackedWeight(layer.pack(name), getattr(layer, name).shape)
+    for part, values in list(weight.named_buffers()):
+        setattr(weight, part, scratch.keep(values))
+    return weight

@@ -7,7 +7,7 @@ from qat.conversion.modes import quantized_layers
 from qat.layers.base import QuantizedLayer
 from qat.layers.ranges import RangeKeeper
 from qat.qtypes import PackedTensor, QType
-from qat.qtypes.packing import unpack_bits
+from qat.qtypes.codes import unpack_bits
 
 
 def rounded_layers(model: nn.Module) -> dict[str, QuantizedLayer]:

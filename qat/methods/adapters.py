@@ -7,19 +7,28 @@ from qat.layers.adapter import Adapter
 from qat.layers.linear import Projection
 from qat.qtypes import QType
 from qat.qtypes.hadamard import rotate_channels
-from qat.qtypes.table import FREE_RULES, Rule
+from qat.utils.scratch import Scratch
 
 MODES = ("all", "scales", "lora")
 # Adam moves each value by about its rate, so the rates follow the size of what they train.
 RATES = {"weight": 1e-3, "gain": 3e-4, "vector": 4e-4, "lora": 1e-3, "other": 1e-4}
+_FROZEN = "_frozen_for_adapters"
 
 
 def add_adapters(model: nn.Module, trainable: str = "all", rank: int = 16) -> None:
     """Make the scales of the quantized linear layers learnable, and choose what else trains.
 
-    "all" leaves every parameter as it is; "scales" freezes all but norms and biases; "lora" adds
-    to those a low-rank update that is quantized together with each weight. Finish with
-    `merge_adapters`.
+    Finish with `merge_adapters`.
+
+    Args:
+        model: A prepared model, or a part of one. It is changed in place.
+        trainable: "all" leaves every parameter as it is. "scales" freezes all but norms and biases,
+            as EfficientQAT's second phase does. "lora" adds to those a low-rank update that is
+            quantized together with each weight, as in LR-QAT.
+        rank: The rank of that update.
+
+    Raises:
+        ValueError: `trainable` is unknown, `rank` is below 1, or the model has adapters already.
     """
     if trainable not in MODES:
         raise ValueError(f"trainable must be one of {', '.join(MODES)}, not {trainable!r}")
@@ -31,12 +40,11 @@ def add_adapters(model: nn.Module, trainable: str = "all", rank: int = 16) -> No
     uses = [id(p) for _, p in model.named_parameters(remove_duplicate=False)]
     layers = [layer for layer in layers if uses.count(id(layer.weight)) == 1]  # merging would leak
 
-    frozen = [
-        p for p in model.parameters() if trainable != "all" and p.ndim > 1 and p.requires_grad
-    ]
-    for parameter in frozen:
-        parameter.requires_grad_(False)
-    vars(model)["_frozen_for_adapters"] = frozen
+    for owner in model.modules() if trainable != "all" else ():
+        for parameter in owner.parameters(recurse=False):
+            if parameter.ndim > 1 and parameter.requires_grad:
+                # On its owner, so that merging any module around it finds it.
+                vars(owner).setdefault(_FROZEN, []).append(parameter.requires_grad_(False))
     with torch.no_grad():  # a scale that is shared must not move with one of its weights
         wholes = [m.quantizer.whole_range(m.quantizer.latent(m.matrix())[0]) for m in layers]
     for layer, whole in zip(layers, wholes, strict=True):
@@ -51,19 +59,29 @@ def add_adapters(model: nn.Module, trainable: str = "all", rank: int = 16) -> No
 
 @torch.no_grad()
 def merge_adapters(model: nn.Module) -> None:
-    """Fold the adapters into the weights and scales, and unfreeze what they froze."""
+    """Fold the adapters into the weights and scales, and unfreeze what they froze.
+
+    No logit changes. A model without adapters stays as it is.
+
+    Args:
+        model: What `add_adapters` was given, a part of it, or a module around it.
+    """
+    scratch = Scratch()
     for layer in model.modules():
         if isinstance(layer, Projection) and layer.quantizer.adapter is not None:
             quantizer = layer.quantizer
             latent, quantizer.block_ranges = quantizer.latent(layer.matrix())
-            quantizer.adapter = None
+            was_compact, quantizer.adapter = hasattr(quantizer.adapter, "compact"), None
             if quantizer.spec.rotation:
                 # Rotating there and back is not exact, so keep clear of the rounding boundaries.
                 rounded = quantizer.round(latent)
                 latent = rotate_channels(latent.lerp(rounded, 2**-10), quantizer.spec.rotation)
-            layer.matrix().copy_(latent)
-    for parameter in vars(model).pop("_frozen_for_adapters", ()):
-        parameter.requires_grad_(True)
+            if was_compact:  # in fp32 the weights may not fit where they trained
+                layer.weight.data = scratch.keep(layer.from_matrices([latent], layer.weight.shape))
+            else:
+                layer.matrix().copy_(latent)
+        for parameter in vars(layer).pop(_FROZEN, ()):
+            parameter.requires_grad_(True)
 
 
 @torch.no_grad()
@@ -87,9 +105,9 @@ def learning_rates(model: nn.Module, lr: float | None = None) -> dict[str, float
 
 
 def _has_fine_scales(qtype: QType | None) -> bool:
-    return qtype is not None and qtype.format.rule in (*FREE_RULES, Rule.GGML)
+    return qtype is not None and qtype.format.rule.is_float
 
 
 def _size(parameter: Tensor) -> float:
     """The mean magnitude, to the nearest half power of two so that there are few groups."""
-    return float(2 ** (parameter.abs().mean().float().clamp(min=0.01).log2() * 2).round().div(2))
+    return float(2 ** (parameter.float().abs().mean().clamp(min=0.01).log2() * 2).round().div(2))

@@ -2,36 +2,50 @@
 
 import logging
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 from torch import nn
 
 from qat.conversion.modes import evaluating, tensor_scaled
+from qat.sequential.forward import each_output
+from qat.storage.stores import WeightStore
 from qat.utils.batches import Batch, call, each_batch, unpadded_rows
-from qat.utils.devices import device_of
 from qat.utils.progress import progress
 
 logger = logging.getLogger(__name__)
 
 
-@torch.no_grad()
 def calibrate_inputs(model: nn.Module, batches: Iterable[Batch]) -> None:
     """Freeze each per-tensor activation scale, such as NVFP4's, at the largest range in `batches`.
 
     Until then these scales follow each batch, so a token's result depends on its neighbours.
-    Padding is ignored, and calling this again starts afresh.
+    Calling this again starts afresh.
+
+    Args:
+        model: A prepared model. Nothing happens if it has no such scale.
+        batches: `input_ids` tensors, or dicts of model inputs. Padding is ignored.
+
+    Raises:
+        ValueError: There are no batches, or they reach no quantized layer.
     """
+    freeze_input_scales(model, WeightStore(), batches)
+
+
+@torch.no_grad()
+def freeze_input_scales(model: nn.Module, store: WeightStore, batches: Iterable[Batch]) -> None:
     keepers = tensor_scaled(model)
     if not keepers:
         return
+    rows = [row for b in each_batch(batches, torch.device("cpu")) for row in unpadded_rows(b)]
     seen: dict[str, dict[str, torch.Tensor]] = {name: {} for name in keepers}
     try:
         for name, keeper in keepers.items():
             keeper.observed = seen[name]
         with evaluating(model):
-            for batch in each_batch(progress(batches, "Input scales"), device_of(model)):
-                for row in unpadded_rows(batch):
-                    call(model, row)
+            outputs = each_output(model, store, rows, partial(call, model)) if rows else ()
+            for _ in progress(outputs, "Input scales", total=len(rows)):
+                pass
     finally:
         for keeper in keepers.values():
             keeper.observed = None

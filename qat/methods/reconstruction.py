@@ -1,19 +1,78 @@
-"""Stage 3: train each block to give the float block's outputs."""
+"""`reconstruct`: train each block to give the float block's outputs."""
 
 import copy
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from qat.conversion.modes import evaluating, quantizers, set_fastforward
+from qat.conversion.modes import quantizers
 from qat.methods.adapters import add_adapters, learning_rates, merge_adapters
-from qat.sequential.inputs import Stream, on_device
-from qat.structure.stacks import stack_of
+from qat.sequential.runner import BlockStep, Method, run_sequential
+from qat.storage.stores import WeightStore
+from qat.structure.sizes import Cost, Sizes
 from qat.utils.batches import Batch
-from qat.utils.progress import progress
 
-_TOKENS_IN_A_STEP = 512
+
+@dataclass(frozen=True)
+class Reconstruction(Method):
+    """Block-wise reconstruction, as in BRECQ and EfficientQAT's first phase."""
+
+    reconstruct_steps: int
+    trainable: str
+
+    name, needs_teacher, batch_tokens = "reconstruct", True, 512
+
+    def check(self, model: nn.Module) -> None:
+        if self.reconstruct_steps < 1:
+            raise ValueError(f"steps must be at least 1, not {self.reconstruct_steps}")
+
+    def apply(self, step: BlockStep) -> None:
+        block, count = step.block, len(step.quantized_inputs)
+        if not quantizers(block):
+            return
+        held_out = range(max(count // 8, 1))
+
+        def held_out_error() -> float:
+            return float(step.sum(torch.stack([_error(step, batch) for batch in held_out]).sum()))
+
+        before, state = held_out_error(), copy.deepcopy(block.state_dict())
+        add_adapters(block, self.trainable)
+        try:
+            self._train(step, range(len(held_out), count) or held_out)
+        finally:
+            merge_adapters(block)
+        if not held_out_error() < before:
+            block.load_state_dict(state)
+
+    def cost(self, sizes: Sizes, tokens: int) -> Cost:
+        copies = 4 if self.trainable == "all" else 2  # one to put back; gradients and moments
+        memory = (
+            4 * copies * sizes.block + 16 * sizes.matrix + 16 * sizes.features * self.batch_tokens
+        )
+        return Cost(
+            memory, sizes.block * (4 * tokens + 6 * self.reconstruct_steps * self.batch_tokens)
+        )
+
+    def _train(self, step: BlockStep, batches: range) -> None:
+        steps = self.reconstruct_steps
+        rates = {step.block.get_parameter(n): lr for n, lr in learning_rates(step.block).items()}
+        if not rates:
+            return
+        groups = [{"params": [parameter], "lr": rate} for parameter, rate in rates.items()]
+        optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), eps=1e-15, fused=True)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 1 - done / steps)
+        for done in range(steps):
+            with torch.enable_grad():
+                _error(step, batches[done % len(batches)]).backward()
+            for parameter in rates:
+                if parameter.grad is not None:
+                    step.sum(parameter.grad)
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+            torch.clear_autocast_cache()  # it would serve the weights from before the step
 
 
 def reconstruct(
@@ -25,68 +84,27 @@ def reconstruct(
     trainable: str = "all",
     device: torch.device | str | None = None,
 ) -> None:
-    """Give each block `steps` of Adam towards the outputs of the same block in `teacher`.
+    """Train one block at a time towards the outputs of the same block in the float model.
 
-    Only one block has gradients and optimizer state at a time; with `device`, only that block is
-    there. An eighth of the text is held out, and a block that gets worse on it is put back.
+    Only that block has gradients and optimizer state. An eighth of the text is held out, and a
+    block that gets worse on it is put back.
+
+    Args:
+        model: A prepared model. It is changed in place.
+        batches: Calibration text, as `input_ids` tensors or dicts of model inputs.
+        teacher: The float original of `model`.
+        steps: Steps of Adam for each block.
+        trainable: "all", "scales" or "lora", as in `add_adapters`.
+        device: Where to move the block at work. By default it stays where it is.
+
+    Raises:
+        ValueError: The model is no plain stack of blocks, has adapters, or is not the teacher's.
     """
-    if steps < 1:
-        raise ValueError(f"steps must be at least 1, not {steps}")
-    batches, originals = list(batches), stack_of(teacher)
-    if len(originals) != len(stack_of(model)):
-        raise ValueError("the teacher must be the float original of this model")
-    with evaluating(model), evaluating(teacher):
-        stream = Stream(model, batches, _TOKENS_IN_A_STEP)
-        rounded, exact = stream.inputs, Stream(teacher, batches, _TOKENS_IN_A_STEP).inputs
-        for index, block in enumerate(progress(stream.blocks, "Reconstructing")):
-            with on_device(originals[index], device):
-                exact = stream.advance(originals[index], index, exact)
-            with on_device(block, device):
-                if quantizers(block):
-                    _fit(stream, index, rounded, exact, steps, trainable)
-                rounded = stream.advance(block, index, rounded)
-            set_fastforward(block)  # drops its cached weights
+    run_sequential(model, WeightStore(device), batches, Reconstruction(steps, trainable), teacher)
 
 
-def _fit(
-    stream: Stream,
-    index: int,
-    inputs: list[Tensor],
-    targets: list[Tensor],
-    steps: int,
-    trainable: str,
-) -> None:
-    block = stream.blocks[index]
-    held_out = range(max(len(inputs) // 8, 1))
-    training = range(len(held_out), len(inputs)) or held_out
-
-    def error(batch: int) -> Tensor:
-        # Relative to each token's size: a few tokens are a thousand times larger than the rest.
-        output = stream.run(block, index, batch, inputs[batch]).float()
-        target = targets[batch].to(output.device).float()
-        return (
-            (output - target).square().sum(-1) / target.square().sum(-1).clamp(min=1e-12)
-        ).mean()
-
-    @torch.no_grad()
-    def held_out_error() -> float:
-        return sum(float(error(batch)) for batch in held_out)
-
-    before, state = held_out_error(), copy.deepcopy(block.state_dict())
-    add_adapters(block, trainable)
-    try:
-        rates = learning_rates(block).items()
-        if groups := [{"params": [block.get_parameter(n)], "lr": rate} for n, rate in rates]:
-            optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), eps=1e-15, fused=True)
-            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
-            for step in range(steps):
-                with torch.enable_grad():
-                    error(training[step % len(training)]).backward()
-                optimizer.step()
-                schedule.step()
-                optimizer.zero_grad()
-                torch.clear_autocast_cache()  # it would serve the weights from before the step
-    finally:
-        merge_adapters(block)
-    if not held_out_error() < before:
-        block.load_state_dict(state)
+def _error(step: BlockStep, batch: int) -> Tensor:
+    """Relative to each token's size: a few tokens are a thousand times larger than the rest."""
+    output = step.run(batch, step.quantized_inputs[batch]).float()
+    target = step.float_outputs[batch].to(output.device).float()
+    return ((output - target).square().sum(-1) / target.square().sum(-1).clamp(min=1e-12)).mean()

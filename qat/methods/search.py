@@ -9,7 +9,7 @@ from torch import nn
 
 from qat.conversion.plan import Plan
 from qat.layers import LayerSpec
-from qat.methods.sensitivity import linear_layers, measure_harm
+from qat.methods.sensitivity import linear_layers, measure_sensitivity
 from qat.methods.solver import choose
 from qat.methods.sparsity import candidate_ratios
 from qat.qtypes import QType
@@ -22,8 +22,12 @@ def calibrate_mixfp(
 ) -> list[tuple[str, float]]:
     """The linear layers of the blocks, least harmed first, each with the estimated KL that its
     quantization alone causes. As in `replace_linear`, inputs take `w_Q` unless `in_Q` is given."""
-    harm = measure_harm(model, batches, [LayerSpec(w_Q, w_Q if in_Q is None else in_Q)])
-    return sorted(((name, float(cost)) for name, cost in harm.costs.items()), key=lambda e: e[1])
+    sensitivity = measure_sensitivity(
+        model, batches, [LayerSpec(w_Q, w_Q if in_Q is None else in_Q)]
+    )
+    return sorted(
+        ((name, float(cost)) for name, cost in sensitivity.costs.items()), key=lambda e: e[1]
+    )
 
 
 def search_plan(
@@ -44,16 +48,16 @@ def search_plan(
     options = [
         replace(spec, sparsity=ratio) if sparsity else spec for spec in specs for ratio in ratios
     ]
-    harm = measure_harm(model, batches, options)
+    sensitivity = measure_sensitivity(model, batches, options)
 
     layers = linear_layers(model)
     together = {
         n: names for names in fused_sets(model) if layers.keys() >= set(names) for n in names
     }
     groups = list(dict.fromkeys(together.get(name, (name,)) for name in layers))
-    costs = [np.sum([harm.costs[name].numpy() for name in group], 0) for group in groups]
-    shares = np.array([sum(harm.sizes[n] for n in group) for group in groups]) / sum(
-        harm.sizes.values()
+    costs = [np.sum([sensitivity.costs[name].numpy() for name in group], 0) for group in groups]
+    shares = np.array([sum(sensitivity.sizes[n] for n in group) for group in groups]) / sum(
+        sensitivity.sizes.values()
     )
     limits = [(np.outer(shares, [_bits(spec) for spec in options]), bits)]
     if sparsity:

@@ -26,6 +26,7 @@ from qat.layers.loss import summed_loss
 from qat.layers.products import MATMUL
 from qat.layers.sparsity import sparsify
 from qat.qtypes import QType
+from qat.structure.matrices import Matrix
 from qat.structure.sites import survey
 from qat.tasks.heads import logits_of
 from qat.utils.batches import Batch, each_batch, unpadded_rows
@@ -38,7 +39,7 @@ _SEQUENCES_TO_TRUST = 24  # with this many, a layer's own noisy figure counts fo
 
 
 @dataclass(frozen=True)
-class Harm:
+class Sensitivity:
     """By layer name."""
 
     costs: dict[str, Tensor]
@@ -55,12 +56,12 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {site.name: site.module for site in sites}
 
 
-def measure_harm(
+def measure_sensitivity(
     model: nn.Module,
     batches: Iterable[Batch],
     candidates: Sequence[LayerSpec] | Mapping[str, Sequence[LayerSpec]],
     steady: bool = False,
-) -> Harm:
+) -> Sensitivity:
     """Reads one sequence at a time, without its padding, and leaves the model as it was.
 
     `candidates` are for every layer, or by name for the layers to measure. With `steady`, errors
@@ -72,7 +73,7 @@ def measure_harm(
     if not isinstance(candidates, Mapping):
         candidates = dict.fromkeys(layers, candidates)
     layers = {name: layer for name, layer in layers.items() if name in candidates}
-    tally = _Tally(layers, candidates)
+    tally = _Tally(layers, candidates, device)
     generator, tokens, sequences = torch.Generator().manual_seed(_SEED), 0, 0
     with ExitStack() as stack:
         stack.enter_context(evaluating(model))
@@ -83,7 +84,7 @@ def measure_harm(
             parameter.requires_grad_(False)
         for name, layer in layers.items():
             stack.enter_context(layer.register_forward_hook(partial(tally.watch, name)))
-        for batch in each_batch(progress(batches, "Measuring harm"), device):
+        for batch in each_batch(progress(batches, "Measuring sensitivity"), device):
             for row in unpadded_rows(batch):
                 tokens += _backward(model, row, generator)
                 sequences += 1
@@ -99,7 +100,7 @@ def measure_harm(
     outliers = {
         n: float((e.max() / e.median().clamp(min=1e-30)).sqrt()) for n, e in tally.energy.items()
     }
-    return Harm(costs, sizes, {name: outliers[name] for name in layers})
+    return Sensitivity(costs, sizes, {name: outliers[name] for name in layers})
 
 
 def _backward(model: nn.Module, row: Mapping[str, Any], generator: torch.Generator) -> int:
@@ -121,14 +122,15 @@ def _backward(model: nn.Module, row: Mapping[str, Any], generator: torch.Generat
 
 class _Tally:
     def __init__(
-        self, layers: Mapping[str, nn.Module], candidates: Mapping[str, Sequence[LayerSpec]]
+        self,
+        layers: Mapping[str, nn.Module],
+        candidates: Mapping[str, Sequence[LayerSpec]],
+        device: torch.device,
     ) -> None:
         self.candidates = candidates
         self.costs = {
-            name: torch.zeros(
-                2, len(candidates[name]), dtype=torch.float64, device=_matrix(layer).device
-            )
-            for name, layer in layers.items()
+            name: torch.zeros(2, len(candidates[name]), dtype=torch.float64, device=device)
+            for name in layers
         }
         self.energy: dict[str, Tensor] = {}
 
@@ -145,7 +147,11 @@ class _Tally:
             found[name] = (steady * kind[1] / kind[0].clamp(min=1e-300)).lerp(noisy, trust)
         return found
 
-    def watch(self, name: str, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+    def watch(
+        self, name: str, layer: nn.Module, args: tuple[Tensor, ...], output: Tensor
+    ) -> Tensor:
+        if not torch.is_grad_enabled():  # a block that backward will load and run again
+            return output
         x = args[0].detach().reshape(-1, args[0].shape[-1])
         self.energy[name] = self.energy.get(name, 0) + x.float().square().sum(0)
         output = output if output.requires_grad else output.detach().requires_grad_().clone()
@@ -167,6 +173,5 @@ class _Tally:
             self.costs[name][:, index] += torch.stack((change.square().sum(), change.sum() ** 2))
 
 
-def _matrix(layer: Any) -> Tensor:
-    weight: Tensor = layer.weight
-    return weight if isinstance(layer, nn.Linear) else weight.T
+def _matrix(layer: nn.Module) -> Tensor:
+    return Matrix(layer, transposed=not isinstance(layer, nn.Linear)).weight()

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from qat.conversion.calibration_files import check_names, read_ratios
 from qat.conversion.modes import evaluating, in_float
 from qat.layers import LayerSpec
-from qat.methods.sensitivity import linear_layers, measure_harm
+from qat.methods.sensitivity import linear_layers, measure_sensitivity
 from qat.methods.solver import choose
 from qat.utils.batches import Batch, call, each_batch, unpadded_rows
 from qat.utils.devices import device_of
@@ -30,13 +29,13 @@ def calibrate_sparsity(
     not count. The result can be given as `calibration_dict`.
     """
     ratios = candidate_ratios(target)
-    harm = measure_harm(
+    sensitivity = measure_sensitivity(
         model, batches, [LayerSpec(sparsity=ratio) for ratio in ratios], steady=True
     )
-    shares = np.array(list(harm.sizes.values())) / sum(harm.sizes.values())
-    costs = torch.stack(list(harm.costs.values())).numpy()
+    shares = np.array(list(sensitivity.sizes.values())) / sum(sensitivity.sizes.values())
+    costs = torch.stack(list(sensitivity.costs.values())).numpy()
     chosen = choose(costs, [(-np.outer(shares, ratios), -target)]) if target else [0] * len(shares)
-    return {name: ratios[index] for name, index in zip(harm.costs, chosen, strict=True)}
+    return {name: ratios[index] for name, index in zip(sensitivity.costs, chosen, strict=True)}
 
 
 def candidate_ratios(target: float, steps: int = 20) -> list[float]:
@@ -59,7 +58,7 @@ def calibrate_thresholds(
         raise ValueError(f"{patterns[0]} has a pattern, which no threshold can give")
     counts = {name: torch.zeros(_BINS, dtype=torch.long) for name in wanted}
 
-    def count(name: str, layer: nn.Module, args: Any) -> None:
+    def count(name: str, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
         bins = args[0].detach().float().abs().flatten().view(torch.int32) >> 16
         counts[name] += torch.bincount(bins, minlength=_BINS).cpu()
 

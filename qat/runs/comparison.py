@@ -1,17 +1,13 @@
 """Measuring several formats on one model."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import nn
-
-from qat.utils.batches import Batch
-from qat.methods.sensitivity import Harm, measure_harm
-from qat.methods.observers import calibrate_inputs
 from qat.conversion.prepare import prepare
-from qat.conversion.modes import sharing_copy
-from qat.tasks.evaluation import Metrics, Yardstick
 from qat.layers import LayerSpec
+from qat.methods.observers import freeze_input_scales
+from qat.methods.sensitivity import Sensitivity, measure_sensitivity
+from qat.runs.subject import Subject
+from qat.tasks.evaluation import Metrics
 from qat.utils.progress import progress
 
 
@@ -23,20 +19,20 @@ class Outcome:
     metrics: Metrics
 
 
-def compare(
-    model: nn.Module,
-    calibration: Sequence[Batch],
-    evaluation: Sequence[Batch],
-    specs: dict[str, LayerSpec],
-) -> tuple[list[Outcome], Harm]:
-    """Float first, then each spec rounded to nearest; and each spec's harm to each layer."""
-    yardstick, total = Yardstick(model, evaluation), sum(p.numel() for p in model.parameters())
-    outcomes = [Outcome("float", 16, total * 2 / 1e6, yardstick.score())]
+def compare(subject: Subject, specs: dict[str, LayerSpec]) -> tuple[list[Outcome], Sensitivity]:
+    """Float first, then each spec rounded to nearest; and each layer's sensitivity to each."""
+    splits, store, model = subject.split(), subject.store, subject.model
+    evaluator, total = (
+        subject.evaluator(splits.evaluation),
+        sum(p.numel() for p in model.parameters()),
+    )
+    outcomes = [Outcome("float", 16, total * 2 / 1e6, evaluator.score())]
     for label, spec in progress(specs.items(), "Formats"):
-        rounded = sharing_copy(model)
+        rounded = subject.source.open()
         covered = prepare(rounded, spec).covered
-        calibrate_inputs(rounded, calibration)
+        freeze_input_scales(rounded, store, splits.calibration)
         bits = spec.weight.bits if spec.weight else 16
         size = (covered * bits + (total - covered) * 16) / 8e6
-        outcomes.append(Outcome(label, bits, size, yardstick.score(rounded)))
-    return outcomes, measure_harm(model, calibration, list(specs.values()))
+        outcomes.append(Outcome(label, bits, size, evaluator.score(rounded)))
+    with store.running(model):
+        return outcomes, measure_sensitivity(model, splits.calibration, list(specs.values()))

@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,11 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from qat.utils.files import check_version, read_settings, write_json
 from qat.runs.settings import TrainSettings
+from qat.utils.batches import Inputs
+from qat.utils.files import check_version, read_settings, write_json
 
-FORMAT, VERSION = "qat-run", 1
+FORMAT, VERSION = "qat-run", 2  # version 1 has fewer settings, and no fingerprint of the model
 RECORD, METRICS = "run.json", "metrics.json"
 _HELD_OUT, _TEXT = "held_out.json", "qat-text"
 # These may differ when a run is resumed. They decide how the work is done, not what it is.
@@ -24,8 +26,10 @@ _LASTING = {
     "micro_batch_size",
     "activation_checkpointing",
     "policies",
+    "cache_teacher",
+    "max_memory",
 }
-_FREE = _LASTING | {"output", "resume", "stop_after", "backend", "parallel", "tp_size"}
+_FREE = _LASTING | {"output", "resume", "stop_after", "backend", "parallel", "tp_size", "dry_run"}
 
 
 class RunFolder:
@@ -42,10 +46,16 @@ class RunFolder:
         return record
 
     def update(self, **entries: Any) -> None:
-        record = self.read() or {"format": FORMAT, "version": VERSION}
+        record = (self.read() or {}) | {"format": FORMAT, "version": VERSION}
         write_json(self.path / RECORD, record | entries)
 
-    def write_held_out(self, batches: list[dict[str, Tensor]]) -> None:
+    def check_unchanged(self, **fingerprints: object) -> None:
+        record = self.read() or {}
+        for name, found in fingerprints.items():
+            if record.get(name, found) != found:
+                raise ValueError(f"the {name} has changed since the run in {self.path} began")
+
+    def write_held_out(self, batches: Sequence[Inputs]) -> None:
         rows = [{key: value.tolist() for key, value in batch.items()} for batch in batches]
         write_json(self.path / _HELD_OUT, {"format": _TEXT, "version": 1, "batches": rows}, None)
 
@@ -70,8 +80,11 @@ class RunFolder:
             self._lock.acquire(timeout=0)
         except Timeout:
             raise ValueError(f"another run is working in {self.path}") from None
-        for scrap in [*self.path.glob(".*.partial"), *self.work.glob("**/.*.partial")]:
+        for scrap in list(self.path.glob("**/.*.partial")):
             shutil.rmtree(scrap, ignore_errors=True)
+
+    def tidy(self) -> None:
+        shutil.rmtree(self.work, ignore_errors=True)
 
     def release(self) -> None:
         self._lock.release()
@@ -94,7 +107,8 @@ def settle(settings: TrainSettings) -> TrainSettings:
     given = settings.model_dump(exclude_unset=True)
     if given.get("mixed_precision") == "auto":
         del given["mixed_precision"]
-    recorded = {k: v for k, v in record["settings"].items() if k not in _FREE}
+    before = TrainSettings.checked(record["settings"]).model_dump()
+    recorded = {k: v for k, v in before.items() if k not in _FREE}
     differences = [
         f"--{name.replace('_', '-')} was {recorded[name]}, not {value}"
         for name, value in given.items()
@@ -102,7 +116,7 @@ def settle(settings: TrainSettings) -> TrainSettings:
     ]
     if differences:
         raise ValueError(f"cannot resume {folder.path}: {'; '.join(differences)}")
-    return TrainSettings.checked(recorded | {k: record["settings"][k] for k in _LASTING} | given)
+    return TrainSettings.checked(recorded | {k: before[k] for k in _LASTING} | given)
 
 
 def _scrap(path: Path) -> bool:

@@ -1,27 +1,21 @@
 """The self-contained HTML pages of a comparison and of a run, and the tables that they share with
 the terminal."""
 
+import math
+import re
 from collections.abc import Mapping, Sequence
-from html import escape
+from dataclasses import dataclass
 from typing import Any
 
+import jinja2
+
+from qat.methods.sensitivity import Sensitivity
 from qat.runs import charts
-from qat.methods.sensitivity import Harm
 from qat.runs.comparison import Outcome
 from qat.utils.files import PathLike, staged
+from qat.utils.tables import generic_name
 
 Table = tuple[list[str], list[list[str]]]
-
-_STYLE = """
-body{font:15px/1.5 system-ui,sans-serif;max-width:760px;margin:2em auto;padding:0 1em;color:#222}
-h1{font-size:1.5em;overflow-wrap:anywhere}h2{font-size:1.15em;margin-top:2em}h3{font-size:1em}
-table{border-collapse:collapse}td,th{padding:2px 12px 2px 0;text-align:left;white-space:nowrap}
-th{border-bottom:1px solid #bbb}small{color:#666}pre{white-space:pre-wrap}
-.heat{width:100%;table-layout:fixed}.heat td{padding:0;height:18px;border:1px solid #fff}
-.heat th{font:12px system-ui;border:0;padding:0}.heat th:first-child{width:170px}
-svg text{font-size:12px;fill:#333}line{stroke:#e4e4e4}circle{fill:#c8401a}
-polyline{fill:none;stroke:#c8401a;stroke-width:1.5}
-"""
 
 
 def metrics_table(results: Mapping[str, Mapping[str, Any]]) -> Table:
@@ -32,8 +26,11 @@ def metrics_table(results: Mapping[str, Mapping[str, Any]]) -> Table:
         return "-" if value is None else f"{value:{form}}" + (f" ± {error:{form}}" if error else "")
 
     forms = {"perplexity": ".2f", "kl": ".4f", "top1": ".1%"}
+    header = ["model", "perplexity", "KL to float", "top-1 agreement"]
+    if any("accuracy" in result for result in results.values()):
+        forms["accuracy"], header = ".1%", [*header, "accuracy"]
     rows = [[name, *(shown(r, *form) for form in forms.items())] for name, r in results.items()]
-    return ["model", "perplexity", "KL to float", "top-1 agreement"], rows
+    return header, rows
 
 
 def run_table(metrics: Mapping[str, Any]) -> Table:
@@ -59,56 +56,71 @@ def comparison_table(outcomes: Sequence[Outcome]) -> Table:
 
 
 def write_comparison_page(
-    path: PathLike, model: str, outcomes: Sequence[Outcome], harm: Harm
+    path: PathLike, model: str, outcomes: Sequence[Outcome], sensitivity: Sensitivity
 ) -> None:
     points = [(outcome.megabytes, outcome.metrics.kl or 0, outcome.label) for outcome in outcomes]
     _write(
         path,
-        f"Formats for {model}",
-        "<p>Rounded to nearest, without training. What is not quantized counts as 16 bits.</p>",
-        charts.table(*comparison_table(outcomes)),
-        "<h2>KL against size</h2>",
-        charts.scatter(points, "size (MB)", "KL to float"),
-        _harm_section(harm, [outcome.label for outcome in outcomes[1:]]),
+        "comparison.html",
+        title=f"Formats for {model}",
+        table=comparison_table(outcomes),
+        chart=charts.scatter(points, "size (MB)", "KL to float"),
+        **_heat_maps(sensitivity, [outcome.label for outcome in outcomes[1:]]),
     )
 
 
 def write_run_page(
-    path: PathLike, model: str, metrics: Mapping[str, Any], harm: Harm | None
+    path: PathLike, model: str, metrics: Mapping[str, Any], sensitivity: Sensitivity | None
 ) -> None:
-    sample = metrics["sample"]
     _write(
         path,
-        f"Training {model}",
-        charts.table(*run_table(metrics)),
-        "<h2>Training loss</h2>" if metrics["losses"] else "",
-        charts.curve(metrics["losses"], "step", "loss"),
-        f"<h2>Sample</h2><pre><b>{escape(sample['prompt'])}</b>{escape(sample['continuation'])}</pre>",
-        "" if harm is None else _harm_section(harm, ["Plain rounding, before any stage"]),
+        "run.html",
+        title=f"Training {model}",
+        table=run_table(metrics),
+        chart=charts.curve(metrics["losses"], "step", "loss"),
+        sample=metrics["sample"],
+        **(_heat_maps(sensitivity, ["Plain rounding, before any stage"]) if sensitivity else {}),
     )
 
 
-def _harm_section(harm: Harm, labels: Sequence[str]) -> str:
-    everything = [float(value) for costs in harm.costs.values() for value in costs]
-    parts = ["<h2>Harm by layer</h2><p>The estimated KL from quantizing that layer alone.</p>"]
-    for index, label in enumerate(labels):
-        costs = {name: float(values[index]) for name, values in harm.costs.items()}
-        parts += [
-            f"<h3>{escape(label)}</h3>",
-            charts.heat_map(costs, min(everything), max(everything)),
-        ]
-    parts.append(
-        "<h2>Outliers in the activations</h2><p>The RMS of each layer's largest input channel, "
-        "over that of its median channel.</p>"
+@dataclass(frozen=True)
+class _HeatMap:
+    """A row for each kind of layer and a column for each block; darker is larger."""
+
+    values: Mapping[str, float]
+    lowest: float
+    highest: float
+
+    def rows(self) -> dict[str, dict[int, str]]:
+        rows: dict[str, dict[int, str]] = {}
+        for name in self.values:
+            index = re.search(r"(?<![^.])\d+(?![^.])", name)
+            cells = rows.setdefault(generic_name(name).partition("*.")[2] or name, {})
+            cells[max(int(index[0]) if index else 0, max(cells, default=-1) + 1)] = name
+        return rows
+
+    def share(self, name: str) -> float:
+        """How far its value lies from the lowest to the highest, on a logarithmic scale."""
+        rise = max(self.values[name] / self.lowest, 1)
+        return math.log(rise) / math.log(max(self.highest / self.lowest, 1.01))
+
+
+def _heat_maps(sensitivity: Sensitivity, labels: Sequence[str]) -> dict[str, object]:
+    everything = [float(value) for costs in sensitivity.costs.values() for value in costs]
+    scale = max(min(everything), max(everything) * 1e-4, 1e-30), max(everything)
+    costs, outliers = sensitivity.costs.items(), sensitivity.outliers
+    return {
+        "sensitivities": {
+            label: _HeatMap({name: float(values[index]) for name, values in costs}, *scale)
+            for index, label in enumerate(labels)
+        },
+        "outliers": _HeatMap(outliers, 1, max(outliers.values())),
+    }
+
+
+def _write(path: PathLike, template: str, **values: object) -> None:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("qat.runs"), autoescape=True, trim_blocks=True
     )
-    return "".join(parts) + charts.heat_map(harm.outliers, 1, max(harm.outliers.values()))
-
-
-def _write(path: PathLike, title: str, *sections: str) -> None:
-    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    head += f"<title>{escape(title)}</title><style>{_STYLE}</style>"
-    body = f"<h1>{escape(title)}</h1>{''.join(sections)}"
     with staged(path) as draft:
-        draft.write_text(
-            f'<!doctype html><html lang="en">{head}<body>{body}</body></html>\n', "utf-8"
-        )
+        draft.write_text(pages.get_template(template).render(values), "utf-8")

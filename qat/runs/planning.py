@@ -6,15 +6,13 @@ from pathlib import Path
 from torch import nn
 
 from qat.conversion.calibration_files import check_model, check_names, read_ranking, read_sparsity
-from qat.conversion.prepare import prepare
 from qat.conversion.modes import quantized_layers
-from qat.conversion.prepare import reconfigure
-from qat.conversion.prepare import report
-from qat.layers import LayerSpec
 from qat.conversion.plan import Plan, resolve
+from qat.conversion.prepare import prepare, reconfigure, report
 from qat.conversion.presets import PRESETS
-from qat.qtypes import QType
 from qat.conversion.report import Report
+from qat.layers import LayerSpec
+from qat.qtypes import QType
 from qat.runs.settings import FormatSettings
 
 

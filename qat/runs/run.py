@@ -1,57 +1,77 @@
 """One run, from its settings to a saved model and `metrics.json`."""
 
-import gc
 import logging
-import shutil
+import time
+import zlib
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from safetensors.torch import save_file
 from torch import nn
 
-from qat.methods.sensitivity import Harm, linear_layers, measure_harm
-from qat.conversion.modes import evaluating
-from qat.conversion.modes import quantized_layers
+from qat.conversion.manifest import describe, restore
+from qat.conversion.modes import quantized_layers, set_fastforward
 from qat.conversion.prepare import report
-from qat.conversion.modes import set_fastforward
-from qat.data.text import Text, check_sources, read_text
+from qat.conversion.probing import check_quantizers_run
 from qat.exporters import exporting
-from qat.utils.files import read_settings, staged, write_json
+from qat.fusion.policies import unfuse
 from qat.layers import apex
+from qat.methods.adapters import merge_adapters
+from qat.methods.sensitivity import Sensitivity, linear_layers, measure_sensitivity
+from qat.runs.costs import training_options
+from qat.runs.fitting import Clock, fit
+from qat.runs.folder import METRICS, RunFolder, settle
 from qat.runs.pages import write_run_page
 from qat.runs.planning import Planning
-from qat.fusion.policies import unfuse
-from qat.storage.pretrained import load_float, longest_sequence, tokenizer_for
-from qat.conversion.probing import check_quantizers_run
 from qat.runs.settings import TrainSettings
-from qat.methods.adapters import merge_adapters
-from qat.storage.saved import RUN_SUBFOLDER
-from qat.storage.saved import open_saved
-from qat.utils.tensors import read_tensors
-from qat.storage.saved import save
-from qat.storage.skeleton import skeleton
+from qat.runs.stages import Stages
+from qat.runs.subject import Subject, store_for
+from qat.storage.saved import RUN_SUBFOLDER, save
+from qat.storage.stores import widen
 from qat.training.checkpoints import Checkpoints
-from qat.runs.folder import METRICS, RunFolder, settle
-from qat.training.loop import Loop, make_trainable
-from qat.storage.stores import spill
+from qat.training.loop import Loop, TrainingOptions, make_trainable
+from qat.training.optimizers import AdamW8bit
 from qat.training.pipeline import check_pipeline
-from qat.runs.stages import Recovery
+from qat.training.teacher import TeacherCache
 from qat.training.tensor_parallel import check_split
 from qat.training.world import World, fsdp_options, precision_of
+from qat.utils.devices import release_memory
+from qat.utils.files import read_settings, write_json
+from qat.utils.scratch import scratch_near
+from qat.utils.tensors import fingerprint, read_tensors, write_tensors
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _SAMPLES = "samples.safetensors"
 
 
 def train(**settings: Any) -> dict[str, Any]:
-    """The run of `qat train`, with its flags as keywords. Returns what `metrics.json` holds."""
+    """Quantize a model, win back what rounding loses, and save it: the run of `qat train`.
+
+    Args:
+        **settings: That command's flags, with underscores for hyphens.
+
+    Returns:
+        What `metrics.json` holds. With `dry_run`, the estimates and the choices behind them.
+
+    Raises:
+        ValueError: A setting, the model or the data is unusable, or the run cannot fit.
+        Stopped: `stop_after` was reached or a signal came, and the checkpoint is written.
+    """
     return Run(TrainSettings.checked(settings)).execute()
 
 
 class Run:
-    """The first process prepares and finishes the model alone; all of them train it."""
+    """All processes treat and train the model. The first alone keeps the folder, and finishes."""
 
     def __init__(self, settings: TrainSettings) -> None:
         self.world = world = World(settings.parallel, settings.tp_size, settings.log_with)
@@ -62,181 +82,206 @@ class Run:
         self.checkpoints = Checkpoints(self.folder.work, world)
         if precision == "fp16" and world.splits_model:
             raise ValueError(f"{world.mode} needs --mixed-precision bf16 or no")
+        if settings.optimizer == "adamw-8bit":
+            if world.splits_model:
+                raise ValueError(
+                    f"{world.mode} divides the optimizer's state; leave out --optimizer"
+                )
+            AdamW8bit.library()
         if settings.backend == "apex":
             apex.chosen("apex", world.device)
-        if settings.export is not None:
-            exporting.target_of(settings.export)
         fsdp_options()
-        check_sources(settings)
         self.planning = Planning(settings)
 
     def execute(self) -> dict[str, Any]:
-        world = self.world
-        if self.settings.resume and (self.folder.path / METRICS).is_file():
-            logger.info("%s has finished already.", self.folder.path)
-            return read_settings(self.folder.path / METRICS, 2**28)
+        world, folder = self.world, self.folder
+        if self.settings.resume and (folder.path / METRICS).is_file() and not self.settings.dry_run:
+            logger.info("%s has finished already.", folder.path)
+            world.first(folder.tidy)
+            return read_settings(folder.path / METRICS, 2**28)
+        outline = self._plan()
+        if self.settings.dry_run:
+            return self.forecast.as_dict()
         try:
-            start = world.first(self._prepare)
-            losses, seconds = self._train(start)
-            return world.first(lambda: self._finish(losses, seconds))
+            with scratch_near(folder.path):
+                self._begin(outline)
+                clock = Clock(self.forecast)
+                self.stages.run(describe(outline), clock.announce)
+                model, losses, seconds = self._train(clock)
+                return world.first(lambda: self._finish(model, losses, seconds))
         finally:
-            self.folder.release()
+            folder.release()
 
-    def _prepare(self) -> str:
-        """Returns the name of the stage that training starts from."""
-        settings, world, folder = self.settings, self.world, self.folder
-        self.student = self._load()
-        left = self.planning.apply(self.student).left
+    def _plan(self) -> "PreTrainedModel":
+        """All that can be checked and chosen from the config. Returns the converted outline."""
+        settings, world = self.settings, self.world
+        memory = world.first(lambda: settings.max_memory or world.memory_of_each())
+        self.subject = Subject(settings, store_for(memory, world.device))
+        outline = self.subject.source.outline()
+        left = self.planning.apply(outline).left
         if settings.export is not None:
-            exporting.adapt(self.student, settings.export, settings.share_scales)
-        logger.info("%s", report(self.student, left))
+            exporting.adapt(outline, settings.export, settings.share_scales)
+        logger.info("%s", report(outline, left))
         if world.tp_size > 1:
-            check_split(self.student, world.tp_size)
+            check_split(outline, world.tp_size)
         if world.mode == "shard":
-            check_pipeline(self.student, world.size)
-        self.teacher = self._load()
-        self.text = self._read_text()
-        if settings.export is not None:
-            exporting.check(self.student, settings.export, self.tokenizer)
-        check_quantizers_run(self.student)
+            check_pipeline(outline, world.size)
+        self.forecast = world.first(lambda: fit(settings, self.subject, outline, world))
+        self.settings = settings.model_copy(update=self.forecast.choices)
+        return outline
 
-        folder.claim()
-        folder.update(settings=settings.model_dump(), data=self.text.fingerprint)
-        folder.work.mkdir(exist_ok=True)
-        if settings.data is None:  # another machine would sample other text
-            with staged(folder.work / _SAMPLES) as draft:
-                save_file(self.text.corpus.batch(range(len(self.text.corpus))), draft)
-        for model in (self.student, self.teacher) if world.splits_model else ():
-            spill(model, folder.work)
+    def _begin(self, outline: nn.Module) -> None:
+        """Open the weights and the data, and only then make the folder."""
+        settings, world, folder, subject = self.settings, self.world, self.folder, self.subject
+        if settings.export is not None:
+            exporting.check(outline, settings.export, subject.processor)
+        if settings.from_scratch:
+            subject.source.randomise(settings.seed)
+
+        def split() -> None:
+            if (folder.work / _SAMPLES).is_file():
+                subject.synthetic = read_tensors(folder.work / _SAMPLES)["input_ids"]
+            self.splits = subject.split(settings.batch_size, settings.steps)
+
+        def claim() -> None:
+            split()
+            # The stages are saved as what differs from the float model, so that must stay too.
+            found = {
+                "data": self.splits.fingerprint,
+                "model": zlib.crc32(fingerprint(subject.model)),
+            }
+            folder.check_unchanged(**found)
+            restore(model := subject.source.open(), describe(outline))
+            with subject.store.running(model):
+                check_quantizers_run(model, self.splits.few[0])
+            folder.claim()
+            folder.update(settings=settings.model_dump(), **found)
+            folder.work.mkdir(exist_ok=True)
+            if subject.synthetic is not None:  # another machine would sample other text
+                write_tensors(folder.work / _SAMPLES, {"input_ids": subject.synthetic})
+
+        world.first(claim)
+        if not world.is_first:
+            split()
         logger.info(
             "Working in %s with %d process%s (%s) on %s, %d threads; mixed precision: %s.",
             *(folder.path, world.size, "es" * (world.size > 1), world.mode or "not parallel"),
             *(world.device.type, torch.get_num_threads(), settings.mixed_precision),
         )
-        parts = (self.teacher, self._skeleton, world.device, world.splits_model)
-        self.recovery = Recovery(settings, folder, self.text, *parts)
-        student, self.student = self.student, nn.Module()
-        self.student = self.recovery.run(student)
-        return str(self.recovery.current)
+        self.stages = Stages(settings, subject, self.splits, folder, world)
 
-    def _train(self, start: str) -> tuple[list[float], float]:
-        settings, world = self.settings, self.world
-        if "train" not in settings.stages or not settings.steps:
-            return [], 0.0
-        if world.is_first and not world.splits_model:
-            student, teacher = self.student, self.teacher
-        else:
-            teacher = self._load()
-            if not world.is_first:
-                self.teacher = teacher
-                self.text = self._read_text()
-            self.student = nn.Module()
-            student = open_saved(self.folder.work / start, self._skeleton(), world.splits_model)
-            student = student if world.splits_model else student.to(world.device)
-        loop = Loop(student, teacher, self.text, settings, world, self.checkpoints)
+    def _train(self, clock: Clock) -> tuple["PreTrainedModel", list[float], float]:
+        settings, world, student = self.settings, self.world, self.stages.open()
+        if not settings.training_steps:
+            return student, [], 0.0
+        clock.announce("train")
+        start = time.perf_counter()
+        teacher, options = self._teacher(), training_options(settings, self.subject.source.dtype)
+        caching = time.perf_counter() - start
+        release_memory()
+        loop = Loop(
+            self.subject.task, student, teacher, self.splits, options, world, self.checkpoints
+        )
         world.accelerator.project_configuration.logging_dir = str(self.folder.path)
-        plain = {k: str(v) for k, v in settings.model_dump().items()}
-        world.accelerator.init_trackers("logs", plain)
+        world.accelerator.init_trackers("logs", {k: str(v) for k, v in settings})
         try:
             loop.run()
         finally:
             for tracker in world.accelerator.trackers:
                 tracker.finish()
-        return loop.losses, loop.seconds
+        return (
+            self._join(options) if world.splits_model else student,
+            loop.losses,
+            caching + loop.seconds,
+        )
 
-    def _finish(self, losses: list[float], seconds: float) -> dict[str, Any]:
-        settings, folder, recovery = self.settings, self.folder, self.recovery
-        gc.collect()  # the optimizer's state
-        model = self.student
-        if losses:
-            if self.world.splits_model:
-                model = self._join()
-            for fused in (model, self.teacher):
-                unfuse(fused)
-            set_fastforward(model, False)
-            merge_adapters(model)
-            if settings.from_scratch:
-                recovery.freeze_inputs(model)
-            model = recovery.judge("train", model.eval(), seconds)
-        elif settings.from_scratch:
-            recovery.freeze_inputs(model)
+    def _teacher(self) -> nn.Module | TeacherCache | None:
+        settings, subject, splits = self.settings, self.subject, self.splits
+        if not settings.distils:
+            return None
+        if not settings.cache_teacher:
+            return subject.source.open()
+        rows = splits.order.take(0, min(settings.steps * settings.batch_size, splits.order.size))
+        place = self.folder.work / "teacher", settings.mixed_precision, self.world
+        return TeacherCache(
+            subject.task, subject.model, subject.store, splits.examples, rows, *place
+        )
 
-        results = recovery.results
+    def _join(self, options: TrainingOptions) -> "PreTrainedModel":
+        """In the first process, the whole trained model, from the last checkpoint."""
+        model = self.stages.open()
+        if self.world.is_first:
+            widen(model, writable=True)
+            make_trainable(model, options)
+            named = model.named_parameters()
+            trained = {f"value/{name}": p.detach() for name, p in named if p.requires_grad}
+            self.checkpoints.load(Path(str(self.checkpoints.latest())), trained)
+        return model
+
+    def _finish(
+        self, model: "PreTrainedModel", losses: list[float], seconds: float
+    ) -> dict[str, Any]:
+        settings, folder, stages = self.settings, self.folder, self.stages
+        release_memory()  # the optimizer's state
+        unfuse(model)
+        set_fastforward(model, False)
+        merge_adapters(model)
+        widen(model.eval())
+        release_memory()
+        if settings.from_scratch:
+            stages.freeze_inputs(model)
+        if losses and not stages.judge("train", model, seconds):
+            widen(model := stages.open())
+
+        save(model, folder.path / RUN_SUBFOLDER)
+        self.subject.processor.save_pretrained(folder.path / RUN_SUBFOLDER)
+        if "input_ids" in self.splits.evaluation[0]:
+            folder.write_held_out(self.splits.evaluation)
+        release_memory()
+        if settings.export is not None:
+            path = folder.path / (
+                exporting.exporter_for(settings.export).file_name or settings.export
+            )
+            options = {"tokenizer": self.subject.processor, "overwrite": True}
+            logger.info("%s", exporting.export(model, path, settings.export, **options))
+            release_memory()
+        results = stages.results
         metrics = {
             "format": "qat-metrics",
             "version": 1,
             "float": results["float"],
             "rounded": results["rounded"],
-            "trained": results[str(recovery.current)],
+            "trained": results[str(stages.current)],
             "stages": {k: v for k, v in results.items() if k not in ("float", "rounded")},
             "losses": losses,
-            "sample": self._sample(model),
+            "sample": _optional("a sample", partial(self._sample, model)),
             "output": str(folder.path),
         }
-        save(model, folder.path / RUN_SUBFOLDER)
-        self.tokenizer.save_pretrained(folder.path / RUN_SUBFOLDER)
-        folder.write_held_out(self.text.evaluation)
-        if settings.export is not None:
-            path = folder.path / ("model.gguf" if settings.export == "gguf" else settings.export)
-            done = exporting.export(
-                model, path, settings.export, tokenizer=self.tokenizer, overwrite=True
-            )
-            logger.info("%s", done)
-        write_run_page(folder.path / "report.html", settings.model, metrics, self._harm(model))
+        sensitivity = _optional("each layer's sensitivity", partial(self._sensitivity, model))
+        write_run_page(folder.path / "report.html", settings.model, metrics, sensitivity)
         write_json(folder.path / METRICS, metrics)
-        shutil.rmtree(folder.work, ignore_errors=True)
+        folder.tidy()
         return metrics
 
-    def _join(self) -> nn.Module:
-        """The whole trained model, from the last checkpoint."""
-        model = self.recovery.reopen(str(self.recovery.current))
-        make_trainable(model, self.settings)
-        trained = {f"value/{n}": p.detach() for n, p in model.named_parameters() if p.requires_grad}
-        self.checkpoints.load(Path(str(self.checkpoints.latest())), trained)
-        return model
+    def _sample(self, model: "PreTrainedModel") -> dict[str, str] | None:
+        subject = self.subject
+        with subject.store.running(model):
+            return subject.task.show(model, subject.processor, self.splits.evaluation[0])
 
-    def _harm(self, model: nn.Module) -> Harm | None:
-        """For the page: what rounding each layer to its format does to the float model."""
-        specs = {name: layer.spec for name, layer in quantized_layers(model).items()}
-        if (
-            self.settings.from_scratch
-            or self.world.splits_model
-            or specs.keys().isdisjoint(linear_layers(self.teacher))
-        ):
+    def _sensitivity(self, model: nn.Module) -> Sensitivity | None:
+        """What rounding each layer to its format does to the float model."""
+        specs = {name: [layer.spec] for name, layer in quantized_layers(model).items()}
+        original = self.subject.model
+        if self.settings.from_scratch or specs.keys().isdisjoint(linear_layers(original)):
             return None
-        own = {name: [spec] for name, spec in specs.items()}
-        return measure_harm(self.teacher, self.text.few[:2], own)
+        with self.subject.store.running(original):
+            return measure_sensitivity(original, list(islice(self.splits.few, 2)), specs)
 
-    def _load(self) -> Any:
-        torch.manual_seed(self.settings.seed)
-        if self.world.splits_model:
-            return load_float(self.settings, "auto", self.settings.from_scratch)
-        return load_float(self.settings, from_scratch=self.settings.from_scratch).to(
-            self.world.device
-        )
 
-    def _skeleton(self) -> nn.Module:
-        return skeleton(type(self.teacher), self.teacher.config, self.teacher.generation_config)
-
-    def _read_text(self) -> Text:
-        settings = self.settings
-        self.tokenizer = tokenizer_for(settings)
-        path = self.folder.work / _SAMPLES
-        sampled = read_tensors(path)["input_ids"] if path.is_file() else None
-        sizes = settings.batch_size, settings.steps
-        text = read_text(settings, self.teacher, self.tokenizer, *sizes, sampled)
-        if (self.folder.read() or {}).get("data", text.fingerprint) != text.fingerprint:
-            raise ValueError(f"the data has changed since the run in {self.folder.path} began")
-        return text
-
-    @torch.no_grad()
-    def _sample(self, model: Any) -> dict[str, str]:
-        ids = self.text.evaluation[0]["input_ids"][:, : min(12, longest_sequence(model) // 2)]
-        ids, count = ids.to(model.device), min(24, longest_sequence(model) // 2)
-        options = {"do_sample": False, "pad_token_id": 0, "use_cache": not self.world.splits_model}
-        with self.recovery.running(model), evaluating(model):
-            made = model.generate(
-                ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options
-            )
-        prompt, rest = (self.tokenizer.decode(part) for part in (ids[0], made[0, ids.shape[1] :]))
-        return {"prompt": prompt, "continuation": rest}
+def _optional(part: str, make: Callable[[], T]) -> T | None:
+    """A part of the report, whose failure must not cost a finished run its figures."""
+    try:
+        return make()
+    except Exception as error:
+        logger.warning("The report lacks %s: %s: %s", part, type(error).__name__, error)
+        return None

@@ -3,12 +3,15 @@
 This module must not import torch, so that `--help` answers at once.
 """
 
+import dataclasses
 import difflib
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     NonNegativeInt,
@@ -17,7 +20,12 @@ from pydantic import (
     model_validator,
 )
 
-STAGES = ("reshape", "initialise", "reconstruct", "train")
+from qat.exporters import EXPORTERS
+from qat.methods import METHODS
+from qat.tasks import TASKS
+from qat.utils.registry import Registry
+
+T = TypeVar("T")
 
 
 def _listed(value: Any) -> Any:
@@ -26,12 +34,22 @@ def _listed(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
+def _stages(given: list[str]) -> list[str]:
+    """By their own names, and in their order. Rounding to nearest needs no stage."""
+    known = Registry[object](
+        "stage", *METHODS.rows, ("train", "", "distillation", "distill", "qat"), ("rtn", "")
+    )
+    named = {known.name_of(name) for name in given}
+    return [name for name in known.names if name in named - {"rtn"}]
+
+
 Names = Annotated[list[str], BeforeValidator(_listed)]
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Length = Annotated[int, Field(ge=2)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
-Target = Literal["packed", "compressed-tensors", "gguf"]
+Target = Annotated[str, AfterValidator(EXPORTERS.name_of)]
+Bytes = Annotated[ByteSize, Field(gt=0)]
 
 
 class Settings(BaseModel):
@@ -56,18 +74,33 @@ class Settings(BaseModel):
             first = error.errors()[0]
             message = first["msg"].removeprefix("Value error, ")
             if first["loc"]:
-                given = "" if first["type"] == "missing" else f", not {first['input']!r}"
+                given = (
+                    ""
+                    if first["type"] in ("missing", "value_error")
+                    else f", not {first['input']!r}"
+                )
                 message = f"--{str(first['loc'][0]).replace('_', '-')}: {message}{given}"
             raise ValueError(message) from None
+
+    def build(self, cls: type[T], **others: object) -> T:
+        """A dataclass, with each field filled from the setting of its name, or from `others`."""
+        names = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+        return cls(
+            **{name: value for name, value in (dict(self) | others).items() if name in names}
+        )
 
 
 class ModelSettings(Settings):
     model: str = "HuggingFaceTB/SmolLM2-135M"
-    """The hub name or folder of a causal language model."""
+    """The hub name or folder of a model, or of a PEFT adapter."""
+    task: Annotated[str, AfterValidator(TASKS.name_of)] = "causal-lm"
+    """What the model is for: causal-lm or image-classification."""
     tokenizer: str | None = None
     """The tokenizer's name or folder, if it is not the model's."""
     trust_remote_code: bool = False
     """Run code that comes with the model."""
+    max_memory: Bytes | None = None
+    """What each process may use of its device, such as 20GB; by default what is free."""
 
 
 class DataSettings(ModelSettings):
@@ -140,10 +173,11 @@ class FormatSettings(Settings):
 
 
 class TrainSettings(FormatSettings, DataSettings):
-    """Quantize a causal language model, and win back what rounding loses."""
+    """Quantize a model, and win back what rounding loses."""
 
-    stages: Names = ["reshape", "initialise", "train"]
-    """Any of reshape, initialise, reconstruct and train; they run in this order."""
+    stages: Annotated[Names, AfterValidator(_stages)] = ["reshape", "initialise", "train"]
+    """Any of reshape (smoothquant, awq, quarot), initialise (gptq), reconstruct and train
+    (distillation); they run in this order. rtn only rounds."""
     smoothing: Share | None = None
     """How far `reshape` evens out input channels; by default it depends on the formats."""
     reconstruct_steps: PositiveInt = 32
@@ -159,7 +193,12 @@ class TrainSettings(FormatSettings, DataSettings):
     from_scratch: bool = False
     """Train from random weights, with next-token loss. --model gives the config."""
     trainable: Literal["all", "scales", "lora"] = "all"
-    """Everything; scales, norms and biases; or those and LoRA adapters."""
+    """Everything; scales, norms and biases; or those and LoRA adapters. By default the most that
+    fits."""
+    optimizer: Literal["adamw", "adamw-8bit"] = "adamw"
+    """adamw-8bit keeps its state in a quarter of the memory, and needs torchao."""
+    cache_teacher: bool = True
+    """Distil from the float model's stored hidden states, if the disk has room for them."""
     lora_rank: PositiveInt = 16
     """The rank of the adapters."""
     train_embeddings: bool = False
@@ -190,6 +229,8 @@ class TrainSettings(FormatSettings, DataSettings):
     """The processes that share a layer under fsdp+tp."""
     output: str | None = None
     """The run's folder, new or empty; by default one under runs/."""
+    dry_run: bool = False
+    """Print the memory, disk and time that the run would take, from the config alone."""
     resume: bool = False
     """Go on from the last checkpoint in --output."""
     checkpoint_every: PositiveInt = 100
@@ -199,13 +240,10 @@ class TrainSettings(FormatSettings, DataSettings):
     log_with: Names = []
     """Accelerate's trackers, such as tensorboard or wandb."""
     export: Target | None = None
-    """Train with this runtime's numerics, and export to the run's folder."""
+    """packed, compressed-tensors or gguf: train with its numerics, and export when done."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for stage in set(self.stages) - set(STAGES):
-            closest = difflib.get_close_matches(stage, STAGES, 1, 0)[0]
-            raise ValueError(f"there is no stage {stage!r}. Did you mean {closest!r}?")
         if self.from_scratch and (self.data is None or self.loss == "distill"):
             raise ValueError("--from-scratch needs --data, and has no model to distil from")
         if self.from_scratch and self.trainable != "all":
@@ -220,6 +258,30 @@ class TrainSettings(FormatSettings, DataSettings):
     def distils(self) -> bool:
         return self.loss != "next-token" and not self.from_scratch
 
+    @property
+    def methods(self) -> list[str]:
+        """The stages before training. Random weights have nothing for them to keep."""
+        return [] if self.from_scratch else [name for name in self.stages if name != "train"]
+
+    @property
+    def training_steps(self) -> int:
+        return self.steps if "train" in self.stages else 0
+
+
+class EvalSettings(FormatSettings, DataSettings):
+    """Score a run, a saved or packed model, or a float model rounded to the given formats.
+
+    A run is scored on its own held-out text unless other text is given. For a float model,
+    --data also calibrates input scales.
+    """
+
+    reference: str | None = None
+    """The float model for a saved one; a run knows its own."""
+    freeze_inputs: bool = True
+    """Calibrate per-tensor input scales; otherwise they follow each window."""
+    as_json: bool = False
+    """Print JSON in place of a table."""
+
 
 class ClassifySettings(Settings):
     """Quantize an image classifier, and train it to follow the float model."""
@@ -229,7 +291,7 @@ class ClassifySettings(Settings):
     data: str | None = None
     """A folder with a subfolder for each class, or a hub data set; by default small digits."""
     image_size: PositiveInt | None = None
-    """Images are cropped and resized to this; by default the model's size, or 224."""
+    """Images are cropped and resized to this; by default the model's processor decides."""
     weights: str = "mxfp4"
     """The weights' format."""
     inputs: str = "mxfp4"

@@ -1,159 +1,152 @@
-"""The first process's part of a run: the stages before training, and judging every stage."""
+"""The stages before training, and judging every stage."""
 
 import logging
 import shutil
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 
-from qat.methods.observers import calibrate_inputs
+from qat.conversion.manifest import restore
 from qat.conversion.modes import quantized_layers
 from qat.conversion.prepare import reconfigure
-from qat.data.text import Text
-from qat.utils.devices import autocast
-from qat.tasks.evaluation import Yardstick
-from qat.runs.settings import TrainSettings
-from qat.methods.gptq import initialise
-from qat.methods.reconstruction import reconstruct
-from qat.methods.reshape import UnknownFamily, reshape
-from qat.storage.saved import open_saved, save
-from qat.structure.stacks import NotAStack
+from qat.data.splits import Splits
+from qat.methods import METHODS
+from qat.methods.observers import freeze_input_scales
 from qat.runs.folder import RunFolder
-from qat.storage.stores import spill, streaming
+from qat.runs.settings import TrainSettings
+from qat.runs.subject import Subject
+from qat.sequential.runner import Method, NotApplicable, run_sequential
+from qat.storage.stage import open_stage, save_stage
+from qat.storage.stores import FileStore, drop_outputs
+from qat.structure.stacks import NotAStack
+from qat.training.world import World
+from qat.utils.devices import autocast, release_memory
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 logger = logging.getLogger(__name__)
 
 
-class Recovery:
-    """Each finished stage is saved and recorded, so a resumed run skips it. A stage that does harm
-    on the validation text is put back."""
+class Stages:
+    """Every process takes its share of each method's batches, and the first judges the result.
+
+    Each finished stage is saved and recorded, so a resumed run skips it. One that does harm on the
+    validation data is put back.
+    """
+
+    results: dict[str, dict[str, Any]]
+    current: str | None
+    """The stage that the next builds on."""
+    best: str | None
 
     def __init__(
         self,
         settings: TrainSettings,
+        subject: Subject,
+        splits: Splits,
         folder: RunFolder,
-        text: Text,
-        teacher: nn.Module,
-        build: Callable[[], nn.Module],
-        device: torch.device,
-        spilled: bool,
+        world: World,
     ) -> None:
-        self.settings, self.folder, self.text = settings, folder, text
-        self.teacher, self._build, self.device, self.spilled = teacher, build, device, spilled
-        record = folder.read() or {}
-        self.results: dict[str, dict[str, Any]] = record.get("results", {})
-        self.current: str | None = record.get("current")  # the stage that the next builds on
-        self.best: str | None = record.get("best")
-        self._validation = self._evaluation = Yardstick(teacher, text.validation)
-        if text.evaluation is not text.validation:
-            self._evaluation = Yardstick(teacher, text.evaluation)
+        self.settings, self.subject, self.splits = settings, subject, splits
+        self.folder, self.world = folder, world
+        self._validation = self._evaluation = subject.evaluator(splits.validation)
+        if splits.evaluation is not splits.validation:
+            self._evaluation = subject.evaluator(splits.evaluation)
+        self._read()
 
-    def run(self, model: nn.Module) -> nn.Module:
-        """Takes the plainly rounded model, and returns the one that training starts from."""
-        if self.current is not None:
-            model = self.reopen(self.current)
-        else:
-            self.results["float"] = self._measure(None)
-            if "reshape" in self.settings.stages and not self.settings.from_scratch:
-                self._rotate(model, 0)  # that stage brings it back
-            self._freeze_inputs(model)
-            self._keep("rounded", model, self._measure(model))
-        stages = () if self.settings.from_scratch else ("reshape", "initialise", "reconstruct")
-        for stage in stages:
-            if stage not in self.settings.stages or stage in self.results:
-                continue
-            start = time.perf_counter()
-            try:
-                self._run_stage(stage, model)
-            except (UnknownFamily, NotAStack) as error:
-                logger.warning("Skipping %s: %s.", stage, error)
-                self.results[stage] = {"skipped": str(error)}
-                if stage == "reshape" and self.settings.rotation:
-                    self._rotate(model, self.settings.rotation)
-                    self._freeze_inputs(model)
-                    model = self.judge(stage, model, time.perf_counter() - start)
-                continue
-            model = self.judge(stage, model, time.perf_counter() - start)
-        if self.best is not None and self.current != self.best:
-            self.results[str(self.current)]["kept"] = False
-            self.current, model = self.best, self.reopen(self.best)
-        self._record()
-        return model
+    def run(self, formats: dict[str, Any], announce: Callable[[str], None]) -> None:
+        """From the float model and the `formats` of its layers to what training starts from."""
+        self._on_first(partial(self._round, formats))
+        for name in self.settings.methods:
+            if name not in self.results:
+                announce(name)
+                self._treat(name)
+        self._on_first(self._return_to_best)
 
-    def judge(self, stage: str, model: nn.Module, seconds: float) -> nn.Module:
+    def open(self) -> "PreTrainedModel":
+        """The model of the current stage, on its files."""
+        return open_stage(self.folder.work / str(self.current), self.subject.source.open())
+
+    def judge(self, stage: str, model: nn.Module, seconds: float, pending: bool = False) -> bool:
+        """Whether the stage is kept. A `pending` one is, until the next is judged for both."""
         result = self._measure(model) | {"seconds": round(seconds, 1)}
-        assert self.best is not None
-        best = self.results[self.best]["validation"]
-        # Reshaping pays off through the rounding that follows, so that is judged for both.
-        pending = stage == "reshape" and "initialise" in self.settings.stages
+        best = self.results[str(self.best)]["validation"]
         if result["validation"] <= best or pending or self.settings.from_scratch:
-            self._keep(stage, model, result | {"kept": True})
-            return model
+            self._keep(stage, result | {"kept": True})
+            return True
         logger.warning(
-            "The %s stage made things worse on held-out text (%.4g, from %.4g), so it is undone.",
+            "The %s stage made things worse on held-out data (%.4g, from %.4g), so it is undone.",
             *(stage, result["validation"], best),
         )
         self.results[stage] = result | {"kept": False}
+        self._return_to_best()
+        return False
+
+    def freeze_inputs(self, model: nn.Module) -> None:
+        freeze_input_scales(model, self.subject.store, self.splits.few)
+
+    def _round(self, formats: dict[str, Any]) -> None:
+        if self.current is not None:
+            return
+        self.results["float"] = self._measure(None)
+        restore(model := self.subject.source.open(), formats)
+        if "reshape" in self.settings.methods:
+            self._rotate(model, 0)  # that stage brings it back
+        if not self.settings.from_scratch:  # there the ranges grow, and are frozen at the end
+            self.freeze_inputs(model)
+        self._keep("rounded", self._measure(model))
+        save_stage(model, self.folder.work / "rounded")
+
+    def _treat(self, name: str) -> None:
+        settings, world, memory = self.settings, self.world, self.subject.store.memory
+        method, model, start = settings.build(METHODS[name]), self.open(), time.perf_counter()
+        store = FileStore(world.device, memory, self.folder.work / name, world)
+        batches = self.splits.few if method.keeps_function else self.splits.calibration
+        release_memory()
+        try:
+            with autocast(world.device, settings.mixed_precision.replace("fp16", "no")):
+                run_sequential(model, store, batches, method, self.subject.model, world)
+        except (NotApplicable, NotAStack) as error:
+            logger.warning("Skipping %s: %s.", name, error)
+            self.results[name] = {"skipped": str(error)}
+        release_memory()
+        self._on_first(partial(self._conclude, method, model, start))
+
+    def _conclude(self, method: Method, model: nn.Module, start: float) -> None:
+        name, settings = method.name, self.settings
+        rotates = name == "reshape" and settings.rotation
+        if name in self.results and not rotates:
+            return
+        if rotates:
+            self._rotate(model, settings.rotation)
+        if method.keeps_function:
+            self.freeze_inputs(model)
+        # Reshaping pays off through the rounding that follows.
+        pending = method.keeps_function and name != settings.methods[-1]
+        if self.judge(name, model, time.perf_counter() - start, pending):
+            save_stage(model, self.folder.work / name)
+
+    def _return_to_best(self) -> None:
         if self.current != self.best:
             self.results[str(self.current)]["kept"] = False
-        self.current = self.best
-        if stage != "train":
-            self._record()
-        return self.reopen(self.best)
-
-    def reopen(self, stage: str) -> nn.Module:
-        model = open_saved(self.folder.work / stage, self._build(), mapped=self.spilled)
-        if self.spilled:
-            spill(model, self.folder.work)
-        return model if self.spilled else model.to(self.device)
-
-    @contextmanager
-    def running(self, *models: nn.Module) -> Iterator[None]:
-        """Lets whole models run, a block at a time if they do not fit."""
-        with ExitStack() as stack:
-            for model in models if self.spilled else ():
-                stack.enter_context(streaming(model, self.device))
-            yield
-
-    def _run_stage(self, stage: str, model: nn.Module) -> None:
-        settings, batches, device = self.settings, self.text.calibration, self.device
-        with autocast(device, settings.mixed_precision.replace("fp16", "no")):
-            if stage == "reshape":
-                reshape(model, self.text.few, smoothing=settings.smoothing, device=device)
-            elif stage == "initialise":
-                initialise(model, batches, device=device)
-            else:
-                options = {"steps": settings.reconstruct_steps, "trainable": settings.trainable}
-                reconstruct(model, batches, self.teacher, device=device, **options)  # type: ignore[arg-type]
-        if stage == "reshape":
-            self._rotate(model, settings.rotation)
-            self._freeze_inputs(model)
+            self.current = self.best
 
     def _rotate(self, model: nn.Module, size: int) -> None:
         if self.settings.rotation:
-            specs = {
-                name: replace(m.spec, rotation=size) for name, m in quantized_layers(model).items()
-            }
+            layers = quantized_layers(model).items()
+            specs = {name: replace(layer.spec, rotation=size) for name, layer in layers}
             reconfigure(model, specs, self.settings.share_scales)
 
-    def _freeze_inputs(self, model: nn.Module) -> None:
-        if not self.settings.from_scratch:  # there the ranges grow, and are frozen at the end
-            self.freeze_inputs(model)
-
-    def freeze_inputs(self, model: nn.Module) -> None:
-        with self.running(model):
-            calibrate_inputs(model, self.text.few)
-
     def _measure(self, model: nn.Module | None) -> dict[str, Any]:
-        with self.running(self.teacher, *([] if model is None else [model])):
-            held_out = reported = self._validation.score(model)
-            if self._evaluation is not self._validation:
-                reported = self._evaluation.score(model)
+        held_out = reported = self._validation.score(model)
+        if self._evaluation is not self._validation:
+            reported = self._evaluation.score(model)
         result = asdict(reported)
         if self.settings.from_scratch:  # there is no float model to be near
             result |= dict.fromkeys(("kl", "kl_error", "top1", "top1_error"))
@@ -161,7 +154,7 @@ class Recovery:
             "validation": held_out.kl if self.settings.distils else held_out.perplexity
         }
 
-    def _keep(self, stage: str, model: nn.Module, result: dict[str, Any]) -> None:
+    def _keep(self, stage: str, result: dict[str, Any]) -> None:
         self.results[stage], self.current = result, stage
         if self.best is None or result["validation"] <= self.results[self.best]["validation"]:
             self.best = stage
@@ -169,11 +162,23 @@ class Recovery:
         logger.info(
             "After %s: %s %.4f.", stage.replace("rounded", "rounding"), figure, result[figure]
         )
-        if stage != "train":  # the run saves that model as its result
-            save(model, self.folder.work / stage)
-            self._record()
 
-    def _record(self) -> None:
-        self.folder.update(results=self.results, current=self.current, best=self.best)
-        for stage in self.results.keys() - {self.current, self.best}:
-            shutil.rmtree(self.folder.work / stage, ignore_errors=True)
+    def _on_first(self, work: Callable[[], None]) -> None:
+        """The first process does `work` and records where the run stands. All then read that."""
+
+        def work_and_record() -> None:
+            work()
+            self.folder.update(results=self.results, current=self.current, best=self.best)
+            for stage in self.results:
+                drop_outputs(self.folder.work / stage)
+                if stage not in (self.current, self.best):
+                    shutil.rmtree(self.folder.work / stage, ignore_errors=True)
+
+        self.world.wait()
+        self.world.first(work_and_record)
+        self._read()
+
+    def _read(self) -> None:
+        record = self.folder.read() or {}
+        self.results = record.get("results", {})
+        self.current, self.best = record.get("current"), record.get("best")

@@ -1,118 +1,118 @@
-"""Running a model one block at a time."""
+"""What a model hands to each of its blocks, recorded so that they can run one at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from qat.structure.stacks import NotAStack, stack_of
-from qat.utils.batches import Batch, call, each_batch, unpadded_rows
+from qat.storage.stores import WeightStore
+from qat.structure.stacks import Forward, NotAStack, hidden_and_rest, stack_of, standing_in
+from qat.structure.trace import Stop
+from qat.utils.batches import Batch, as_dict, call, each_batch, unpadded_rows
 from qat.utils.devices import device_of
-
-_TOKENS_AT_ONCE = 2048
-
-
-class _Stop(Exception):
-    """Ends a forward pass that has yielded what was wanted."""
+from qat.utils.scratch import Scratch
+from qat.utils.tensors import map_tensors
 
 
-class Stream:
-    """The first block's inputs for some text, and the other arguments of every block."""
+class BlockInputs:
+    """The first block's hidden states for some batches, and the other arguments of every block."""
 
-    def __init__(self, model: nn.Module, batches: Iterable[Batch], tokens: int = _TOKENS_AT_ONCE):
-        self.blocks = stack_of(model)
-        self.inputs: list[Tensor] = []
-        self._arguments: list[list[tuple[Any, Any]]] = [[] for _ in self.blocks]
-        rows = (row for b in each_batch(batches, device_of(model)) for row in unpadded_rows(b))
-        merged = list(_merge_rows(rows, tokens))
-        if not merged:
-            raise ValueError("the batches hold only padding")
-
-        # One true pass shows what a block returns; after it, blocks only note their arguments.
-        shapes: list[Any] = []
-        with torch.no_grad(), ExitStack() as hooks:
-            hooks.enter_context(self.blocks[0].register_forward_hook(partial(_note_output, shapes)))
-            with suppress(_Stop):
-                call(model, merged[0])
-        patched = {b: vars(b)["forward"] for b in self.blocks if "forward" in vars(b)}
-        try:
-            for index, block in enumerate(self.blocks):
-                vars(block)["forward"] = partial(self._record, index, shapes[0])
-            for batch in merged:
-                with torch.no_grad(), suppress(_Stop):
-                    call(model, batch)
-        finally:
-            for block in self.blocks:
-                vars(block).pop("forward", None)
-            for block, forward in patched.items():
-                vars(block)["forward"] = forward
-        if any(len(arguments) != len(merged) for arguments in self._arguments):
+    def __init__(self, model: nn.Module, store: WeightStore, batches: Sequence[Batch]) -> None:
+        self.blocks, self.scratch = stack_of(model), Scratch(store.activation_bytes)
+        self.hidden: list[Tensor] = []
+        self._arguments: list[list[tuple[tuple[Any, ...], dict[str, Any]]]] = [
+            [] for _ in self.blocks
+        ]
+        self._kept: dict[Tensor, Tensor] = {}  # blocks share a batch's masks and positions
+        self._passed: tuple[Tensor, int] | None = None
+        with torch.no_grad(), store.outside_blocks(model):
+            device = device_of(model)
+            # One true call shows what a block returns; after it, blocks only note their arguments.
+            probe = partial(self._probe, self.blocks[0].forward)
+            with store.loaded(self.blocks[0]), standing_in({self.blocks[0]: probe}), suppress(Stop):
+                call(model, as_dict(batches[0], device))
+            recorders = {b: partial(self._record, index) for index, b in enumerate(self.blocks)}
+            with standing_in(recorders):
+                for batch in batches:
+                    with suppress(Stop):
+                        call(model, as_dict(batch, device))
+                    self._kept.clear()
+        if any(len(arguments) != len(batches) for arguments in self._arguments):
             raise NotAStack("this model does not run each of its blocks once")
+
+    @property
+    def are_plain(self) -> bool:
+        """Whether the blocks can pass nothing but their hidden states to each other."""
+        given = (
+            value for (args, kwargs), *_ in self._arguments for value in (*args, *kwargs.values())
+        )
+        return self._returns_hidden_alone and all(map(_is_plain, given))
 
     def run(self, block: nn.Module, index: int, batch: int, hidden: Tensor) -> Tensor:
         """`block`, called as the model would call its block `index` on this batch."""
         device = device_of(block)
-        args, kwargs = tree_map_only(Tensor, lambda t: t.to(device), self._arguments[index][batch])
+        args, kwargs = map_tensors(lambda t: t.to(device), self._arguments[index][batch])
         output = block(hidden.to(device), *args, **kwargs)
         result: Tensor = output if isinstance(output, Tensor) else output[0]
         return result
 
     @torch.no_grad()
     def advance(self, block: nn.Module, index: int, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return [self.run(block, index, i, x).to(x.device) for i, x in enumerate(inputs)]
+        return [self.scratch.keep(self.run(block, index, i, x)) for i, x in enumerate(inputs)]
 
-    def _record(self, index: int, shape: int | None, *args: Any, **kwargs: Any) -> Any:
-        hidden, args = (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), args)
+    def skipping(self, last: Tensor) -> AbstractContextManager[None]:
+        """The model runs without its blocks, and takes `last` for their output."""
+        return standing_in(dict.fromkeys(self.blocks, lambda *_, **__: self._as_returned(last)))
+
+    def _probe(self, forward: Forward, *args: Any, **kwargs: Any) -> None:
+        device = device_of(self.blocks[0])
+        args, kwargs = map_tensors(lambda t: t.to(device), (args, kwargs))
+        output = cast(Tensor | Sequence[object], forward(*args, **kwargs))
+        self._length = None if isinstance(output, Tensor) else len(output)
+        self._returns_hidden_alone = self._length is None or all(x is None for x in output[1:])
+        raise Stop
+
+    def _record(self, index: int, *args: Any, **kwargs: Any) -> object:
+        hidden, args = hidden_and_rest(args, kwargs)
+        # `_version` is the only record of a write in place, and inference tensors keep none.
+        version = 0 if hidden.is_inference() else hidden._version
         if index == 0:
-            self.inputs.append(hidden)
-        elif hidden is not self.inputs[-1]:
+            self.hidden.append(self.scratch.keep(hidden))
+        elif self._passed is None or hidden is not self._passed[0] or version != self._passed[1]:
             raise NotAStack("this model changes the hidden states between its blocks")
-        self._arguments[index].append((args, kwargs))
+        self._passed = hidden, version
+        self._arguments[index].append(map_tensors(self._keep, (args, kwargs)))
         if index == len(self.blocks) - 1:
-            raise _Stop
-        return hidden if shape is None else (hidden, *[None] * (shape - 1))
+            raise Stop
+        return self._as_returned(hidden)
+
+    def _keep(self, tensor: Tensor) -> Tensor:
+        if tensor not in self._kept:
+            self._kept[tensor] = self.scratch.keep(tensor)
+        return self._kept[tensor]
+
+    def _as_returned(self, hidden: Tensor) -> object:
+        return hidden if self._length is None else (hidden, *[None] * (self._length - 1))
 
 
-@contextmanager
-def watching(
-    modules: Iterable[nn.Module], see: Callable[[nn.Module, Tensor], Any]
-) -> Iterator[None]:
-    """Shows `see` the input of each of `modules`. If it returns True, the pass ends there."""
-
-    def hook(module: nn.Module, args: tuple[Tensor, ...]) -> None:
-        if see(module, args[0]) is True:
-            raise _Stop
-
-    with ExitStack() as hooks, suppress(_Stop):
-        for module in modules:
-            hooks.enter_context(module.register_forward_pre_hook(hook))
-        yield
+def even_batches(batches: Iterable[Batch], tokens: int) -> list[Mapping[str, Any]]:
+    """The sequences without their padding, in batches of up to about `tokens` tokens."""
+    rows = (row for b in each_batch(batches, torch.device("cpu")) for row in unpadded_rows(b))
+    if merged := list(_merged(rows, tokens)):
+        return merged
+    raise ValueError("the batches hold only padding")
 
 
-@contextmanager
-def on_device(block: nn.Module, device: torch.device | str | None) -> Iterator[None]:
-    """Afterwards the weights are copied back to where they were, which may be a mapped file."""
-    home, places = device_of(block), {p: p.data for p in block.parameters()}
-    try:
-        block.to(device or home)
-        yield
-    finally:
-        for parameter, place in places.items():
-            if parameter.device != home:
-                parameter.data = place.copy_(parameter.data)
-        block.to(home)
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, Tensor | int | float | str | None)
 
 
-def _note_output(shapes: list[Any], block: nn.Module, args: Any, output: Any) -> None:
-    shapes.append(None if isinstance(output, Tensor) else len(output))
-    raise _Stop
-
-
-def _merge_rows(rows: Iterable[Mapping[str, Any]], tokens: int) -> Iterator[Mapping[str, Any]]:
+def _merged(rows: Iterable[Mapping[str, Any]], tokens: int) -> Iterator[Mapping[str, Any]]:
     """Neighbouring rows of one length, stacked up to about `tokens` tokens."""
     pending: list[Mapping[str, Any]] = []
 

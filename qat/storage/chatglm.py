@@ -32,7 +32,18 @@ _REQUIRED = {
 
 
 def load_chatglm(name_or_folder: PathLike, dtype: torch.dtype = torch.float32) -> nn.Module:
-    """A `GlmForCausalLM` with the weights of a ChatGLM 2 or 3 checkpoint, in eval mode."""
+    """Open a ChatGLM 2 or 3 checkpoint as transformers' native GLM, without running its code.
+
+    Args:
+        name_or_folder: Its name on the hub, or its folder.
+        dtype: The dtype of the weights.
+
+    Returns:
+        A `GlmForCausalLM`, in eval mode.
+
+    Raises:
+        ValueError: It is no such checkpoint, or has a setting that the native model lacks.
+    """
     from huggingface_hub import snapshot_download
     from transformers import GlmConfig, GlmForCausalLM
 
@@ -42,7 +53,7 @@ def load_chatglm(name_or_folder: PathLike, dtype: torch.dtype = torch.float32) -
         folder = Path(snapshot_download(str(name_or_folder), allow_patterns=wanted))
         if any(folder.glob(pattern)):
             break
-    config = GlmConfig(**_native_settings(json.loads((folder / "config.json").read_bytes())))
+    config = GlmConfig(**native_settings(json.loads((folder / "config.json").read_bytes())))
     queries, keys = (
         n * config.head_dim for n in (config.num_attention_heads, config.num_key_value_heads)
     )
@@ -65,7 +76,7 @@ def load_chatglm(name_or_folder: PathLike, dtype: torch.dtype = torch.float32) -
     return result
 
 
-def _native_settings(old: dict[str, Any]) -> dict[str, Any]:
+def native_settings(old: dict[str, Any]) -> dict[str, Any]:
     if old.get("model_type") != "chatglm" or "ffn_hidden_size" not in old:
         raise ValueError("this is not a ChatGLM 2 or 3 checkpoint")
     for key, value in _REQUIRED.items():

@@ -2,57 +2,62 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from qat.layers.base import QuantizedLayer
 from qat.layers.packed import PackedWeight, hold_packed
-from qat.qtypes import PackedTensor
+from qat.qtypes import PackedTensor, QType
 from qat.storage import skeleton
 from qat.utils.files import check_version
-from qat.utils.tensors import read_tensors
+from qat.utils.scratch import Scratch
+from qat.utils.shards import read_shards, shard_files
+from qat.utils.tensors import read_metadata
 
-FORMAT, VERSION = "qat-packed", 1
-WEIGHTS = "model.safetensors"
+FORMAT, VERSION = "qat-packed", 2  # version 1 is the same, but always in one file
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = shard_files(folder)[0]
     try:
-        with safe_open(path, "pt") as file:
-            manifest: dict[str, Any] = json.loads((file.metadata() or {}).get("qat", "{}"))
-    except (SafetensorError, FileNotFoundError, json.JSONDecodeError) as error:
+        manifest: dict[str, Any] = json.loads(read_metadata(path).get("qat", "{}"))
+    except json.JSONDecodeError as error:
         raise ValueError(f"{path} is missing, truncated or damaged: {error}") from None
     check_version(manifest, FORMAT, VERSION, path)
     return manifest
 
 
-def fill(model: nn.Module, path: Path, manifest: dict[str, Any]) -> None:
+def fill(model: nn.Module, folder: Path, manifest: dict[str, Any], mapped: bool = False) -> None:
     """Give the file's weights to a model whose layers are converted already."""
-    tensors = read_state(path, manifest)
+    tensors = read_state(folder, manifest)
     paths = {module: name for name, module in model.named_modules()}
     for key, entry in manifest["packed"].items():
         layer_name, _, name = key.rpartition(".")
-        layer: Any = model.get_submodule(layer_name)
+        layer = cast(QuantizedLayer, model.get_submodule(layer_name))
         quantizer = layer.quantizers()[name]
         hold_packed(
             layer, name, stored_weight(tensors, paths[quantizer], entry, quantizer.spec.weight)
         )
     skeleton.fill(
-        model, {k: t for k, t in tensors.items() if k not in manifest["ties"]}, manifest["ties"]
+        model,
+        {k: t for k, t in tensors.items() if k not in manifest["ties"]},
+        manifest["ties"],
+        mapped,
     )
 
 
-def read_state(path: Path, manifest: dict[str, Any]) -> dict[str, Tensor]:
-    tensors = read_tensors(path)
-    tensors |= {name: tensors[name].float() for name in manifest["widen"]}
+def read_state(folder: Path, manifest: dict[str, Any]) -> dict[str, Tensor]:
+    tensors, scratch = read_shards(folder), Scratch(2**28)
+    tensors |= {name: scratch.keep(tensors[name].float()) for name in manifest["widen"]}
     return tensors | {alias: tensors[source] for alias, source in manifest["ties"].items()}
 
 
 def stored_weight(
-    tensors: dict[str, Tensor], owner: str, entry: dict[str, Any], qtype: Any
+    tensors: dict[str, Tensor], owner: str, entry: dict[str, Any], qtype: QType | None
 ) -> PackedWeight:
+    assert qtype is not None
     parts = {
         k: tensors[f"{owner}.stored.{k}"].view(getattr(torch, t)) for k, t in entry["parts"].items()
     }

@@ -1,63 +1,155 @@
-"""Opening the models and tokenizers that users name."""
+"""Opening the models and processors that users name, with the weights left in their files."""
 
+import copy
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
-from qat.runs.settings import ModelSettings
-from qat.storage.chatglm import load_chatglm
+from qat.storage import checkpoint_files
+from qat.storage.chatglm import load_chatglm, native_settings
+from qat.storage.dequantize import check_decodable, dequantized
+from qat.storage.peft_adapter import base_of_adapter, merge_adapter
 from qat.storage.saved import MANIFEST
+from qat.storage.skeleton import fill
+from qat.utils.shards import read_shards
+from qat.utils.tensors import untied
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
-def load_float(
-    settings: ModelSettings, dtype: Any = torch.float32, from_scratch: bool = False
-) -> Any:
-    """The causal language model, in eval mode. With `dtype="auto"` it stays mapped from disk."""
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+class Pretrained:
+    """A float model on the hub or in a folder. Making one reads only its config.
 
-    name, remote = settings.model, {"trust_remote_code": settings.trust_remote_code}
-    with explaining(name):
-        described = PreTrainedConfig.get_config_dict(name)[0]
-        if not described:
-            raise OSError("it has no config.json")
-        if "quantization_config" in described or (Path(name) / MANIFEST).exists():
-            raise OSError("it is quantized already; give the float model")
-        if described.get("model_type") == "chatglm":
-            return load_chatglm(name, dtype)
-        if from_scratch:
-            config = AutoConfig.from_pretrained(name, **remote)
-            return AutoModelForCausalLM.from_config(config, dtype=torch.float32, **remote).eval()
-        model, found = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, output_loading_info=True, **remote
+    A quantized checkpoint is dequantized, and a PEFT adapter is merged onto its base.
+    """
+
+    def __init__(
+        self, name: str, auto_class: str = "AutoModelForCausalLM", trust_remote_code: bool = False
+    ) -> None:
+        import transformers
+
+        self.auto, self.remote = (
+            getattr(transformers, auto_class),
+            {"trust_remote_code": trust_remote_code},
         )
+        with explaining(name):
+            base = base_of_adapter(name)
+        self.name, self.adapter = base or name, base and name
+        with explaining(self.name):
+            described = transformers.PreTrainedConfig.get_config_dict(self.name)[0]
+            if not described:
+                raise OSError("it has no config.json")
+            if (Path(self.name) / MANIFEST).exists():
+                raise OSError("it is quantized already; give the float model")
+            self._is_chatglm = described.get("model_type") == "chatglm"
+            if self._is_chatglm:
+                self.config = transformers.GlmConfig(**native_settings(described))
+            else:
+                self.config = transformers.AutoConfig.from_pretrained(self.name, **self.remote)
+            self._quantization = vars(self.config).pop("quantization_config", None) or {}
+            check_decodable(self._quantization)
+            self.dtype: torch.dtype = self.config.dtype or torch.float32
+            """What the config says that the weights are stored in."""
+            self._generation: object = None
+            self._state: dict[str, Tensor] | None = None
+
+    def outline(self) -> "PreTrainedModel":
+        """The model's modules, in fp32, with parameters that have shapes but no values."""
+        from accelerate import init_empty_weights
+
+        with init_empty_weights():
+            model = self._random()
+        model.tie_weights()
+        return model
+
+    def randomise(self, seed: int) -> None:
+        """From now on, `open` gives these new weights in place of the checkpoint's."""
+        torch.manual_seed(seed)
+        self._state, self.dtype = self._random().state_dict(keep_vars=True), torch.float32
+
+    def processor(self, auto_class: str, name: str | None = None) -> "PreTrainedTokenizerBase":
+        """The one called `name`, or else the adapter's own, or else the model's."""
+        if name is None and self.adapter is not None:
+            with suppress(ValueError):
+                return load_processor(self.adapter, auto_class, **self.remote)
+        return load_processor(name or self.name, auto_class, **self.remote)
+
+    def _random(self) -> "PreTrainedModel":
+        with explaining(self.name):
+            config = copy.deepcopy(self.config)
+            return self.auto.from_config(config, dtype=torch.float32, **self.remote).eval()
+
+    def open(self) -> "PreTrainedModel":
+        """A new model on the same mapped tensors, which are in the checkpoint's own dtypes and
+        must not be written to. A `FileStore` runs it."""
+        if self._state is None:
+            with explaining(self.adapter or self.name):
+                loaded = self._load()
+            self._state, self.config = loaded.state_dict(keep_vars=True), loaded.config
+            self._generation = getattr(loaded, "generation_config", None)
+        # Built in fp32, so that what is no state, such as Gemma's embedding scale, is not rounded.
+        model, (tensors, ties) = self.outline(), untied(self._state)
+        fill(model, tensors, ties, mapped=True)
+        if self._generation is not None:
+            model.generation_config = copy.deepcopy(self._generation)
+        return model
+
+    def _load(self) -> "PreTrainedModel":
+        folder = None if self._is_chatglm else checkpoint_files.folder_of(self.name)
+        if folder is None:  # these formats cannot be mapped
+            model = load_chatglm(self.name) if self._is_chatglm else self._from({}, torch.float32)
+            stored: dict[str, Tensor] = {}
+        else:
+            dtype = self.dtype if self.dtype.itemsize == 2 else torch.bfloat16
+            stored = dequantized(read_shards(folder), self._quantization, dtype)
+            model = self._from(stored, checkpoint_files.usual_dtype(stored))
+            if not checkpoint_files.restore_dtypes(model, stored):
+                model = self._from(stored, torch.float32)
+        if self.adapter is not None:
+            model = merge_adapter(model, self.adapter)
+        else:
+            checkpoint_files.map_the_rest(model, stored)
+        return model
+
+    def _from(self, stored: dict[str, Tensor], dtype: torch.dtype) -> "PreTrainedModel":
+        from transformers import GenerationConfig
+
+        options = {
+            "config": copy.deepcopy(self.config),
+            "dtype": dtype,
+            "output_loading_info": True,
+        }
+        if stored:
+            cls = type(self.outline())
+            model, found = cls.from_pretrained(None, state_dict=dict(stored), **options)
+            model.config.name_or_path = self.name
+            with suppress(OSError):
+                model.generation_config = GenerationConfig.from_pretrained(self.name)
+        else:
+            model, found = self.auto.from_pretrained(self.name, **options, **self.remote)
         if found["missing_keys"]:
             raise OSError(f"its checkpoint lacks {min(found['missing_keys'])}")
-    # Some decoders, such as Pythia, have this flag and ignore it.
-    if not getattr(model.eval().config, "is_decoder", True) and _sees_ahead(model):
-        raise ValueError(f"{name} is an encoder, not a causal language model")
-    return model
+        return model
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
-    from transformers import AutoTokenizer
+def load_processor(
+    name: str, auto_class: str = "AutoTokenizer", trust_remote_code: bool = False
+) -> "PreTrainedTokenizerBase":
+    import transformers
 
-    with explaining(name, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-        if not tokenizer("a", add_special_tokens=False)["input_ids"]:
+    is_tokenizer = auto_class == "AutoTokenizer"
+    with explaining(name, "tokenizer" if is_tokenizer else "processor"):
+        auto = getattr(transformers, auto_class)
+        processor = auto.from_pretrained(name, trust_remote_code=trust_remote_code)
+        if is_tokenizer and not processor("a", add_special_tokens=False)["input_ids"]:
             raise OSError("it has no vocabulary; name one with --tokenizer")
-    return tokenizer
-
-
-def tokenizer_for(settings: ModelSettings) -> Any:
-    return load_tokenizer(settings.tokenizer or settings.model, settings.trust_remote_code)
-
-
-def longest_sequence(model: Any) -> int:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+    return processor
 
 
 @contextmanager
@@ -73,12 +165,6 @@ def explaining(name: str, what: str = "model") -> Iterator[None]:
         raise
     except Exception as error:
         raise ValueError(f"cannot open the {what} {name}: {_reason(error)}") from error
-
-
-@torch.no_grad()
-def _sees_ahead(model: Any) -> bool:
-    first, second = (model(torch.tensor([[5, later]])).logits[0, 0] for later in (6, 7))
-    return not torch.allclose(first, second, rtol=1e-4, atol=1e-5)
 
 
 def _reason(error: BaseException) -> str:

@@ -1,18 +1,21 @@
 """Saving a prepared model with its master weights, and loading it again."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from qat.conversion.manifest import describe, restore
+from qat.conversion.manifest import describe, restore, restore_history
 from qat.conversion.modes import check_merged
 from qat.layers.packed import is_packed
 from qat.storage import packed
 from qat.storage.skeleton import fill, skeleton
-from qat.utils.files import PathLike, check_version, read_settings, staged, write_json
-from qat.utils.tensors import read_tensors, untied
+from qat.utils.files import PathLike, check_version, read_settings, write_json
+from qat.utils.tensors import read_tensors, untied, write_tensors
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 FORMAT, VERSION = "qat-model", 1
 # Not `model.safetensors`: `from_pretrained` would open that as a float model without a word.
@@ -21,9 +24,14 @@ RUN_SUBFOLDER = "model"
 
 
 def save(model: nn.Module, folder: PathLike) -> None:
-    """Write the weights, frozen scales and formats of `model`, as safetensors and JSON.
+    """Write the master weights, frozen scales and formats of a model, as safetensors and JSON.
 
-    An earlier save in `folder` is replaced; other files there stay.
+    Args:
+        model: Any module, prepared or not.
+        folder: An earlier save there is replaced; other files stay.
+
+    Raises:
+        ValueError: The model is packed or has adapters, or `folder` is a file.
     """
     folder = Path(folder)
     if folder.exists() and not folder.is_dir():
@@ -33,36 +41,44 @@ def save(model: nn.Module, folder: PathLike) -> None:
         raise ValueError("a packed model has no master weights to save; use qat.export")
     tensors, ties = untied(full_state(model))
     manifest = {"format": FORMAT, "version": VERSION, **describe(model), "ties": ties}
-    with staged(folder / WEIGHTS) as draft:
-        save_file(tensors, draft)
-        save_config(model, folder)
+    save_config(model, folder)
+    write_tensors(folder / WEIGHTS, tensors)
     write_json(folder / MANIFEST, manifest)
 
 
 def load(folder: PathLike, model: nn.Module | None = None) -> nn.Module:
-    """Open what `save` wrote, a packed export or a run's folder, in eval mode on the CPU.
+    """Open what `save` wrote, a packed export or a run's folder.
 
-    A transformers model is rebuilt from its config. For any other, pass a float `model` of the
-    same architecture, which is converted and filled in place.
+    Args:
+        folder: Any of those.
+        model: A float model of the same architecture, to convert and fill in place. A transformers
+            model needs none, since it is rebuilt from its config.
+
+    Returns:
+        The model, in eval mode on the CPU.
+
+    Raises:
+        ValueError: The folder is damaged, is from a later release, or does not fit `model`.
     """
     return open_saved(model_folder(folder), model, mapped=False)
 
 
 def open_saved(folder: Path, model: nn.Module | None, mapped: bool) -> nn.Module:
-    """`load`. With `mapped` the tensors stay in the file, for the caller to copy from."""
+    """`load`. With `mapped` the tensors stay in the file, which may be larger than memory."""
     manifest = read_settings(folder / MANIFEST, max_bytes=2**28)
     if is_export := isinstance(manifest, dict) and manifest.get("format") == packed.FORMAT:
         check_version(manifest, packed.FORMAT, packed.VERSION, folder / MANIFEST)
-        manifest = packed.read_manifest(folder / packed.WEIGHTS)
+        manifest = packed.read_manifest(folder)
     else:
         check_version(manifest, FORMAT, VERSION, folder / MANIFEST)
     try:
         model = _build(folder, manifest) if model is None else model
         restore(model, manifest)
         if is_export:
-            packed.fill(model, folder / packed.WEIGHTS, manifest)
+            packed.fill(model, folder, manifest, mapped)
         else:
             fill(model, read_tensors(folder / WEIGHTS), manifest["ties"], mapped)
+        restore_history(model, manifest)
     except (KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise ValueError(f"{folder} is damaged or does not fit this model: {error}") from error
     return model.eval()
@@ -86,7 +102,7 @@ def is_saved(folder: PathLike) -> bool:
     return any((Path(folder) / sub / MANIFEST).is_file() for sub in ("", RUN_SUBFOLDER))
 
 
-def save_config(model: Any, folder: Path) -> None:
+def save_config(model: "PreTrainedModel", folder: Path) -> None:
     if hasattr(type(model), "base_model_prefix"):
         model.config.save_pretrained(folder)
         if model.can_generate():

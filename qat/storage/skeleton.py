@@ -2,17 +2,23 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
-def skeleton(cls: Any, config: Any, generation: Any, **options: Any) -> nn.Module:
+
+def skeleton(
+    cls: type["PreTrainedModel"], config: "PreTrainedConfig", generation: object, **options: object
+) -> "PreTrainedModel":
     """A transformers model whose parameters hold no memory yet."""
     from accelerate import init_empty_weights
 
     with init_empty_weights():
+        # What every auto class calls; a model's own class has no public twin.
         model = cls._from_config(copy.deepcopy(config), **options)
     if generation is not None:
         model.generation_config = generation

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from qat.layers.norm import epsilon_of
 from qat.layers.packed import is_packed
-from qat.structure.families import Family, family_of, find
+from qat.structure.families import Family, family_of, find, role_paths
+from qat.structure.matrices import Matrix
 
 
 class Affine(NamedTuple):
@@ -106,6 +107,18 @@ class Block:
         after = (self._norm(path) for path in self.family.post_norms)
         return Norms(attention, mlp, self.family.placement, *after)
 
+    def matrices(self) -> dict[str, Matrix]:
+        """The projections by their roles, in the order in which they run."""
+        paths = role_paths(self.family).items()
+        return {r: Matrix(self.module.get_submodule(p), self.family.transposed) for r, p in paths}
+
+    def values(self) -> tuple[Matrix, Tensor | slice]:
+        """The matrix that gives attention's values, and which of its rows do."""
+        matrices = self.matrices()
+        if "attention_qkv" in matrices:
+            return matrices["attention_qkv"], self.qkv_rows()[2]
+        return matrices["attention_v"], slice(None)
+
     def qkv_rows(self) -> list[Tensor]:
         """Which rows of a fused QKV projection are the query's, the key's and the value's."""
         _, heads, kv_heads, head_dim = self.hidden_heads()
@@ -135,7 +148,15 @@ class Block:
 
 
 def blocks(model: nn.Module) -> list[Block]:
-    """The blocks of `model` that the family table describes, in order."""
+    """Read the blocks of a model through the family table.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        The blocks that the table describes, in order; none for an unknown family. Each has
+        `attention()`, `mlp()`, `layer_norm()` and `hidden_heads()`.
+    """
     found = ((name, module, family_of(module)) for name, module in model.named_modules())
     return [Block(name, module, family) for name, module, family in found if family is not None]
 

@@ -1,6 +1,6 @@
 """The table of model families: the one place that knows where a block keeps what.
 
-A new family is a new row. `qat.structure` reads tensors through it.
+A new family is a new row. `accessors.py` reads tensors through it.
 """
 
 from dataclasses import dataclass, replace
@@ -221,5 +221,5 @@ def fused_sets(model: nn.Module) -> list[tuple[str, ...]]:
         tuple(f"{name}.{child}" if name else child for child in siblings)
         for name, module in model.named_modules()
         for siblings in sorted(known)
-        if len(siblings) > 1 and all(child in module._modules for child in siblings)
+        if len(siblings) > 1 and all(find(module, child) is not None for child in siblings)
     ]

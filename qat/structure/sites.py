@@ -97,6 +97,7 @@ def own_matrices(module: nn.Module) -> list[nn.Parameter]:
 
 def _modules(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
     yield name, module
+    # `named_children` would hide the second name of a module that has two.
     for child_name, child in module._modules.items():
         if child is not None and not isinstance(child, RangeKeeper):
             yield from _modules(child, f"{name}.{child_name}" if name else child_name)

@@ -1,6 +1,12 @@
-"""Finding the run of repeated blocks in a model."""
+"""Finding the run of repeated blocks in a model, and standing in for them."""
 
-from torch import nn
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+Forward = Callable[..., object]
 
 
 class NotAStack(ValueError):
@@ -13,3 +19,32 @@ def stack_of(model: nn.Module) -> nn.ModuleList:
     if not lists:
         raise NotAStack("this model keeps no list of blocks")
     return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
+
+
+def blocks_or_none(model: nn.Module) -> list[nn.Module]:
+    """The blocks, or none if the model keeps no list of them."""
+    try:
+        return list(stack_of(model))
+    except NotAStack:
+        return []
+
+
+def hidden_and_rest(
+    args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Tensor, tuple[Any, ...]]:
+    """Takes the hidden states out of a block's arguments."""
+    return (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), args)
+
+
+@contextmanager
+def standing_in(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
+    """Each module runs the given function in place of its `forward`."""
+    before = {module: vars(module).get("forward") for module in forwards}
+    try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        for module, own in before.items():
+            vars(module).pop("forward", None)
+            vars(module).update({} if own is None else {"forward": own})

@@ -1,20 +1,13 @@
-"""Perplexity, and KL and top-1 agreement against a reference model."""
+"""The metrics of a model's predictions: perplexity, and KL and agreement with a reference."""
 
 import math
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from qat.conversion.modes import evaluating
 from qat.layers.loss import IGNORED, Logits, divergence
-from qat.tasks.heads import logits_of
-from qat.utils.batches import Batch, as_dict, each_batch, next_tokens
-from qat.utils.devices import device_of
 
 
 @dataclass(frozen=True)
@@ -34,54 +27,7 @@ class Metrics:
     top1_error: float | None
 
 
-@torch.no_grad()
-def evaluate(
-    model: nn.Module, batches: Iterable[Batch], reference: nn.Module | None = None
-) -> Metrics:
-    """Score a causal language model, in eval and fast-forward mode, and change none of its state.
-
-    `kl` is KL(reference ‖ model) in nats, and `top1` is how often both favour the same token.
-    """
-    sums = []
-    with ExitStack() as stack:
-        for module in (model, reference):
-            if module is not None:
-                stack.enter_context(evaluating(module))
-        for batch in each_batch(batches, device_of(model)):
-            expected = None
-            if reference is not None:
-                expected = logits_of(reference, as_dict(batch, device_of(reference)))
-            sums.append(_sequence_sums(logits_of(model, batch), expected, next_tokens(batch)))
-    return _summarise(torch.cat(sums), reference is not None)
-
-
-class Yardstick:
-    """Held-out text with a float model's answers on it, to score several models at half the cost.
-
-    Only the head's inputs are remembered. Where that is not possible the answers are recomputed,
-    so `reference` must not change.
-    """
-
-    def __init__(self, reference: nn.Module, batches: Sequence[Batch]) -> None:
-        self.reference = reference
-        self.batches = list(each_batch(batches, device_of(reference)))
-        self._answers: dict[int, Logits] = {}
-
-    @torch.no_grad()
-    def score(self, model: nn.Module | None = None) -> Metrics:
-        """The metrics of `model`, or of the reference itself."""
-        sums = []
-        with evaluating(self.reference), evaluating(self.reference if model is None else model):
-            for index, batch in enumerate(self.batches):
-                expected = self._answers.get(index) or logits_of(self.reference, batch)
-                if expected.weight is not None:
-                    self._answers[index] = expected
-                found = expected if model is None else logits_of(model, batch)
-                sums.append(_sequence_sums(found, expected, next_tokens(batch)))
-        return _summarise(torch.cat(sums), True)
-
-
-def _sequence_sums(found: Logits, expected: Logits | None, targets: Tensor) -> Tensor:
+def sequence_sums(found: Logits, expected: Logits | None, targets: Tensor) -> Tensor:
     """For each sequence: its tokens, and their summed loss, KL and agreement."""
     counted = (targets.flatten() != IGNORED).nonzero()[:, 0]
     ids, same = targets.flatten()[counted], found is expected
@@ -107,7 +53,7 @@ def _sequence_sums(found: Logits, expected: Logits | None, targets: Tensor) -> T
     return sums.index_add_(0, sequence, values.cpu().double())
 
 
-def _summarise(sums: Tensor, compared: bool) -> Metrics:
+def summarise(sums: Tensor, compared: bool) -> Metrics:
     sums = sums[sums[:, 0] > 0]
     if not len(sums):
         raise ValueError("the batches hold no token to predict")
@@ -118,5 +64,5 @@ def _summarise(sums: Tensor, compared: bool) -> Metrics:
     perplexity = math.inf if loss > 700 else math.exp(loss)
     errors = spread.sqrt() / counts.sum() * torch.tensor([perplexity, 1, 1], dtype=torch.float64)
     error = errors.tolist() if count > 1 else [None] * 3
-    against: Any = (kl, error[1], top1, error[2]) if compared else (None,) * 4
+    against = (kl, error[1], top1, error[2]) if compared else (None, None, None, None)
     return Metrics(int(counts.sum()), perplexity, error[0], *against)

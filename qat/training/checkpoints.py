@@ -87,7 +87,7 @@ class _IndexUnpickler(pickle.Unpickler):
             (module == "torch.distributed.checkpoint.metadata" and name in _INDEX_CLASSES)
             or (module == "torch.distributed.checkpoint.filesystem" and name == "_StorageInfo")
             or (module == "torch.serialization" and name == "_get_layout")
-            or (module == "torch" and name in ("Size", "float32"))
+            or (module == "torch" and name in ("Size", "float32", "uint8"))
             or (module in ("pathlib", "pathlib._local") and name in ("PosixPath", "WindowsPath"))
         ):
             return super().find_class(module, name)

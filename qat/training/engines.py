@@ -3,18 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
+from qat.layers.loss import Logits
 from qat.qtypes.sharding import is_sharded
-from qat.runs.settings import TrainSettings
 from qat.structure.stacks import stack_of
-from qat.tasks.heads import token_losses
-from qat.training.tensor_parallel import split_block
+from qat.tasks.base import Task
+from qat.training.teacher import CACHED, TeacherCache
+from qat.training.tensor_parallel import layout_of_block, split_block
 from qat.training.world import World, fsdp_options
-from qat.utils.batches import as_dict
+from qat.utils.batches import Inputs, as_dict
 from qat.utils.devices import autocast
 
 
@@ -26,18 +27,48 @@ class MicroBatch(NamedTuple):
 class Objective(nn.Module):
     """The summed loss. Both models are its children, so DDP and FSDP see the chunked head too."""
 
-    def __init__(self, student: nn.Module, teacher: nn.Module | None, settings: TrainSettings):
+    head_weight: Tensor | None
+    head_bias: Tensor | None
+
+    def __init__(
+        self,
+        task: Task[Any],
+        student: nn.Module,
+        teacher: nn.Module | TeacherCache | None,
+        chunked: bool,
+        precision: str,
+    ) -> None:
         super().__init__()
-        self.student, self.teacher = student, teacher
-        self.chunked, self.precision = settings.policies, settings.mixed_precision
+        self.task, self.student, self.chunked, self.precision = task, student, chunked, precision
+        self.teacher = teacher if isinstance(teacher, nn.Module) else None
+        head = teacher.head if isinstance(teacher, TeacherCache) else Logits(torch.empty(0))
+        self.softcap = head.softcap
+        # A head that neither trains nor is rounded is the teacher's too.
+        own = task.head(student)
+        self.shares_head = own is not None and not any(p.requires_grad for p in own.parameters())
+        for name, tensor in (("head_weight", head.weight), ("head_bias", head.bias)):
+            kept = None if tensor is None or self.shares_head else tensor.detach()
+            self.register_buffer(name, kept, persistent=False)
 
     @property
     def models(self) -> list[nn.Module]:
         return [self.student] if self.teacher is None else [self.student, self.teacher]
 
-    def forward(self, batch: dict[str, Tensor]) -> Tensor:
-        with autocast(batch["input_ids"].device, self.precision):
-            return token_losses(self.student, batch, self.teacher, self.chunked)
+    def forward(self, batch: Inputs) -> Tensor:
+        batch, target = dict(batch), None
+        with autocast(batch["labels"].device, self.precision):
+            if (hidden := batch.pop(CACHED, None)) is not None:
+                target = Logits(hidden.flatten(0, -2), *self._head(), self.softcap)
+            elif self.teacher is not None:
+                with torch.no_grad():
+                    target = self.task.predict(self.teacher, batch, self.chunked)
+            return self.task.loss(self.student, batch, target, self.chunked)
+
+    def _head(self) -> tuple[Tensor | None, Tensor | None]:
+        if not self.shares_head:
+            return self.head_weight, self.head_bias
+        head = cast(nn.Linear, self.task.head(self.student))
+        return head.weight, head.bias
 
 
 class Engine:
@@ -49,6 +80,8 @@ class Engine:
     def __init__(self, objective: Objective, world: World) -> None:
         self.world = world
         self.module: Any = objective
+        if not world.splits_model:
+            materialise(objective, world.device)
 
     def backward(self, batches: Sequence[MicroBatch], scale: Tensor | float) -> Tensor:
         """Accumulate the gradient of `scale` times the loss of all processes. Returns our loss."""
@@ -98,10 +131,10 @@ class Sharded(Engine):
         self.replicas, self.replica = shape[0], mesh["dp"].get_local_rank()
         self.copies = world.tp_size
         options: dict[str, Any] = {"mesh": mesh["dp"], **fsdp_options()}
-        for block in (block for model in objective.models for block in stack_of(model)):
+        for model, block in ((m, block) for m in objective.models for block in stack_of(m)):
             materialise(block, world.device)
             if world.tp_size > 1:
-                split_block(block, mesh["tp"])
+                split_block(block, layout_of_block(model, block), mesh["tp"])
             if self.replicas > 1:
                 fully_shard(block, **options)
         blocks = {m for model in objective.models for m in stack_of(model).modules()}
@@ -115,7 +148,10 @@ def materialise(module: nn.Module, device: torch.device, skip: Iterable[nn.Modul
     """Copy mapped parameters and buffers into memory of our own, as fp32."""
     owners = set(module.modules()) - set(skip)
     for parameter in {p for owner in owners for p in owner.parameters(recurse=False)}:
-        parameter.data = parameter.data.to(device, torch.float32, copy=True)
+        if (
+            any(parameter.stride()) or not parameter.ndim
+        ):  # else it only stands for a compact weight
+            parameter.data = parameter.data.to(device, torch.float32, copy=True)
     for owner in owners:
         for name, buffer in owner.named_buffers(recurse=False):
             dtype = torch.float32 if buffer.is_floating_point() else None

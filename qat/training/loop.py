@@ -1,4 +1,4 @@
-"""Stage 4: end-to-end training."""
+"""End-to-end training, on any task."""
 
 import logging
 import math
@@ -7,7 +7,8 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,27 +16,31 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from qat.conversion.modes import set_fastforward
-from qat.data.text import Text
+from qat.data.splits import Splits
 from qat.fusion.policies import fuse
 from qat.fusion.replacer import Replacer
 from qat.layers import apex
 from qat.layers.base import QuantizedLayer
-from qat.layers.loss import IGNORED
 from qat.methods.adapters import add_adapters, learning_rates
-from qat.runs.settings import TrainSettings
+from qat.methods.compaction import compact_frozen
 from qat.structure.stacks import stack_of
+from qat.tasks.base import Task
 from qat.training.checkpoints import Checkpoints
 from qat.training.engines import Engine, MicroBatch, Objective, Replicated, Sharded, by_layout
+from qat.training.optimizers import AdamW, AdamW8bit, ApexAdamW
 from qat.training.pipeline import Pipeline
+from qat.training.teacher import CACHED, TeacherCache
 from qat.training.world import World, asks_for_checkpointing
-from qat.utils.batches import next_tokens
 from qat.utils.progress import progress
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 logger = logging.getLogger(__name__)
 
 _ENGINES = {None: Engine, "ddp": Replicated, "shard": Pipeline}
 _TOKENS_AT_ONCE = 2048
-_SCRATCH_RATE = 1e-3
 
 
 class Stopped(Exception):
@@ -46,14 +51,48 @@ class Stopped(Exception):
         self.status = status
 
 
-def make_trainable(model: Any, settings: TrainSettings) -> None:
+@dataclass(frozen=True)
+class TrainingOptions:
+    """As the flags of the same names, with nothing left to choose."""
+
+    steps: int
+    batch_size: int
+    seed: int
+    lr: float | None
+    micro_batch_size: int | None = None
+    trainable: str = "all"
+    lora_rank: int = 16
+    train_embeddings: bool = False
+    lr_scale: float = 1.0
+    warmup: float = 0.0
+    weight_decay: float = 0.0
+    max_grad_norm: float = 1.0
+    optimizer: str = "adamw"
+    mixed_precision: str = "no"
+    activation_checkpointing: bool = False
+    policies: bool = False
+    backend: str = "auto"
+    checkpoint_every: int | None = None
+    stop_after: int | None = None
+    dropout: bool = True
+    """Whether the model is in train mode."""
+    frozen_dtype: torch.dtype = torch.float32
+    """The checkpoint's, in which frozen weights under LoRA are held."""
+
+
+def make_trainable(model: "PreTrainedModel", options: TrainingOptions) -> None:
     tables = [m for m in model.modules() if isinstance(m, nn.Embedding)]
-    tables.append(model.get_output_embeddings())
+    tables += filter(None, [model.get_output_embeddings()])
     rounded = {table.weight for table in tables if isinstance(table, QuantizedLayer)}
-    for table in () if settings.train_embeddings or settings.from_scratch else tables:
+    for table in () if options.train_embeddings else tables:
         table.weight.requires_grad_(table.weight in rounded)
-    torch.manual_seed(settings.seed)  # every process starts the adapters alike
-    add_adapters(model, settings.trainable, settings.lora_rank)
+    torch.manual_seed(options.seed)  # every process starts the adapters alike
+    add_adapters(model, options.trainable, options.lora_rank)
+
+
+def usual_micro_batch(positions: int, mode: str | None) -> int:
+    """For examples that make so many predictions each."""
+    return 1 if mode == "shard" else max(_TOKENS_AT_ONCE // positions, 1)
 
 
 class Loop:
@@ -61,83 +100,98 @@ class Loop:
 
     def __init__(
         self,
-        student: nn.Module,
-        teacher: nn.Module,
-        text: Text,
-        settings: TrainSettings,
+        task: Task[Any],
+        student: "PreTrainedModel",
+        teacher: nn.Module | TeacherCache | None,
+        splits: Splits,
+        options: TrainingOptions,
         world: World,
-        checkpoints: Checkpoints,
+        checkpoints: Checkpoints | None = None,
     ) -> None:
-        self.text, self.settings, self.world, self.checkpoints = text, settings, world, checkpoints
-        make_trainable(student, settings)
-        rates = learning_rates(
-            student, settings.lr or (_SCRATCH_RATE if settings.from_scratch else None)
+        """The models may rest on files. Without a teacher, the student learns the labels."""
+        self.task, self.splits, self.options = task, splits, options
+        self.world, self.checkpoints = world, checkpoints
+        self.cache = teacher if isinstance(teacher, TeacherCache) else None
+        make_trainable(student, options)
+        rates = learning_rates(student, options.lr)
+        compact = not world.splits_model and compact_frozen(
+            student, options.frozen_dtype, world.device
         )
         # By name, since sharding replaces the parameters and a pipeline drops some.
         names = {parameter: name for name, parameter in student.named_parameters()}
         aliases = {n: names[p] for n, p in student.named_parameters(remove_duplicate=False)}
-        objective = Objective(student, teacher if settings.distils else None, settings)
-        teacher.requires_grad_(False)
-        student.train(not settings.distils)  # the teacher has no dropout either
+        objective = Objective(task, student, teacher, options.policies, options.mixed_precision)
+        if isinstance(teacher, nn.Module):
+            teacher.requires_grad_(False)
+        student.train(options.dropout)
 
-        backend = None if settings.backend == "auto" else settings.backend
-        for model in objective.models if settings.policies else ():
-            fuse(model, norms=backend)
-        if settings.activation_checkpointing or asks_for_checkpointing():
+        backend = None if options.backend == "auto" else options.backend
+        with_apex = not world.splits_model and apex.chosen(backend, world.device)
+        for model in objective.models if options.policies else ():
+            fuse(model, norms="apex" if with_apex else backend)
+        # Backward would otherwise hold every compact weight in fp32 after all.
+        recompute = options.activation_checkpointing or asks_for_checkpointing() or bool(compact)
+        if recompute:
             _Recompute().apply(student)
         self.engine = _ENGINES.get(world.mode, Sharded)(objective, world)
         self.parameters = {aliases[n]: p for n, p in student.named_parameters() if p.requires_grad}
+        self.statistics = {
+            name: buffer
+            for name, buffer in student.named_buffers()
+            if options.dropout and name.endswith(("running_mean", "running_var"))
+        }
 
-        self.share = -(-settings.batch_size // self.engine.replicas)
-        fitting = 1 if world.mode == "shard" else max(_TOKENS_AT_ONCE // settings.seq_len, 1)
-        self.at_once = min(settings.micro_batch_size or fitting, self.share)
-        lean = (
-            world.splits_model or settings.activation_checkpointing or settings.trainable != "all"
-        )
+        self.share = -(-options.batch_size // self.engine.replicas)
+        usual = usual_micro_batch(task.labels(splits.examples.batch([0])).numel(), world.mode)
+        self.at_once = min(options.micro_batch_size or usual, self.share)
+        lean = world.splits_model or recompute or options.trainable != "all"
         if self.at_once < self.share and not lean:
             set_fastforward(student)  # each weight is rounded once for all the micro-batches
 
-        self.with_apex = not world.splits_model and apex.chosen(backend, world.device)
-        self.optimizer = self._optimizer(rates)
+        kind = AdamW8bit if options.optimizer == "adamw-8bit" else ApexAdamW if with_apex else AdamW
+        self.optimizer = kind(self._groups(rates))
         self.scaler = torch.amp.GradScaler(
-            world.device.type, enabled=settings.mixed_precision == "fp16"
+            world.device.type, enabled=options.mixed_precision == "fp16"
         )
         self.losses: list[float] = []
         self.seconds = 0.0
 
     def run(self) -> None:
-        settings = self.settings
-        self._restore()
-        with _caught_signals() as caught:
-            steps = range(len(self.losses), settings.steps)
-            bar = progress(steps, "Training", initial=steps.start, total=settings.steps)
+        options, checkpoints = self.options, self.checkpoints
+        if checkpoints is not None:
+            self._restore(checkpoints)
+        with _caught_signals(checkpoints is not None) as caught:
+            steps = range(len(self.losses), options.steps)
+            bar = progress(steps, "Training", initial=steps.start, total=options.steps)
             for step in bar:
                 start = time.perf_counter()
                 signalled = self._step(step, caught)
                 self.seconds += time.perf_counter() - start
                 bar.set_postfix(loss=f"{self.losses[-1]:.4f}", refresh=False)
+                if checkpoints is None:
+                    continue
                 done = step + 1
-                stopping = signalled or done == settings.stop_after
-                due = done % settings.checkpoint_every == 0 and done < settings.steps
-                # A model in parts is joined through its checkpoint.
-                if stopping or due or (done == settings.steps and self.world.splits_model):
-                    self._save()
+                stopping = signalled or done == options.stop_after
+                due = done % (options.checkpoint_every or options.steps) == 0
+                # A model in parts is joined through its last checkpoint.
+                if stopping or (due if done < options.steps else self.world.splits_model):
+                    self._save(checkpoints)
                 if stopping:
                     bar.close()
                     raise Stopped(
-                        f"Stopped after step {done} of {settings.steps}. To go on, add: "
-                        f"--resume --output {settings.output}",
+                        f"Stopped after step {done} of {options.steps}. To go on, add: "
+                        f"--resume --output {checkpoints.folder.parent}",
                         128 + signalled if signalled else 0,
                     )
 
     def _step(self, step: int, caught: list[int]) -> int:
         """Returns the signal that any process has caught, or 0."""
-        settings, engine = self.settings, self.engine
+        options, engine = self.options, self.engine
         batches, tokens = self._micro_batches(step)
         scale = self.scaler.scale(torch.ones((), device=self.world.device)) / tokens
         ours = engine.backward(batches, scale) / (tokens * engine.copies)
         if self.scaler.is_enabled():
-            self.scaler.unscale_(self.optimizer)
+            self.scaler.unscale_(self.optimizer.inner)
         parameters = list(self.parameters.values())
         norm = engine.gradient_norm(parameters)
         signals = [float(number in caught) for number in (signal.SIGINT, signal.SIGTERM)]
@@ -145,25 +199,23 @@ class Loop:
             torch.cat((ours[None], ours.new_tensor(signals)))
         ).tolist()
         if not math.isfinite(loss) or not (norm.isfinite() or self.scaler.is_enabled()):
-            last = self.checkpoints.latest()
+            last = self.checkpoints and self.checkpoints.latest()
             kept = f"{last} is the last good checkpoint" if last else "finished stages are kept"
             raise ValueError(
                 f"the loss or its gradient is not finite at step {step + 1}; "
                 f"{kept}. Try a lower --lr or --lr-scale"
             )
-        if norm > settings.max_grad_norm:
+        if norm > options.max_grad_norm:
             for grads in by_layout(p.grad for p in parameters if p.grad is not None):
-                torch._foreach_mul_(grads, settings.max_grad_norm / float(norm))
+                # The public `clip_grads_with_norm_` cannot take a plain norm for sharded gradients.
+                torch._foreach_mul_(grads, options.max_grad_norm / float(norm))
 
-        warmup = int(settings.warmup * settings.steps)
+        warmup = int(options.warmup * options.steps)
         factor = min(
-            (step + 1) / (warmup + 1), (settings.steps - step) / max(settings.steps - warmup, 1)
+            (step + 1) / (warmup + 1), (options.steps - step) / max(options.steps - warmup, 1)
         )
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["peak"] * factor
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
+        self.optimizer.set_rates(factor)
+        self.optimizer.step(self.scaler)
         self.losses.append(loss)
         self.world.accelerator.log(
             {"loss": loss, "grad_norm": float(norm), "lr_factor": factor}, step
@@ -171,10 +223,9 @@ class Loop:
         return signal.SIGTERM if terminated else signal.SIGINT if interrupted else 0
 
     def _micro_batches(self, step: int) -> tuple[list[MicroBatch], int]:
-        """Ours, and the number of tokens that count in the whole batch."""
-        size, corpus = self.settings.batch_size, self.text.corpus
-        rows = self.text.order.take(step * size, size)
-        tokens = int((next_tokens(corpus.batch(rows)) != IGNORED).sum())
+        """Ours, and the number of predictions that count in the whole batch."""
+        size, examples = self.options.batch_size, self.splits.examples
+        rows = self.splits.order.take(step * size, size)
         first = self.engine.replica * self.share
         batches = []
         for start in range(first, first + self.share, self.at_once):
@@ -182,61 +233,46 @@ class Loop:
             part = rows[start : start + count]
             # Rows of padding keep the processes in step, and a pipeline's shapes fixed.
             part += [-1] * ((self.at_once if self.world.mode == "shard" else count) - len(part))
-            seed = np.random.SeedSequence([self.settings.seed, step, start]).generate_state(1)[0]
-            batches.append(MicroBatch(corpus.batch(part), int(seed)))
-        return batches, tokens
+            seed = np.random.SeedSequence([self.options.seed, step, start]).generate_state(1)[0]
+            cached = {} if self.cache is None else {CACHED: self.cache.hidden(part)}
+            batches.append(MicroBatch(examples.batch(part) | cached, int(seed)))
+        ours = torch.stack([self.task.count(batch.inputs) for batch in batches]).sum()
+        copies = self.world.size // self.engine.replicas
+        return batches, int(self.world.sum(ours.to(self.world.device))) // copies
 
-    def _optimizer(self, rates: dict[str, float]) -> torch.optim.Optimizer:
-        settings, kinds = self.settings, dict[tuple[float, float], list[nn.Parameter]]()
+    def _groups(self, rates: dict[str, float]) -> list[dict[str, Any]]:
+        options, kinds = self.options, dict[tuple[float, float], list[nn.Parameter]]()
         for name, parameter in self.parameters.items():
-            decay = settings.weight_decay if parameter.ndim == 2 else 0.0
-            kinds.setdefault((rates[name] * settings.lr_scale, decay), []).append(parameter)
-        groups = [
-            {"params": alike, "lr": rate, "peak": rate, "weight_decay": decay}
+            decay = options.weight_decay if parameter.ndim == 2 else 0.0
+            kinds.setdefault((rates[name] * options.lr_scale, decay), []).append(parameter)
+        if not kinds:
+            raise ValueError("nothing is left to train; see --trainable")
+        return [
+            {"params": alike, "lr": rate, "weight_decay": decay}
             for (rate, decay), parameters in kinds.items()
             for alike in by_layout(parameters)
         ]
-        if not groups:
-            raise ValueError("nothing is left to train; see --trainable")
-        if self.with_apex:
-            return apex.part("optimizers.FusedAdam")(groups, betas=(0.9, 0.95))
-        return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
 
     def _tensors(self) -> dict[str, Tensor]:
-        tensors = {}
+        tensors = {f"value/{name}": buffer for name, buffer in self.statistics.items()}
         for name, parameter in self.parameters.items():
-            state = self.optimizer.state[parameter]
-            for moment in ("exp_avg", "exp_avg_sq"):
-                if moment not in state:
-                    state[moment] = torch.zeros_like(parameter)
-                tensors[f"{moment}/{name}"] = state[moment]
-            if not self.with_apex:
-                state.setdefault("step", torch.zeros((), device=parameter.device))
-            tensors[f"value/{name}"] = parameter.detach()
+            state = self.optimizer.state_of(parameter) | {"value": parameter.detach()}
+            tensors |= {f"{kind}/{name}": tensor for kind, tensor in state.items()}
         return tensors
 
-    def _save(self) -> None:
-        group = self.optimizer.param_groups[0]
-        # With fp16, steps that overflowed did not update.
-        updates = int(
-            (group if self.with_apex else self.optimizer.state[group["params"][0]]).get("step", 0)
-        )
-        record = {"losses": self.losses, "seconds": self.seconds, "updates": updates}
-        self.checkpoints.save(
+    def _save(self, checkpoints: Checkpoints) -> None:
+        record = {"losses": self.losses, "seconds": self.seconds, "updates": self.optimizer.updates}
+        checkpoints.save(
             len(self.losses), self._tensors(), record | {"scaler": self.scaler.state_dict()}
         )
 
-    def _restore(self) -> None:
-        if (path := self.checkpoints.latest()) is None:
+    def _restore(self, checkpoints: Checkpoints) -> None:
+        if (path := checkpoints.latest()) is None:
             return
-        record = self.checkpoints.load(path, self._tensors())
+        record = checkpoints.load(path, self._tensors())
         self.losses, self.seconds = record["losses"], record["seconds"]
         self.scaler.load_state_dict(record["scaler"])
-        for group in self.optimizer.param_groups:
-            if self.with_apex:
-                group["step"] = record["updates"]
-            for parameter in () if self.with_apex else group["params"]:
-                self.optimizer.state[parameter]["step"].fill_(record["updates"])
+        self.optimizer.set_updates(record["updates"])
         logger.info("Going on after step %d.", len(self.losses))
 
 
@@ -253,11 +289,11 @@ def _checkpointed(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
-def _caught_signals() -> Iterator[list[int]]:
+def _caught_signals(wanted: bool) -> Iterator[list[int]]:
     """Ctrl-C and SIGTERM wait for the end of the step. Launchers may pass one on twice."""
     caught: list[int] = []
     main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
+    numbers = (signal.SIGINT, signal.SIGTERM) if main and wanted else ()
     before = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in numbers}
     try:
         yield caught

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -11,9 +11,13 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 
 from qat.structure.stacks import stack_of
 from qat.training.engines import Engine, MicroBatch, Objective, materialise
+from qat.training.teacher import CACHED
 from qat.training.world import World
 from qat.utils.batches import as_dict, call
 from qat.utils.devices import autocast
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def check_pipeline(model: nn.Module, size: int) -> None:
@@ -28,6 +32,8 @@ class Pipeline(Engine):
     def __init__(self, objective: Objective, world: World) -> None:
         super().__init__(objective, world)
         self.stage = _Stage(objective, world)
+        if world.rank == world.size - 1:
+            materialise(objective, world.device, skip=list(objective.modules())[1:])
         self._schedule: Any = None
         self._ends = dist.new_group([0, world.size - 1])
         self._shared = [p for p in self.stage.parts[0].shared if p.requires_grad]
@@ -77,6 +83,7 @@ class _Stage(nn.Module):
         if self.is_last:
             loss: Tensor = self.objective(batch)
             return loss[None]
+        batch.pop(CACHED, None)
         with autocast(self.device, self.objective.precision):
             hidden = [self.parts[0].run(batch)]
             with torch.no_grad():
@@ -89,7 +96,7 @@ class _HandOver(Exception):
 
 
 class _Part:
-    def __init__(self, model: Any, world: World) -> None:
+    def __init__(self, model: "PreTrainedModel", world: World) -> None:
         self.model = model
         self.received: Tensor | None = None
         blocks = stack_of(model)

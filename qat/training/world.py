@@ -4,13 +4,16 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from qat.utils.devices import has_bf16
+from qat.utils.devices import free_memory, has_bf16
+from qat.utils.processes import Processes
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
 
 T = TypeVar("T")
 
@@ -18,7 +21,7 @@ _LAUNCHERS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI
 _TRUE = ("1", "true", "yes")
 
 
-class World:
+class World(Processes):
     def __init__(
         self, parallel: str | None, tp_size: int | None = None, trackers: Sequence[str] = ()
     ) -> None:
@@ -43,12 +46,13 @@ class World:
         self._patient = dist.new_group(**patient) if self.size > 1 else None  # type: ignore[arg-type]
 
     @property
-    def is_first(self) -> bool:
-        return bool(self.rank == 0)
-
-    @property
     def splits_model(self) -> bool:
         return self.mode not in (None, "ddp")
+
+    def memory_of_each(self) -> int:
+        """What is free on the device. The processes of one machine share its CPU's."""
+        sharing = int(os.environ.get("LOCAL_WORLD_SIZE") or 1) if self.device.type == "cpu" else 1
+        return free_memory(self.device) // sharing
 
     def first(self, work: Callable[[], T]) -> T:
         """Run `work` in the first process, and give all its result or its complaint."""
@@ -64,10 +68,9 @@ class World:
             raise box[0]
         return box[0]
 
-    def sum(self, values: Tensor) -> Tensor:
+    def wait(self) -> None:
         if self.size > 1:
-            dist.all_reduce(values)
-        return values
+            dist.barrier(self._patient)
 
 
 def disconnect() -> None:
@@ -108,7 +111,7 @@ def asks_for_checkpointing() -> bool:
     return _flag("ACCELERATE_USE_FSDP") and _flag("FSDP_ACTIVATION_CHECKPOINTING")
 
 
-def _accelerator(trackers: Sequence[str]) -> Any:
+def _accelerator(trackers: Sequence[str]) -> "Accelerator":
     from accelerate import Accelerator
     from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 

@@ -1,7 +1,7 @@
 """Batches as users give them: `input_ids` tensors, or dicts of model inputs."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,12 @@ from torch import Tensor, nn
 
 from qat.layers.loss import IGNORED
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
 Batch = Tensor | Mapping[str, Any]
+Inputs = dict[str, Tensor]
 
 
 def each_batch(batches: Iterable[Batch], device: torch.device) -> Iterator[dict[str, Any]]:
@@ -74,3 +79,7 @@ def unpadded_rows(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
             row[key] = value
         if row["input_ids"].numel():
             yield row
+
+
+def longest_sequence(model: "PreTrainedModel") -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31

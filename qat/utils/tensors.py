@@ -1,17 +1,24 @@
-"""Tensors in safetensors files."""
+"""Tensors in bulk: in safetensors files, in nested arguments and in a model."""
 
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import Tensor
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only  # its public twin needs another package
+
+from qat.utils.files import staged
+
+T = TypeVar("T")
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    try:
+    """Mapped from the file, so they take no memory of ours until they are written to."""
+    with _readable(path):
         return load_file(path)
-    except (SafetensorError, FileNotFoundError) as error:
-        raise ValueError(f"{path} is missing, truncated or damaged: {error}") from None
 
 
 def untied(state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -27,3 +34,39 @@ def untied(state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]
         tensors[name] = tensor.clone() if address in storages else tensor
         storages.add(address)
     return tensors, ties
+
+
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
+) -> None:
+    """Whole or not at all, and as readable to others as any new file."""
+    with staged(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode
+        save_file(untied({k: t.detach() for k, t in tensors.items()})[0], draft, metadata)
+        draft.chmod(mode)  # safetensors makes it private
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    with _readable(path), safe_open(path, "pt") as file:
+        return file.metadata() or {}
+
+
+@contextmanager
+def _readable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, FileNotFoundError) as error:
+        raise ValueError(f"{path} is missing, truncated or damaged: {error}") from None
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: T) -> T:
+    """`value` with `function` applied to each tensor in its tuples, lists and dicts."""
+    result: T = tree_map_only(Tensor, function, value)
+    return result
+
+
+def fingerprint(model: nn.Module) -> bytes:
+    """A few values of every parameter: enough to tell two checkpoints apart."""
+    rows = (parameter.detach().flatten() for parameter in model.parameters())
+    return b"".join(v[:: max(len(v) // 4096, 1)].float().cpu().numpy().tobytes() for v in rows)

@@ -8,11 +8,13 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from qat.qtypes import hadamard, reference, scales
+from qat.qtypes import hadamard, reference
 from qat.qtypes.blocks import kernel_layout
 from qat.qtypes.elements import NF4_LEVELS
 from qat.qtypes.kernels.operands import ready
-from qat.qtypes.table import FORMATS, SCALE_TYPES, Format, Rule
+from qat.qtypes.rules import SCALE_TYPES, exponent_constants
+from qat.qtypes.scales import Measure
+from qat.qtypes.table import FORMATS, Format
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 # The builds that a processor can run, best first, by what torch has detected.
@@ -37,7 +39,7 @@ def extension() -> ModuleType | None:
 
 
 def tensor_range(x: Tensor, fmt: Format, dim: int = -1, rotate: bool = False) -> Tensor:
-    if fmt.rule in (Rule.MINMAX, Rule.MEAN) or x.dtype not in _DTYPES or x.numel() == 0:
+    if fmt.rule.measure(fmt) is not Measure.LARGEST or x.dtype not in _DTYPES or x.numel() == 0:
         return reference.tensor_range(x, fmt, dim, rotate)
     x = x.contiguous()
     layout = kernel_layout(x.shape, FORMATS["none"], dim, rotate)[0]
@@ -99,19 +101,20 @@ def _as_struct(fmt: Format) -> bytes:
     """`fmt` as the `Format` of format.h."""
     element = fmt.element
     if element is None:
-        return struct.pack("14i20f", *[0] * 34)
+        return struct.pack("17i20f", *[0] * 37)
     return struct.pack(
-        "14i20f",
+        "17i20f",
         True,
-        fmt.rule,
+        fmt.rule.kernel,
+        fmt.rule.measure(fmt),
+        fmt.rule.multiplies(fmt),
+        fmt.rule.has_doublings,
         fmt.elementwise,
         fmt.stochastic,
         fmt.four_over_six,
         list(SCALE_TYPES).index(fmt.scale_type),
         fmt.exponent_rule == "rceil",
-        scales.exponent_carry(fmt, element),
-        scales.exponent_offset(fmt, element),
-        scales.exponent_limit(fmt) if fmt.rule is Rule.POW2 else 0,
+        *exponent_constants(fmt),
         element.grid,
         element.sign_bit,
         element.mantissa,

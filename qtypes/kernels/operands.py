@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qat.qtypes import hadamard
 from qat.qtypes.blocks import Layout, kernel_layout
-from qat.qtypes.table import Format, Rule
+from qat.qtypes.table import Format
 
 
 def ready(
@@ -17,11 +17,10 @@ def ready(
     layout, fused = kernel_layout(x.shape, fmt, dim, rotate)
     if rotate and not fused:
         x = hadamard.rotate(x, dim)
-    width = 2 if fmt.rule is Rule.MINMAX else 1
     if whole is not None:
-        whole = _checked(whole, width, x)
+        whole = _checked(whole, fmt.rule.range_width(fmt), x)
     if blocks is not None:
-        blocks = _checked(blocks, math.prod(layout.counts) * width, x)
+        blocks = _checked(blocks, math.prod(layout.counts) * fmt.rule.range_width(fmt), x)
     return x.contiguous(), layout, whole, blocks, fused
 
 

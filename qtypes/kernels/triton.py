@@ -13,12 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qat.qtypes import hadamard, reference, scales
+from qat.qtypes import hadamard, reference
 from qat.qtypes.blocks import Layout, kernel_layout, layout_of
 from qat.qtypes.elements import Grid
 from qat.qtypes.kernels.operands import ready
 from qat.qtypes.kernels.triton_kernel import quantize_kernel
-from qat.qtypes.table import FORMATS, SCALE_TYPES, Format, Rule
+from qat.qtypes.rules import SCALE_TYPES, exponent_constants
+from qat.qtypes.scales import Measure
+from qat.qtypes.table import FORMATS, Format
 
 logger = logging.getLogger(__name__)
 
@@ -34,11 +36,11 @@ def covers(x: Tensor, fmt: Format, dim: int, dtype: torch.dtype) -> bool:
         return False
     layout = layout_of(x.shape, fmt, dim)
     small = layout.block_rows * layout.block_cols <= _LARGEST_BLOCK
-    return fmt.rule not in (Rule.GGML, Rule.MEAN) and small and {x.dtype, dtype} <= set(_DTYPES)
+    return fmt.rule.on_triton and small and {x.dtype, dtype} <= set(_DTYPES)
 
 
 def tensor_range(x: Tensor, fmt: Format, dim: int = -1, rotate: bool = False) -> Tensor:
-    plain = fmt.rule not in (Rule.MINMAX, Rule.MEAN) and x.dtype in _DTYPES and x.numel()
+    plain = fmt.rule.measure(fmt) is Measure.LARGEST and x.dtype in _DTYPES and x.numel()
     if not plain or not _trusted(FORMATS["nvfp4"], x.device, x.dtype, x.dtype, True, rotate):
         return reference.tensor_range(x, fmt, dim, rotate)
     return measure(x, dim, rotate)
@@ -104,15 +106,15 @@ def constants(fmt: Format, layout: Layout, rotate: bool, dtype: torch.dtype) -> 
         "SIGNS": hadamard.SIGNS * rotate,
         "MEASURE": False,
         "TOP": torch.finfo(dtype).max,
-        "RULE": int(fmt.rule),
+        "RULE": fmt.rule.kernel,
+        "HAS_ZERO": fmt.rule.measure(fmt) is Measure.BOTH_ENDS,
+        "MULTIPLIES": fmt.rule.multiplies(fmt),
         "ELEMENTWISE": fmt.elementwise,
         "DIVISOR": float(fmt.divisor),
         "SCALE_TYPE": list(SCALE_TYPES).index(fmt.scale_type),
         "TENSOR_TOP": float(fmt.tensor_top),
         "RCEIL": fmt.exponent_rule == "rceil",
-        "CARRY": scales.exponent_carry(fmt, element),
-        "OFFSET": scales.exponent_offset(fmt, element),
-        "LIMIT": scales.exponent_limit(fmt) if fmt.rule is Rule.POW2 else 0,
+        **dict(zip(("CARRY", "OFFSET", "LIMIT"), exponent_constants(fmt), strict=True)),
         "GRID": int(element.grid),
         "SIGN_BIT": element.sign_bit,
         "MANTISSA": element.mantissa,

@@ -1,7 +1,7 @@
-"""The Triton kernel: scales.py, elements.py and noise.py, operation for operation.
+"""The Triton kernel: rules.py, elements.py and noise.py, operation for operation.
 
 A program holds N blocks of S values as an [N, S] tile. All rounding is done on fp32 and integers,
-so it needs no FP8 or FP4 hardware. The numbers of rules and grids are those of `Rule` and `Grid`.
+so it needs no FP8 or FP4 hardware. RULE is a `ScaleRule.kernel`, and GRID a `Grid`.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -97,7 +97,8 @@ def quantize_kernel(
     source, target, whole_range, block_ranges, seed, blocks, rows, cols,
     N: tl.constexpr, S: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
     SIGNS: tl.constexpr, MEASURE: tl.constexpr, TOP: tl.constexpr,
-    RULE: tl.constexpr, ELEMENTWISE: tl.constexpr, DIVISOR: tl.constexpr,
+    RULE: tl.constexpr, HAS_ZERO: tl.constexpr, MULTIPLIES: tl.constexpr,
+    ELEMENTWISE: tl.constexpr, DIVISOR: tl.constexpr,
     SCALE_TYPE: tl.constexpr, TENSOR_TOP: tl.constexpr, RCEIL: tl.constexpr, CARRY: tl.constexpr,
     OFFSET: tl.constexpr, LIMIT: tl.constexpr, GRID: tl.constexpr, SIGN_BIT: tl.constexpr,
     MANTISSA: tl.constexpr, EMIN: tl.constexpr, LOWEST: tl.constexpr, HIGHEST: tl.constexpr,
@@ -139,21 +140,21 @@ def quantize_kernel(
         x = tl.where(broken, 0.0, x)
         main = tl.zeros((N, 1), tl.float32)
         negative = main
-        width: tl.constexpr = 2 if RULE == 6 else 1
+        width: tl.constexpr = 2 if HAS_ZERO else 1
         if ELEMENTWISE:
             if whole_range is not None:
                 main += tl.load(whole_range)
-                if RULE == 6:
+                if HAS_ZERO:
                     negative += tl.load(whole_range + 1)
         else:
             broken = tl.max(broken.to(tl.int32), 1, keep_dims=True) != 0
             if block_ranges is not None:
                 main = tl.load(block_ranges + block * width, real, other=0.0)
-                if RULE == 6:
+                if HAS_ZERO:
                     negative = tl.load(block_ranges + block * width + 1, real, other=0.0)
                 given = tl.maximum(_bits(main) & 0x7FFFFFFF, _bits(negative) & 0x7FFFFFFF)
                 broken = broken | (given >= _INFINITY)
-            elif RULE == 6:
+            elif HAS_ZERO:
                 main = _float(tl.max(tl.where(x > 0, size, 0), 1, keep_dims=True))
                 negative = _float(tl.max(tl.where(x < 0, size, 0), 1, keep_dims=True))
             else:
@@ -189,12 +190,12 @@ def quantize_kernel(
                 step = _round(step, step, 10, -14, -65504.0, 65504.0, 0, False)
 
         stochastic: tl.constexpr = seed is not None
-        if RULE <= 1 or (RULE == 3 and not stochastic):
+        if MULTIPLIES:
             scaled = x * inverse
         else:
             divisor = tl.broadcast_to(tl.where(step == 0, 1.0, step), (N, S))
             scaled = tl.where(step == 0, 0.0, tl.div_rn(x, divisor))
-        if RULE == 6:
+        if HAS_ZERO:
             zero = tl.where(
                 step == 0, 0.0, LOWEST + tl.div_rn(negative, tl.where(step == 0, 1.0, step))
             )
@@ -204,7 +205,7 @@ def quantize_kernel(
         y = _round(scaled, noise, MANTISSA, EMIN, LOWEST, HIGHEST, GRID, stochastic)
         if not SIGN_BIT:
             y = _no_negative_zero(y)
-        if RULE == 6:
+        if HAS_ZERO:
             y = y - zero
         y = tl.minimum(tl.maximum(y * step, -TOP), TOP)
         bits = tl.where(broken, 0x7FC00000, _bits(y))

@@ -16,7 +16,7 @@ from qat import LayerSpec, Plan
 from qat.cli.calibrate import CalibrateSettings
 from qat.conversion.calibration_files import write_sparsity
 from qat.conversion.modes import sharing_copy
-from qat.tasks.evaluation import Yardstick
+from qat.sequential.evaluator import Evaluator
 
 
 def main() -> None:
@@ -27,12 +27,12 @@ def main() -> None:
     parser.add_argument("--ratios", help="where to save the sparsity ratios")
     args = parser.parse_args()
     reference, batches = float_model(), windows(args.train, 256, 24)
-    yardstick = Yardstick(reference, windows(args.test, 512, 16))
+    evaluator = Evaluator(reference, windows(args.test, 512, 16))
 
     def score(label: str, plan: Plan | LayerSpec) -> None:
         model = sharing_copy(reference)
         qat.prepare(model, plan)
-        print(f"{label:36} KL {yardstick.score(model).kl:.4f}", flush=True)
+        print(f"{label:36} KL {evaluator.score(model).kl:.4f}", flush=True)
 
     def timed(calibrate: Callable[..., Any], *arguments: Any) -> Any:
         start = time.perf_counter()

@@ -17,11 +17,11 @@ from qat.data.corpus import Corpus
 from qat.data.samples import Interpreter
 from qat.data.sources import Source
 from qat.data.tokens import pieces_of
-from qat.storage.pretrained import load_tokenizer
+from qat.storage.pretrained import load_processor
 
 
 def prepare(path: Path) -> str:
-    interpreter, start = Interpreter(load_tokenizer(MODEL)), time.perf_counter()
+    interpreter, start = Interpreter(load_processor(MODEL)), time.perf_counter()
     corpus = Corpus(pieces_of(Source(str(path)), interpreter, Counter()), 512)
     seconds, peak = time.perf_counter() - start, status_megabytes("VmHWM")
     return f"{path.name:10} {corpus.tokens:10,} tokens  {seconds:5.1f} s  peak {peak:4.0f} MB"

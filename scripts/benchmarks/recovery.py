@@ -15,7 +15,7 @@ from common import DEVICE, INT4, float_model, windows
 
 import qat
 from qat.conversion.modes import quantized_layers, sharing_copy
-from qat.tasks.evaluation import Yardstick
+from qat.sequential.evaluator import Evaluator
 
 CONFIGS = Path(__file__).parents[2] / "recipes/configs"
 NAMES = ["int4g32", "int3g64", "nvfp4-w4a4", "hif4-w4a4", "mxfp4-w4a4"]
@@ -36,7 +36,7 @@ def ours(name: str, args: argparse.Namespace) -> None:
     reference, trained = float_model(), qat.load(folder).to(DEVICE)
     rounded, spec = sharing_copy(reference), next(iter(quantized_layers(trained).values())).spec
     qat.prepare(rounded, qat.LayerSpec(spec.weight, spec.input))
-    code = Yardstick(reference, windows(argparse.__file__, 512, 4))
+    code = Evaluator(reference, windows(argparse.__file__, 512, 4))
     before, after = (code.score(model).kl for model in (rounded, trained))
     print(
         f"RESULT {name}: {stages}  {minutes:.1f} min  on code {before:.4f} -> {after:.4f}",

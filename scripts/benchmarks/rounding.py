@@ -10,7 +10,7 @@ from common import float_model, windows
 import qat
 from qat import LayerSpec
 from qat.conversion.modes import sharing_copy
-from qat.tasks.evaluation import Yardstick
+from qat.sequential.evaluator import Evaluator
 
 # KL from torchao 0.18, HiFloat4's quant_cy and torch.topk.
 OUTSIDE = {
@@ -30,11 +30,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("test")
     reference = float_model()
-    yardstick = Yardstick(reference, windows(parser.parse_args().test, 512, 16))
-    print(f"{'float':32} perplexity {yardstick.score().perplexity:6.2f}", flush=True)
+    evaluator = Evaluator(reference, windows(parser.parse_args().test, 512, 16))
+    print(f"{'float':32} perplexity {evaluator.score().perplexity:6.2f}", flush=True)
     for spec, outside in OUTSIDE.items():
         model = sharing_copy(reference)
         qat.prepare(model, spec, share_scales=False)
-        found = yardstick.score(model)
+        found = evaluator.score(model)
         figures = f"perplexity {found.perplexity:6.2f}  KL {found.kl:.3f}  outside {outside:.3f}"
         print(f"{spec!s:32} {figures}", flush=True)

@@ -24,7 +24,7 @@ import qat
 from qat import LayerSpec
 from qat.conversion.modes import quantized_layers
 from qat.exporters import exporting
-from qat.exporters.gguf import exporter as llama_cpp
+from qat.exporters.gguf.exporter import Gguf
 
 COMPRESSED = {
     **{name: LayerSpec(name) for name in ("int4g32", "mxfp4", "nvfp4", "fp8")},
@@ -134,7 +134,7 @@ def in_llama_cpp(label: str, model: Any, args: argparse.Namespace, root: Path) -
 
 
 def against_llama_quantize(args: argparse.Namespace, root: Path) -> None:
-    llama_cpp.write(float_model(), root / "float.gguf", AutoTokenizer.from_pretrained(MODEL))
+    Gguf().write(float_model(), root / "float.gguf", AutoTokenizer.from_pretrained(MODEL))
     same_table = ["--pure", "--token-embedding-type", "bf16"]
     llama(
         args.llama_cpp,

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import qat
 from qat.qtypes import elements
-from qat.qtypes.packing import to_codes
+from qat.qtypes.codes import to_codes
 from samples import awkward
 from tiny import same
 

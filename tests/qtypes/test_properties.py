@@ -13,7 +13,6 @@ from qat.qtypes import backends, hadamard, reference
 from qat.qtypes.blocks import layout_of
 from qat.qtypes.kernels import cpu
 from qat.qtypes.ops import keep_mask
-from qat.qtypes.scales import ranges_of
 from samples import DESCRIPTORS, DTYPES, KINDS, assert_same_bits, awkward
 from tiny import same
 
@@ -65,7 +64,7 @@ def test_every_build_with_threads_rotation_and_given_ranges(build, rotate, monke
                 same(cpu.tensor_range(x, fmt, dim, rotate), whole)
             ranges = None
             if not rotate and not fmt.elementwise:
-                ranges = 0.9 * ranges_of(layout_of(x.shape, fmt, dim).split(x), fmt)
+                ranges = 0.9 * fmt.rule.ranges(layout_of(x.shape, fmt, dim).split(x), fmt)
             seed = torch.tensor([5, 6]) if fmt.stochastic else None
             arguments = (x, fmt, dim, whole, ranges, seed, rotate, torch.bfloat16)
             assert_same_bits(cpu.quantize(*arguments), reference.quantize(*arguments))

@@ -14,7 +14,6 @@ import torch
 import qat
 from qat.qtypes import reference
 from qat.qtypes.blocks import kernel_layout, layout_of
-from qat.qtypes.scales import ranges_of
 from samples import DESCRIPTORS, DTYPES, KINDS, assert_same_bits, awkward
 
 triton = pytest.importorskip("triton")
@@ -36,7 +35,7 @@ def compare_with_reference(device):
             whole = reference.tensor_range(x, fmt, dim, rotate) if fmt.has_tensor_scale else None
             ranges = None
             if kind == "wide" and not fmt.elementwise:
-                ranges = 0.9 * ranges_of(layout_of(x.shape, fmt, dim).split(x.float()), fmt)
+                ranges = 0.9 * fmt.rule.ranges(layout_of(x.shape, fmt, dim).split(x.float()), fmt)
             seed = torch.tensor([2**31 - 9, 6]) if fmt.stochastic else None
             arguments = (x, fmt, dim, whole, ranges, seed, rotate, dtype)
             moved = [a.to(device) if isinstance(a, torch.Tensor) else a for a in arguments]

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import qat
 import tiny
+from qat.methods import gptq
 from qat.qtypes.sharding import is_sharded
 from qat.training import checkpoints, loop
 
@@ -39,7 +40,7 @@ def train_recording(runs):
 
             if number:
                 return step(self, number, caught)
-            with self.optimizer.register_step_pre_hook(record):
+            with self.optimizer.inner.register_step_pre_hook(record):
                 return step(self, number, caught)
 
         loop.Loop._step = recording
@@ -66,7 +67,7 @@ def train_until_killed(settings, attempt):
         (loop.Loop, "_step", 0.03) if attempt % 2 else (checkpoints.dcp, "save", 0.02)
     )
     if attempt == 0:
-        owner, name, longest = qat.runs.stages, "initialise", 0.01
+        owner, name, longest = gptq.Gptq, "apply", 0.01
     original, calls = (
         getattr(owner, name),
         iter(range(1 + (attempt > 0) * rng.randint(1, 2), -999, -1)),
@@ -88,7 +89,7 @@ def train_until_killed(settings, attempt):
 def compare_split_blocks(cases):
     from torch.distributed.device_mesh import init_device_mesh
 
-    from qat.training.tensor_parallel import split_block
+    from qat.training.tensor_parallel import layout_of_block, split_block
 
     mesh = init_device_mesh("cpu", (2,))
     for kind, spec in cases:
@@ -96,7 +97,7 @@ def compare_split_blocks(cases):
         qat.prepare(whole, spec)
         split = copy.deepcopy(whole)
         for block in qat.blocks(split):
-            split_block(block.module, mesh)
+            split_block(block.module, layout_of_block(split, block.module), mesh)
         if kind != "llama":
             tiny.close(tiny.logits(split), tiny.logits(whole))
             continue

@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import gguf
 import torch
 from gguf import GGMLQuantizationType as Kind
 from torch import Tensor, nn
 
+from qat.exporters.base import Exporter, Tokenizer
 from qat.exporters.gguf.vocabulary import add_vocabulary, tokenizer_kind
 from qat.exporters.weights import base_name, codes_of, confirm, float_state, rounded_layers
 from qat.layers import LayerSpec
@@ -18,6 +19,10 @@ from qat.layers.base import QuantizedLayer
 from qat.qtypes import PackedTensor, QType
 from qat.structure.accessors import blocks
 from qat.structure.families import roles
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _KINDS = {"q4_0": Kind.Q4_0, "q8_0": Kind.Q8_0, "mxfp4": Kind.MXFP4, "nvfp4": Kind.NVFP4}
@@ -32,92 +37,97 @@ class _Entry(NamedTuple):
     values: Tensor  # what `data` must decode to
 
 
-def nearest(spec: LayerSpec) -> LayerSpec:
-    """llama.cpp itself rounds inputs to q8_0, so that is the one input format that it holds."""
-    weight = spec.weight
-    if weight is not None and not _WEIGHTS.fullmatch(weight.desc):
-        base = base_name(weight)
-        weight = QType(base if base in _KINDS else "q4_0" if weight.bits < 6 else "q8_0")
-    return LayerSpec(weight, spec.input if weight and str(spec.input) == "q8_0" else None)
+class Gguf(Exporter):
+    file_name, vocabulary_bytes = "model.gguf", 36
 
+    def nearest(self, spec: LayerSpec) -> LayerSpec:
+        """llama.cpp itself rounds inputs to q8_0, so that is the one input format that it holds."""
+        weight = spec.weight
+        if weight is not None and not _WEIGHTS.fullmatch(weight.desc):
+            base = base_name(weight)
+            weight = QType(base if base in _KINDS else "q4_0" if weight.bits < 6 else "q8_0")
+        return LayerSpec(weight, spec.input if weight and str(spec.input) == "q8_0" else None)
 
-def obstacle(layer: QuantizedLayer) -> str | None:
-    if layer.spec.weight is None:
-        return None
-    size = gguf.GGML_QUANT_SIZES[_KINDS[base_name(layer.spec.weight)]][0]
-    width = getattr(layer, "in_features", None) or getattr(layer, "embedding_dim", 0)
-    return f"a width of {width}, which {size} does not divide; exclude it" if width % size else None
-
-
-def check(model: Any, tokenizer: Any) -> None:
-    kind = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
-    if kind not in _ARCHITECTURES or not hasattr(model, "lm_head"):
-        raise ValueError(
-            f"gguf export knows the causal models {', '.join(_ARCHITECTURES)}, not {kind}; "
-            "export to 'packed' or 'compressed-tensors'"
+    def obstacle(self, layer: QuantizedLayer) -> str | None:
+        if layer.spec.weight is None:
+            return None
+        size = gguf.GGML_QUANT_SIZES[_KINDS[base_name(layer.spec.weight)]][0]
+        width = getattr(layer, "in_features", None) or getattr(layer, "embedding_dim", 0)
+        return (
+            f"a width of {width}, which {size} does not divide; exclude it"
+            if width % size
+            else None
         )
-    config = model.config
-    rope = config.rope_parameters.get("rope_type", "default")
-    if rope != "default" and (rope not in ("llama3", "linear") or _ARCHITECTURES[kind] != "llama"):
-        raise ValueError(f"gguf export cannot write rotary embeddings of type {rope!r}")
-    if config.hidden_act != "silu":
-        raise ValueError(f"llama.cpp runs {kind} with SiLU, not {config.hidden_act}")
-    for name, layer in rounded_layers(model).items():
-        if name not in roles(model) and base_name(layer.spec.weight) == "nvfp4":
-            raise ValueError(f"gguf cannot hold {name}: it has no tensor scale there; use q8_0")
-    if tokenizer is None:
-        raise ValueError("a gguf file holds the tokenizer; pass one as `tokenizer`")
-    tokenizer_kind(tokenizer)
 
+    def check(self, model: "PreTrainedModel", tokenizer: Tokenizer) -> None:
+        kind = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
+        if kind not in _ARCHITECTURES or not hasattr(model, "lm_head"):
+            raise ValueError(
+                f"gguf export knows the causal models {', '.join(_ARCHITECTURES)}, not {kind}; "
+                "export to 'packed' or 'compressed-tensors'"
+            )
+        config = model.config
+        rope = config.rope_parameters.get("rope_type", "default")
+        if rope != "default" and (
+            rope not in ("llama3", "linear") or _ARCHITECTURES[kind] != "llama"
+        ):
+            raise ValueError(f"gguf export cannot write rotary embeddings of type {rope!r}")
+        if config.hidden_act != "silu":
+            raise ValueError(f"llama.cpp runs {kind} with SiLU, not {config.hidden_act}")
+        for name, layer in rounded_layers(model).items():
+            if name not in roles(model) and base_name(layer.spec.weight) == "nvfp4":
+                raise ValueError(f"gguf cannot hold {name}: it has no tensor scale there; use q8_0")
+        if tokenizer is None:
+            raise ValueError("a gguf file holds the tokenizer; pass one as `tokenizer`")
+        tokenizer_kind(tokenizer)
 
-def write(model: Any, path: Path, tokenizer: Any) -> tuple[int, int]:
-    config, layers = model.config, rounded_layers(model)
-    head_dim = blocks(model)[0].hidden_heads().head_dim
-    writer = gguf.GGUFWriter(path, _ARCHITECTURES[config.model_type], use_temp_file=True)
-    try:
-        writer.add_name(Path(config.name_or_path).name or config.model_type)
-        # llama.cpp runs these families without a sliding window, which is the same up to its size.
-        window = getattr(config, "sliding_window", None) or config.max_position_embeddings
-        writer.add_context_length(min(window, config.max_position_embeddings))
-        writer.add_block_count(config.num_hidden_layers)
-        writer.add_embedding_length(config.hidden_size)
-        writer.add_feed_forward_length(config.intermediate_size)
-        writer.add_head_count(config.num_attention_heads)
-        writer.add_head_count_kv(config.num_key_value_heads)
-        writer.add_key_length(head_dim)
-        writer.add_value_length(head_dim)
-        writer.add_rope_dimension_count(head_dim)
-        writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-        writer.add_vocab_size(config.vocab_size)
-        used = [base_name(layer.spec.weight) for layer in layers.values()]
-        usual = _FILE_TYPES[max(sorted(set(used)), key=used.count)] if used else "BF16"
-        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{usual}"])
-        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        add_vocabulary(writer, tokenizer, config.vocab_size)
+    def write(self, model: "PreTrainedModel", path: Path, tokenizer: Tokenizer) -> tuple[int, int]:
+        config, layers = model.config, rounded_layers(model)
+        head_dim = blocks(model)[0].hidden_heads().head_dim
+        writer = gguf.GGUFWriter(path, _ARCHITECTURES[config.model_type], use_temp_file=True)
+        try:
+            writer.add_name(Path(config.name_or_path).name or config.model_type)
+            # llama.cpp gives these families no sliding window, which is the same up to its size.
+            window = getattr(config, "sliding_window", None) or config.max_position_embeddings
+            writer.add_context_length(min(window, config.max_position_embeddings))
+            writer.add_block_count(config.num_hidden_layers)
+            writer.add_embedding_length(config.hidden_size)
+            writer.add_feed_forward_length(config.intermediate_size)
+            writer.add_head_count(config.num_attention_heads)
+            writer.add_head_count_kv(config.num_key_value_heads)
+            writer.add_key_length(head_dim)
+            writer.add_value_length(head_dim)
+            writer.add_rope_dimension_count(head_dim)
+            writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+            writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+            writer.add_vocab_size(config.vocab_size)
+            used = [base_name(layer.spec.weight) for layer in layers.values()]
+            usual = _FILE_TYPES[max(sorted(set(used)), key=used.count)] if used else "BF16"
+            writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{usual}"])
+            writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+            add_vocabulary(writer, tokenizer, config.vocab_size)
 
-        size = count = 0
+            size = count = 0
+            for entry in _entries(model):
+                writer.add_tensor(entry.name, entry.data.numpy(), raw_dtype=entry.kind)
+                if entry.kind in _KINDS.values():
+                    size, count = size + entry.data.nbytes, count + entry.values.numel()
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        finally:
+            writer.close()
+        return size, count
+
+    def verify(self, model: nn.Module, path: Path) -> None:
+        """Decodes each tensor with the library's own code."""
+        written = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
         for entry in _entries(model):
-            writer.add_tensor(entry.name, entry.data.numpy(), raw_dtype=entry.kind)
-            if entry.kind in _KINDS.values():
-                size, count = size + entry.data.nbytes, count + entry.values.numel()
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-    finally:
-        writer.close()
-    return size, count
+            found = gguf.dequantize(written[entry.name].data, written[entry.name].tensor_type)
+            confirm(entry.name, torch.tensor(found).view(entry.values.shape), entry.values)
 
 
-def verify(model: nn.Module, path: Path) -> None:
-    """Decodes each tensor with the library's own code."""
-    written = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-    for entry in _entries(model):
-        found = gguf.dequantize(written[entry.name].data, written[entry.name].tensor_type)
-        confirm(entry.name, torch.tensor(found).view(entry.values.shape), entry.values)
-
-
-def _entries(model: Any) -> Iterator[_Entry]:
+def _entries(model: "PreTrainedModel") -> Iterator[_Entry]:
     config, layers = model.config, rounded_layers(model)
     architecture = _ARCHITECTURES[config.model_type]
     code = next(k for k, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)

@@ -2,11 +2,15 @@
 
 import json
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gguf import TokenType
+from gguf import GGUFWriter, TokenType
 
 from qat.data.tokens import opening
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 # llama.cpp knows each way of splitting words by a name. These are telling parts of their patterns.
 _SPLITS = {
@@ -16,7 +20,7 @@ _SPLITS = {
 }
 
 
-def tokenizer_kind(tokenizer: Any) -> tuple[str, str]:
+def tokenizer_kind(tokenizer: "PreTrainedTokenizerBase") -> tuple[str, str]:
     """llama.cpp's names for the tokenizer's model and for its splitting of words."""
     described = _described(tokenizer)
     model, splitter = described["model"], described["pre_tokenizer"] or {}
@@ -39,7 +43,7 @@ def tokenizer_kind(tokenizer: Any) -> tuple[str, str]:
     )
 
 
-def add_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
+def add_vocabulary(writer: GGUFWriter, tokenizer: "PreTrainedTokenizerBase", size: int) -> None:
     kind, splitting = tokenizer_kind(tokenizer)
     described = _described(tokenizer)
     by_id = {index: token for token, index in tokenizer.get_vocab().items()}
@@ -74,7 +78,7 @@ def add_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
         writer.add_chat_template(tokenizer.get_chat_template())
 
 
-def _described(tokenizer: Any) -> dict[str, Any]:
+def _described(tokenizer: "PreTrainedTokenizerBase") -> dict[str, Any]:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError("gguf export needs a fast tokenizer")
     described: dict[str, Any] = json.loads(tokenizer.backend_tokenizer.to_str())

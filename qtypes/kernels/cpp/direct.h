@@ -130,7 +130,7 @@ bool down_columns(Buffer source, Buffer target, const Job& job, const Span& span
 inline Direct direct_function(Buffer source, Buffer target, const Job& job, const Layout& layout) {
   const Format& f = job.format;
   const bool columns = layout.block_cols == 1;
-  if (f.rule == kMean || f.four_over_six || job.size % (columns ? 4 : kLine)) return nullptr;
+  if (f.measure != kLargest || f.four_over_six || job.size % (columns ? 4 : kLine)) return nullptr;
   Direct found = nullptr;
   auto choose = [&](auto in, auto out) {
     with_rounder(job, [&](auto round) {

@@ -4,7 +4,8 @@
 #include "simd.h"
 
 enum Grid : int32_t { kEven, kAway, kUp, kTapered, kNormal };
-enum Rule : int32_t { kNone, kPow2, kNvfp4, kHifx, kGgml, kAbsMax, kMinMax, kMean };
+enum Rule : int32_t { kNone, kPow2, kNvfp4, kHifx, kGgml, kFree };  // `ScaleRule.kernel`
+enum Measure : int32_t { kLargest, kSigned, kBothEnds, kMean };
 enum ScaleType : int32_t { kScaleFp32, kScaleBf16, kScaleFp16 };
 
 struct Element {
@@ -16,8 +17,9 @@ struct Element {
 // Filled by cpu.py.
 struct Format {
   int32_t quantizes;  // 0: rotate only
-  Rule rule;
-  int32_t elementwise, stochastic, four_over_six;
+  Rule rule;          // only `scales_of` asks for it; all else goes by the next three
+  Measure measure;
+  int32_t multiplies, has_doublings, elementwise, stochastic, four_over_six;
   ScaleType scale_type;
   int32_t rceil, exponent_carry, exponent_offset, exponent_limit;
   Element element;

@@ -10,8 +10,8 @@ void round_with_care(Floats* __restrict tile, const Job& job, const Place& place
   const Format& f = job.format;
   const Element element = f.element;
   const bool elementwise = f.elementwise;
-  const bool multiply = f.rule <= kPow2 || (!Stochastic && (f.rule == kHifx || f.rule == kGgml));
-  const Floats zero_in = scales.zero, zero_out = f.rule == kMinMax ? scales.zero : Floats{};
+  const bool multiply = f.multiplies;
+  const Floats zero_in = scales.zero, zero_out = f.measure == kBothEnds ? scales.zero : Floats{};
   const Ints live = scales.step != 0.0f, broken_block = ranges.broken;
   const float top = job.top;
   const Words counter = Stochastic ? place.starts() + job.keys[0] : Words{};
@@ -27,7 +27,7 @@ void round_with_care(Floats* __restrict tile, const Job& job, const Place& place
       tile[k] = (Floats)(((Ints)y & ~broken) | (kNanBits & broken));
     }
   };
-  if (G != kAway || f.rule != kHifx) return round_run(0, job.size, scales.step, scales.inverse);
+  if (G != kAway || !f.has_doublings) return round_run(0, job.size, scales.step, scales.inverse);
   for_each_four(0, job.size, scales, [&](int64_t k) { return tile[k]; }, round_run);
 }
 

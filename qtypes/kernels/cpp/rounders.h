@@ -65,13 +65,14 @@ template <class F> bool with_rounder(const Job& job, F f) {
   const Format& format = job.format;
   const Element& e = format.element;
   if (!format.quantizes || format.elementwise || e.highest >= 0x1p100f) return false;
-  if (format.rule == kHifx) return !format.stochastic && (f(HiFloat(job)), true);
-  if (e.grid != kEven || format.rule == kMinMax || (format.stochastic && !e.sign_bit)) return false;
+  if (format.has_doublings) return !format.stochastic && (f(HiFloat(job)), true);
+  if (e.grid != kEven || format.measure == kBothEnds) return false;
+  if (format.stochastic && !e.sign_bit) return false;
   auto choose = [&](auto divide) {
     if (format.stochastic) return f(FloatAtRandom<divide>(job));
     return e.sign_bit ? f(FloatToEven<divide>(job)) : f(IntegerToEven<divide>(job));
   };
-  format.rule == kPow2 ? choose(std::false_type{}) : choose(std::true_type{});
+  format.multiplies ? choose(std::false_type{}) : choose(std::true_type{});
   return true;
 }
 

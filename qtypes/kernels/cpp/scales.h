@@ -1,4 +1,4 @@
-// The ranges and scales of one tile: scales.py and reference.py, operation for operation.
+// The ranges and scales of one tile: rules.py and reference.py, operation for operation.
 #pragma once
 
 #include "format.h"
@@ -15,7 +15,7 @@ struct Job {
 };
 
 struct Ranges {
-  Floats main, negative;  // `negative` is for kMinMax alone
+  Floats main, negative;  // `negative` is for kBothEnds alone
   Ints broken;
 };
 
@@ -27,7 +27,7 @@ struct Scales {
 INLINE Ranges ranges_from(Ints largest, const Job& job, int64_t first_block, int lanes) {
   Ranges r{(Floats)largest, Floats{}, Ints{}};
   if (job.block_ranges) {
-    const int width = job.format.rule == kMinMax ? 2 : 1;
+    const int width = job.format.measure == kBothEnds ? 2 : 1;
     const float* given = job.block_ranges + first_block * width;
     if (width == 1) r.main = load<Fp32>(given, lanes);
     for (int i = 0; width == 2 && i < lanes; ++i) {
@@ -44,7 +44,7 @@ INLINE Ranges ranges_of(const Floats* tile, const Job& job, const Place& place) 
   if (f.elementwise) {
     Ranges r{};
     if (job.whole_range) r.main = splat(job.whole_range[0]);
-    if (f.rule == kMinMax) r.negative = splat(job.whole_range[1]);
+    if (f.measure == kBothEnds) r.negative = splat(job.whole_range[1]);
     return r;
   }
   Ints largest{};
@@ -53,18 +53,18 @@ INLINE Ranges ranges_of(const Floats* tile, const Job& job, const Place& place) 
 
   Ranges r = ranges_from(largest, job, place.first_block, place.lanes);
   if (job.block_ranges) return r;
-  if (f.rule == kMinMax) {
+  if (f.measure == kBothEnds) {
     r.main = Floats{};
     for (int64_t k = 0; k < job.size; ++k) {
       r.main = greater(tile[k], r.main), r.negative = greater(-tile[k], r.negative);
     }
-  } else if (f.rule == kMean) {
+  } else if (f.measure == kMean) {
     Doubles total{};
     for (int64_t k = 0; k < job.size; ++k) {
       total += __builtin_convertvector(magnitude(tile[k]), Doubles);
     }
     r.main = __builtin_convertvector(total / double(job.size), Floats);
-  } else if (f.divisor < 0) {  // the first value of the largest magnitude
+  } else if (f.measure == kSigned) {  // the first value of the largest magnitude
     for (int64_t k = job.size; k--;) r.main = magnitude_bits(tile[k]) == largest ? tile[k] : r.main;
     r.main += 0.0f;
   }
@@ -116,11 +116,11 @@ INLINE Scales scales_of(const Floats* tile, const Job& job, const Ranges& r) {
       s.step = round_to(exact, kFp16), s.inverse = 1.0f / exact;
       break;
     }
-    default:
+    case kFree:
       s.step = lesser(r.main + r.negative, splat(kFp32Max)) / f.divisor;
       if (f.scale_type == kScaleBf16) s.step = round_to(s.step, kBf16);
       if (f.scale_type == kScaleFp16) s.step = round_to(s.step, kFp16);
-      if (f.rule == kMinMax) {
+      if (f.measure == kBothEnds) {
         Floats zero = s.step == 0.0f ? Floats{} : f.element.lowest + r.negative / s.step;
         s.zero = round_to(zero, f.element);
       }
@@ -131,7 +131,7 @@ INLINE Scales scales_of(const Floats* tile, const Job& job, const Ranges& r) {
 // Nearly every tile needs none of the care for zero, huge and non-finite blocks.
 INLINE bool is_ordinary(const Ranges& r, const Scales& s, const Job& job) {
   const Element& e = job.format.element;
-  const float reach = std::max(e.highest, -e.lowest) * (job.format.rule == kHifx ? 4 : 1);
+  const float reach = std::max(e.highest, -e.lowest) * (job.format.has_doublings ? 4 : 1);
   return !any(r.broken | (s.step == 0.0f) | (magnitude(s.step) * reach > job.top));
 }
 

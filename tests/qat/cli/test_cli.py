@@ -1,5 +1,6 @@
 import errno
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import qat
 import tiny
 from qat.cli.command_line import COMMANDS
 from qat.cli.parsing import parse
+from qat.runs.planning import Planning
 from qat.runs.settings import TrainSettings
 from workers import flags
 
@@ -80,9 +82,15 @@ def test_flags_win_over_yaml_as_people_type_it(tmp_path):
 @pytest.mark.parametrize(
     "path", sorted(ROOT.glob("recipes/configs/*.yaml")), ids=lambda path: path.name
 )
-def test_shipped_configs_are_valid(path):
+def test_shipped_configs_convert_a_model(path):
     settings = parse(TrainSettings, "train", ["--config", str(path)])
-    assert qat.LayerSpec(settings.weights, settings.inputs, settings.grads) is not None
+    files = {"ranking": None, "sparsity": settings.sparsity and "0.5"}  # what calibration writes
+    changed = Planning(settings.model_copy(update=files)).apply(tiny.model()).changed
+    formats = settings.weights, settings.inputs, settings.grads
+    wanted = qat.LayerSpec(
+        *formats, rotation=settings.rotation, sparsity=float(files["sparsity"] or 0)
+    )
+    assert list(changed.values()) == [wanted] * 14 and wanted != qat.LayerSpec()
 
 
 @pytest.mark.parametrize(
@@ -91,7 +99,7 @@ def test_shipped_configs_are_valid(path):
         ({"weights": "nvpf4"}, "Closest: "),
         ({"wieghts": "nvfp4"}, "Did you mean --weights"),
         ({"steps": -1}, "--steps: "),
-        ({"stages": "initialize"}, "Did you mean 'initialise'"),
+        ({"stages": "gtpq"}, "Did you mean 'gptq'"),
         ({"model": "./missing"}, "no such folder"),
         ({"model": "someone/missing"}, "the hub cannot be reached"),
         ({"data": "missing.txt"}, "no such file"),
@@ -125,7 +133,7 @@ def test_running_out_loses_no_earlier_result(error, message, run_settings, capsy
         assert qat.main(flags(run_settings)) == 1 and message in capsys.readouterr().err
         with pytest.raises(type(error)):
             qat.main([*flags(run_settings), "--resume", "--traceback"])
-    monkeypatch.setattr("qat.runs.stages.initialise", fail)
+    monkeypatch.setattr("qat.methods.gptq.Gptq.apply", fail)
     assert qat.main(["train", "--resume", run_settings["output"]]) == 0
 
 
@@ -197,8 +205,9 @@ def test_compare_writes_a_page_where_names_stay_text(measured, model_folder, tmp
         qat.main(["compare", *measured, *arguments, "--output", str(tmp_path / "page.html")]) == 0
     )
     page = (tmp_path / "page.html").read_text()
-    assert "nvfp4/nvfp4" in capsys.readouterr().out and page.count("<circle") == 3
-    assert "&lt;b&gt;&amp;model" in page and "<b>" not in page and "http" not in page
+    assert "nvfp4/nvfp4" in capsys.readouterr().out and page.count(">nvfp4/nvfp4</text>") == 1
+    assert "&lt;b&gt;&amp;model" in page and "<b>" not in page
+    assert not re.search(r'<script|src=|href="[^#]', page)
 
 
 def test_formats_and_info(capsys):

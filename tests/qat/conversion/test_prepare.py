@@ -211,7 +211,7 @@ def test_a_layer_that_the_model_never_calls_is_found():
     mlp = net.model.layers[0].mlp
     mlp.forward = lambda x: mlp.down_proj(x @ mlp.up_proj.weight.T * mlp.gate_proj(x))
     with pytest.raises(ValueError, match=r"never calls model\.layers\.0\.mlp\.up_proj"):
-        check_quantizers_run(net)
+        check_quantizers_run(net, tiny.ids())
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -8,12 +8,17 @@ import pytest
 import qat
 import tiny
 from qat.data import sampling
-from qat.data.corpus import Corpus, Order
-from qat.data.text import keeps_documents_apart, read_text
+from qat.data.corpus import Corpus
+from qat.data.splits import Order
+from qat.data.text import TextOptions, keeps_documents_apart, read_text, sample_text
 from qat.data.tokens import Piece, flagged
 from qat.runs.settings import DataSettings
-from qat.tasks.heads import token_losses
+from qat.tasks.causal_lm import CausalLM
 from tiny import close, same
+
+
+def options(**given):
+    return DataSettings(**given).build(TextOptions)
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gpt2", "gpt_neo", "opt"])
@@ -23,8 +28,8 @@ def test_packed_documents_cannot_see_each_other(kind):
         [Piece(flagged(d[0].tolist())) for d in documents], 32, pack=keeps_documents_apart(net)
     )
     assert len(corpus) == 1 or kind != "llama"
-    alone = sum(token_losses(net, {"input_ids": ids}, None) for ids in documents)
-    close(token_losses(net, corpus.batch(range(len(corpus))), None), alone)
+    alone = sum(CausalLM().loss(net, {"input_ids": ids}) for ids in documents)
+    close(CausalLM().loss(net, corpus.batch(range(len(corpus)))), alone)
 
 
 def test_an_answer_stays_with_its_question_and_nothing_is_lost():
@@ -47,8 +52,8 @@ def test_each_epoch_is_a_new_permutation():
 
 
 def test_held_out_text_never_trains_or_calibrates(text_file, tokenizer):
-    text = read_text(DataSettings(data=str(text_file), seq_len=64), tiny.model(), tokenizer)
-    rows = text.corpus.unpadded(text.order.take(0, text.order.size))
+    text = read_text(options(data=str(text_file), seq_len=64), tiny.model(), tokenizer)
+    rows = text.examples.unpadded(text.order.take(0, text.order.size))
     held, *others = (
         {str(b["input_ids"].tolist()) for b in part}
         for part in (text.validation, rows, text.calibration)
@@ -64,21 +69,41 @@ def test_a_hub_data_set_is_streamed_only_as_far_as_needed(monkeypatch, tokenizer
     monkeypatch.setattr(datasets, "load_dataset", load)
     given = {"data": "someone/corpus", "data_config": "en", "seq_len": 32, "calibration_tokens": 64}
     assert not read_text(
-        DataSettings(**given, data_split="extra"), tiny.model(), tokenizer
-    ).corpus.complete
+        options(**given, data_split="extra"), tiny.model(), tokenizer
+    ).examples.complete
     with pytest.raises(ValueError, match="no split 'dev', only train, extra"):
-        read_text(DataSettings(**given, data_split="dev"), tiny.model(), tokenizer)
+        read_text(options(**given, data_split="dev"), tiny.model(), tokenizer)
 
 
 def test_sampled_text_is_cached_by_the_models_weights(tokenizer, monkeypatch):
-    settings, net = DataSettings(seq_len=16, sample_tokens=64, eval_windows=2), tiny.model()
-    first = read_text(settings, net, tokenizer).corpus.batch(range(6))
-    assert len(first["input_ids"][:, 1].unique()) > 3
+    wanted, net = options(seq_len=16, sample_tokens=64, eval_windows=2), tiny.model()
+    first = sample_text(wanted, net, tokenizer)
+    assert first.shape == (6, 16) and len(first[:, 1].unique()) > 3
     monkeypatch.setattr(sampling, "_sample", None)
-    same(read_text(settings, net, tokenizer).corpus.batch(range(6)), first)
+    same(sample_text(wanted, net, tokenizer), first)
     net.model.norm.weight.data += 1
     with pytest.raises(TypeError):
-        read_text(settings, net, tokenizer)
+        sample_text(wanted, net, tokenizer)
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"max_new_tokens": 8},
+        {"num_beams": 3, "num_return_sequences": 2},
+        {"no_repeat_ngram_size": 1, "min_p": 0.5, "do_sample": True},
+        {"stop_strings": ["a"], "forced_eos_token_id": 0, "max_time": 1e-9},
+    ],
+    ids=str,
+)
+def test_a_generation_config_does_not_change_what_is_sampled(own, tokenizer, tmp_path, monkeypatch):
+    wanted, net, found = options(seq_len=16, sample_tokens=64, eval_windows=2), tiny.model(), []
+    for name in ("plain", "own"):
+        monkeypatch.setenv("QAT_CACHE", str(tmp_path / name))
+        found.append(sample_text(wanted, net, tokenizer))
+        net.generation_config.update(**own)
+    same(*found)
+    assert all(getattr(net.generation_config, key) == value for key, value in own.items())
 
 
 def test_a_chat_file_trains(run_settings, tmp_path):

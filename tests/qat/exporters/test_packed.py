@@ -8,6 +8,7 @@ from torch import nn
 import qat
 import tiny
 from qat import LayerSpec, Plan
+from qat.conversion.modes import quantized_layers
 from qat.storage import packed
 from tiny import same
 
@@ -45,8 +46,12 @@ def test_both_ways_of_loading_give_identical_logits(kind, plan, tmp_path):
         same(tiny.logits(loaded), tiny.logits(net))
         options = {"max_new_tokens": 3, "pad_token_id": 0}
         same(loaded.generate(tiny.ids(), **options), net.generate(tiny.ids(), **options))
-        held, before = (sum(t.nbytes for t in m.state_dict().values()) for m in (loaded, net))
-        assert held < before / 2 or "lm_head" in str(plan.to_dict())
+        for name, layer in quantized_layers(loaded).items():
+            held, before = (
+                sum(t.nbytes for t in m.state_dict().values())
+                for m in (layer, net.get_submodule(name))
+            )
+            assert held < before / 3
 
 
 def test_hif4_takes_its_bits_and_exports_again(tmp_path):
@@ -92,12 +97,14 @@ def test_nothing_is_overwritten_or_half_written(tmp_path, monkeypatch):
 
 def test_truncated_and_newer_files(tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(packed, "VERSION", 2)
+        later.setattr(packed, "VERSION", 3)
+        later.setattr("qat.utils.shards.SHARD_BYTES", 60_000)
         qat.export(trained("llama", LayerSpec("int4")), tmp_path)
     for load in (qat.load, transformers.AutoModelForCausalLM.from_pretrained):
-        with pytest.raises(ValueError, match="format version 2"):
+        with pytest.raises(ValueError, match="format version 3"):
             load(tmp_path)
     (tmp_path / "qat.json").write_text(json.dumps({"format": "qat-packed", "version": 1}))
-    (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-9])
+    first = min(tmp_path.glob("*.safetensors"))
+    first.write_bytes(first.read_bytes()[:-9])
     with pytest.raises(ValueError, match="truncated"):
         qat.load(tmp_path)

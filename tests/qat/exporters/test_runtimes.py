@@ -181,4 +181,4 @@ def test_a_missing_library_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     monkeypatch.delitem(sys.modules, "qat.exporters.gguf.exporter", raising=False)
     with pytest.raises(ValueError, match="pip install gguf"):
-        exporting.target_of("gguf")
+        exporting.exporter_for("gguf")

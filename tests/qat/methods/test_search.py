@@ -7,7 +7,7 @@ from scipy.stats import spearmanr
 
 import qat
 import tiny
-from qat.methods.sensitivity import linear_layers, measure_harm
+from qat.methods.sensitivity import linear_layers, measure_sensitivity
 from qat.methods.solver import choose
 from tiny import same
 
@@ -84,7 +84,7 @@ def test_padding_is_ignored():
         "input_ids": torch.cat((ids, ids), 1),
         "attention_mask": (torch.arange(24) < 12).expand(2, -1),
     }
-    same(*(measure_harm(tiny.model(), [batch], spec).costs for batch in (ids, padded)))
+    same(*(measure_sensitivity(tiny.model(), [batch], spec).costs for batch in (ids, padded)))
 
 
 def test_impossible_requests_fail_before_any_work():

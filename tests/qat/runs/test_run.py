@@ -7,8 +7,8 @@ import torch
 
 import qat
 import tiny
-from qat.training import loop
 from qat.runs.folder import RunFolder
+from qat.training import loop
 from tiny import close, same
 
 
@@ -24,7 +24,7 @@ def test_a_run_wins_back_kl_and_reloads_to_the_same_figure(run_settings):
     again = qat.evaluate(qat.load(folder), RunFolder(folder).read_held_out(), tiny.model())
     assert again.kl == metrics["trained"]["kl"]
     assert list(folder.glob("logs/events*")) and not (folder / "work").exists()
-    assert "<polyline" in (folder / "report.html").read_text()
+    assert 'id="curve"' in (folder / "report.html").read_text()
 
 
 @pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])

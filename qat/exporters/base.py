@@ -1,0 +1,55 @@
+"""`Exporter`: what a runtime can hold, and how its files are written."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
+
+from torch import Tensor, nn
+
+from qat.layers import LayerSpec
+from qat.layers.base import QuantizedLayer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Tokenizer: TypeAlias = "PreTrainedTokenizerBase | None"
+HELD_BYTES = 2**27
+"""How much of an export may wait in memory. The rest waits on disk."""
+
+
+class Exporter(ABC):
+    """The model may be larger than memory, so work on one layer at a time."""
+
+    file_name: ClassVar[str | None] = None
+    """If the export is one file and not a folder: its name in a run's folder."""
+    runs_our_layers: ClassVar[bool] = False
+    """Whether the runtime is this package, which also holds dynamic scales and `kv`."""
+    vocabulary_bytes: ClassVar[int] = 72
+    """What the tokenizer takes for each token, roughly."""
+
+    def as_served(self, spec: LayerSpec) -> LayerSpec:
+        """The same formats with the runtime's scale rules and scale types, to train with."""
+        return spec
+
+    @abstractmethod
+    def nearest(self, spec: LayerSpec) -> LayerSpec:
+        """The closest spec that the runtime computes exactly."""
+
+    def obstacle(self, layer: QuantizedLayer) -> str | None:
+        """Why else it cannot hold this layer, from its shape alone."""
+        return None
+
+    def check(self, model: nn.Module, tokenizer: Tokenizer) -> None:  # noqa: B027
+        """Raise if it cannot hold the model as a whole."""
+
+    def float_bytes(self, parameter: Tensor, narrow: bool) -> int:
+        """What a parameter in float takes. `narrow` says that bf16 holds its values."""
+        return parameter.numel() * (2 if narrow and parameter.ndim > 1 else 4)
+
+    @abstractmethod
+    def write(self, model: nn.Module, path: Path, tokenizer: Tokenizer) -> tuple[int, int]:
+        """Returns the bytes that the quantized weights take, and their number."""
+
+    @abstractmethod
+    def verify(self, model: nn.Module, path: Path) -> None:
+        """Read `path` back, and raise unless it holds what the model computes with."""

@@ -1,0 +1,1 @@
+"""Whole runs: their settings, folder, costs, order of stages and reports."""

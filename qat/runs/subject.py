@@ -1,0 +1,65 @@
+"""What a command works on: a float model in its files, its task, and its data."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from qat.data.splits import Splits
+from qat.runs.settings import DataSettings
+from qat.sequential.evaluator import Evaluator
+from qat.storage.pretrained import Pretrained
+from qat.storage.stores import FileStore
+from qat.tasks import TASKS
+from qat.utils.batches import Batch
+from qat.utils.devices import best_device, free_memory, has_bf16, release_memory
+from qat.utils.processes import ALONE, Processes
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+
+def store_for(
+    max_memory: int | None, device: torch.device | None = None, processes: Processes = ALONE
+) -> FileStore:
+    device = device or best_device()
+    return FileStore(device, max_memory or free_memory(device), processes=processes)
+
+
+class Subject:
+    """Making one checks the flags and reads the config. The rest is opened when it is needed."""
+
+    def __init__(self, settings: DataSettings, store: FileStore | None = None) -> None:
+        self.settings, self.store = settings, store or store_for(settings.max_memory)
+        self.task = TASKS[settings.task]()
+        self.options = settings.build(self.task.options)
+        self.source = Pretrained(settings.model, self.task.auto_model, settings.trust_remote_code)
+        self.synthetic: Tensor | None = None
+        """What the model made up, if there is no data."""
+
+    @cached_property
+    def model(self) -> "PreTrainedModel":
+        """It stays in float, and runs only through `store`."""
+        model = self.source.open()
+        with self.store.running(model):
+            self.task.check(model)
+        return model
+
+    @cached_property
+    def processor(self) -> "PreTrainedTokenizerBase":
+        return self.source.processor(self.task.auto_processor, self.settings.tokenizer)
+
+    def split(self, batch_size: int = 1, steps: int = 0) -> Splits:
+        task, store, parts = self.task, self.store, (self.options, self.model, self.processor)
+        if self.settings.data is None and self.synthetic is None:
+            dtype = torch.bfloat16 if has_bf16(store.device) else torch.float32
+            with store.running(self.model, dtype):
+                self.synthetic = task.synthesize(*parts, batch_size)
+            release_memory()
+        with store.running(self.model):
+            return task.split(*parts, batch_size, steps, self.synthetic)
+
+    def evaluator(self, batches: Sequence[Batch]) -> Evaluator:
+        return Evaluator(self.model, batches, self.task, self.store)

@@ -1,0 +1,49 @@
+"""A finished stage of a run, as what differs from the float model."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from qat.conversion.manifest import describe, restore, restore_history
+from qat.layers.ranges import RangeKeeper
+from qat.storage.saved import MANIFEST, open_saved
+from qat.storage.stores import adopt_blocks
+from qat.structure.stacks import stack_of
+from qat.utils.files import check_version
+from qat.utils.tensors import read_metadata, read_tensors, write_tensors
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+FORMAT, VERSION = "qat-stage", 1
+_RECORD = "stage.safetensors"
+
+
+def save_stage(model: nn.Module, folder: Path) -> None:
+    """The formats and the small ranges. A `FileStore` has put any changed blocks there already."""
+    state = model.state_dict()
+    keepers = [(n, m) for n, m in model.named_modules() if isinstance(m, RangeKeeper)]
+    names = [f"{n}.{r}" for n, m in keepers for r in m.RANGES if r != "block_ranges"]
+    manifest = {"format": FORMAT, "version": VERSION, **describe(model)}
+    manifest["has_blocks"] = any(folder.glob("block-*"))
+    ranges = {name: state[name] for name in names if name in state}
+    write_tensors(folder / _RECORD, ranges, {"qat": json.dumps(manifest)})
+
+
+def open_stage(folder: Path, model: "PreTrainedModel") -> "PreTrainedModel":
+    """Converts the float `model`, and lets it rest on the stage's files."""
+    if (folder / MANIFEST).is_file():  # the first release saved the whole model
+        return open_saved(folder, model, mapped=True)
+    manifest = json.loads(read_metadata(folder / _RECORD).get("qat", "{}"))
+    check_version(manifest, FORMAT, VERSION, folder / _RECORD)
+    restore(model, manifest)
+    if manifest["has_blocks"]:
+        adopt_blocks(folder, stack_of(model))
+    for key, values in read_tensors(folder / _RECORD).items():
+        owner, _, name = key.rpartition(".")
+        setattr(model.get_submodule(owner), name, values.clone())
+    restore_history(model, manifest)
+    return model

@@ -1,0 +1,124 @@
+"""Predicting the next token."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from qat.conversion.modes import evaluating
+from qat.data.sampling import plain_generation
+from qat.data.splits import Splits
+from qat.data.text import TextOptions, read_text, sample_text
+from qat.layers.loss import Logits
+from qat.tasks.base import Prediction, Processor, Task
+from qat.tasks.evaluation import Metrics
+from qat.tasks.heads import has_plain_head, logits_of
+from qat.utils.batches import Batch, Inputs, as_dict, each_batch, longest_sequence, next_tokens
+from qat.utils.devices import device_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+
+class CausalLM(Task[TextOptions]):
+    auto_model, auto_processor, options = "AutoModelForCausalLM", "AutoTokenizer", TextOptions
+
+    @torch.no_grad()
+    def check(self, model: "PreTrainedModel") -> None:
+        if getattr(model.config, "is_decoder", True):
+            return
+        # Some decoders, such as Pythia, have that flag and ignore it.
+        rows = (torch.tensor([[5, later]], device=device_of(model)) for later in (6, 7))
+        first, second = (model(ids).logits[0, 0] for ids in rows)
+        if not torch.allclose(first, second, rtol=1e-4, atol=1e-5):
+            raise ValueError(f"{model.name_or_path} is an encoder, not a causal language model")
+
+    def synthesize(
+        self, options: TextOptions, model: "PreTrainedModel", processor: Processor, batch_size: int
+    ) -> Tensor:
+        return sample_text(options, model, processor, batch_size)
+
+    def split(
+        self,
+        options: TextOptions,
+        model: "PreTrainedModel",
+        processor: Processor,
+        batch_size: int = 1,
+        steps: int = 0,
+        synthetic: Tensor | None = None,
+    ) -> Splits:
+        return read_text(options, model, processor, batch_size, steps, synthetic)
+
+    def labels(self, batch: Inputs) -> Tensor:
+        return next_tokens(batch)
+
+    def predict(self, model: nn.Module, batch: Inputs, chunked: bool = True) -> Logits:
+        return logits_of(model, batch, chunked)
+
+    def head(self, model: "PreTrainedModel") -> nn.Module | None:
+        return model.get_output_embeddings() if has_plain_head(model) else None
+
+    @torch.no_grad()
+    def show(
+        self, model: "PreTrainedModel", processor: "PreTrainedTokenizerBase", batch: Inputs
+    ) -> dict[str, str]:
+        half = longest_sequence(model) // 2
+        ids = batch["input_ids"][:, : min(12, half)].to(device_of(model))
+        ends = {"eos_token_id": model.generation_config.eos_token_id, "pad_token_id": 0}
+        with evaluating(model), plain_generation(model):
+            made = model.generate(
+                ids, attention_mask=torch.ones_like(ids), max_new_tokens=min(24, half), **ends
+            )
+        prompt, rest = (processor.decode(part) for part in (ids[0], made[0, ids.shape[1] :]))
+        return {"prompt": prompt, "continuation": rest}
+
+
+def lm_loss(model: nn.Module, batch: Batch, teacher: nn.Module | None = None) -> Tensor:
+    """The loss of a causal language model. Its head runs on a few tokens at a time.
+
+    Args:
+        model: Any causal language model, prepared or not.
+        batch: `input_ids`, or a dict of model inputs. Padding and labels of -100 do not count.
+        teacher: A model to distil from, on the same device.
+
+    Returns:
+        The mean next-token loss or, given a teacher, the mean KL(teacher ‖ model).
+
+    Raises:
+        ValueError: `batch` is neither a tensor nor a dict.
+    """
+    task, inputs = CausalLM(), as_dict(batch, device_of(model))
+    with torch.no_grad():
+        target = None if teacher is None else task.predict(teacher, inputs)
+    return task.loss(model, inputs, target) / task.count(inputs).clamp(min=1)
+
+
+@torch.no_grad()
+def evaluate(
+    model: nn.Module, batches: Iterable[Batch], reference: nn.Module | None = None
+) -> Metrics:
+    """Score a causal language model, in eval and fast-forward mode, and change none of its state.
+
+    Args:
+        model: The model to score.
+        batches: `input_ids` tensors, or dicts of model inputs.
+        reference: The float model, which may be on another device.
+
+    Returns:
+        `perplexity`; and given a reference, `kl`, which is KL(reference ‖ model) in nats, and
+        `top1`, how often both favour the same token. Each has an `_error`.
+
+    Raises:
+        ValueError: There is no token to predict, or the vocabularies differ in size.
+    """
+    task = CausalLM()
+
+    def predict(batch: Inputs) -> Prediction:
+        if reference is None:
+            return batch, task.predict(model, batch), None
+        expected = task.predict(reference, as_dict(batch, device_of(reference)))
+        return batch, task.predict(model, batch), expected
+
+    with evaluating(model), evaluating(model if reference is None else reference):
+        return task.score(map(predict, each_batch(batches, device_of(model))))
