@@ -63,6 +63,8 @@ class PackedLoader(HfQuantizer):
         places = getattr(model, "hf_device_map", None) or {"": model.device}
         dtype = model.dtype
         remove_hook_from_module(model, recurse=True)  # they belong to the layers that are replaced
+        for module in model.modules():  # each hook leaves the original behind, bound to its layer
+            vars(module).pop("forward", None)
         for key, entry in self.manifest["packed"].items():
             path, _, name = key.rpartition(".")
             delattr(model.get_submodule(path), f"{name}_room")

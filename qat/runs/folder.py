@@ -80,14 +80,19 @@ class RunFolder:
             self._lock.acquire(timeout=0)
         except Timeout:
             raise ValueError(f"another run is working in {self.path}") from None
-        for scrap in list(self.path.glob("**/.*.partial")):
-            shutil.rmtree(scrap, ignore_errors=True)
+        self._remove_scraps()
 
     def tidy(self) -> None:
+        """Leave only what a finished run holds."""
+        self._remove_scraps()
         shutil.rmtree(self.work, ignore_errors=True)
 
     def release(self) -> None:
         self._lock.release()
+
+    def _remove_scraps(self) -> None:
+        for scrap in list(self.path.glob("**/.*.partial")):
+            shutil.rmtree(scrap, ignore_errors=True)
 
 
 def new_name(model: str) -> str:

@@ -12,8 +12,9 @@ import torch.distributed as dist
 
 import qat
 import tiny
-from qat.methods import gptq
+from qat.methods import METHODS, gptq
 from qat.qtypes.sharding import is_sharded
+from qat.storage import stores
 from qat.training import checkpoints, loop
 
 
@@ -141,3 +142,36 @@ def compare_sharding_first():
     tiny.close(found, expected)
     grads = {name: grad.full_tensor() for name, grad in tiny.gradients(sharded, found).items()}
     tiny.close(grads, tiny.gradients(whole, expected))
+
+
+def train_until_killed_in(settings, stage, block, while_committing):
+    """Dies at the start of a block, or once its outputs are written and its weights are not."""
+    owner, apply, write = METHODS[stage], METHODS[stage].apply, stores.write_tensors
+
+    def doomed_apply(self, step):
+        if step.index == block and not while_committing:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with open(f"{settings['output']}.treated", "a") as log:  # noqa: PTH123
+            log.write(f"{stage} {step.index}\n")
+        apply(self, step)
+
+    def doomed_write(path, tensors):
+        if path.match(f"{stage}/block-{block}.*"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        write(path, tensors)
+
+    owner.apply, stores.write_tensors = doomed_apply, doomed_write
+    return train(settings)
+
+
+def train_counting_tokens(settings):
+    """Leaves the number of tokens that this process calibrated on beside the run's folder."""
+    apply = gptq.Gptq.apply
+
+    def counting(self, step):
+        count = sum(hidden.shape[:-1].numel() for hidden in step.float_inputs) * step.counts
+        torch.save(count, f"{settings['output']}.{step.processes.rank}.pt")
+        apply(self, step)
+
+    gptq.Gptq.apply, gptq.Gptq.batch_tokens = counting, 256
+    return train(settings)

@@ -10,7 +10,7 @@ import tiny
 from qat import LayerSpec, Plan
 from qat.conversion.modes import quantized_layers
 from qat.storage import packed
-from tiny import same
+from tiny import close, same
 
 MIXED = Plan(
     [
@@ -108,3 +108,38 @@ def test_truncated_and_newer_files(tmp_path, monkeypatch):
     first.write_bytes(first.read_bytes()[:-9])
     with pytest.raises(ValueError, match="truncated"):
         qat.load(tmp_path)
+
+
+@pytest.mark.parametrize("target", ["packed", "compressed-tensors"])
+def test_shards_open_as_one_file_does(target, tmp_path, monkeypatch):
+    net = trained("llama", LayerSpec("int4g32:bf16"))
+    qat.export(net, tmp_path / "one", target)
+    monkeypatch.setattr("qat.utils.shards.SHARD_BYTES", 20_000)
+    qat.export(net, tmp_path / "many", target)
+    index = json.loads((tmp_path / "many/model.safetensors.index.json").read_text())
+    assert len(set(index["weight_map"].values())) > 2
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    same(*(tiny.logits(load(tmp_path / name)) for name in ("one", "many")))
+    if target == "packed":
+        same(tiny.logits(qat.load(tmp_path / "many")), tiny.logits(net))
+
+
+@pytest.mark.parametrize("places", ["auto", "cpu", "offloaded"])
+@torch.no_grad()
+def test_a_packed_model_takes_a_device_map(places, tmp_path):
+    net, options = trained("llama", LayerSpec("nvfp4", "nvfp4")), {}
+    qat.export(net, tmp_path / "packed")
+    if places == "offloaded":
+        parts = (
+            "lm_head",
+            "model.embed_tokens",
+            "model.norm",
+            "model.rotary_emb",
+            "model.layers.0",
+        )
+        places = dict.fromkeys(parts, "cpu") | {"model.layers.1": "disk"}
+        options = {"offload_folder": tmp_path / "offload"}
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    loaded = load(tmp_path / "packed", device_map=places, **options)
+    found = tiny.logits(loaded, tiny.ids().to(loaded.device)).cpu()
+    close(found, tiny.logits(net), 0 if loaded.device.type == "cpu" else 0.2)

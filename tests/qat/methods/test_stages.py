@@ -6,6 +6,7 @@ import torch
 import qat
 import tiny
 from qat.conversion.modes import in_float, quantized_layers, quantizers
+from qat.methods.compaction import compact_frozen
 from tiny import close, same
 
 TRAIN, HELD_OUT = tiny.batches(12), tiny.batches(3, seed=9)
@@ -112,7 +113,7 @@ def test_reconstruction_gains_with_one_block_of_gradients():
     for block in net.model.layers:
         block.mlp.up_proj.weight.register_post_accumulate_grad_hook(count)
     qat.reconstruct(net, TRAIN, teacher, steps=30)
-    assert kl(net, teacher) < before and set(holders) == {1}
+    assert kl(net, teacher) < 0.95 * before and set(holders) == {1}
 
 
 @pytest.mark.parametrize("mode", ["all", "scales", "lora"])
@@ -156,3 +157,59 @@ def test_padding_moves_no_calibration():
         assert all(q.input_range is not None for q in quantizers(net))
         states.append(net.state_dict())
     same(*states)
+
+
+@pytest.mark.parametrize(
+    "earlier, later",
+    [("initialise", "reshape"), ("reconstruct", "reshape"), ("reconstruct", "initialise")],
+)
+@pytest.mark.parametrize("reloaded", [False, True])
+def test_a_harmful_order_is_refused_and_changes_nothing(earlier, later, reloaded, tmp_path):
+    net, teacher = prepared(qat.LayerSpec("int4g32"))
+    getattr(qat, earlier)(net, TRAIN[:2], *[teacher] * (earlier == "reconstruct"))
+    if reloaded:
+        qat.save(net, tmp_path)
+        net = qat.load(tmp_path)
+    before = tiny.logits(net)
+    with pytest.raises(ValueError, match=f"{later} must come before {earlier}"):
+        getattr(qat, later)(net, TRAIN[:2])
+    same(tiny.logits(net), before)
+
+
+def test_merging_on_a_parent_unfreezes_what_a_part_froze():
+    net, _ = prepared(qat.LayerSpec("int4g32"))
+    net.model.embed_tokens.weight.requires_grad_(False)  # the user's own choice stays
+    qat.add_adapters(net.model.layers[1], "lora")
+    assert not net.model.layers[1].mlp.up_proj.weight.requires_grad
+    qat.merge_adapters(net)
+    assert [n for n, p in net.named_parameters() if not p.requires_grad] == [
+        "model.embed_tokens.weight"
+    ]
+
+
+@pytest.mark.parametrize("mode", ["scales", "lora"])
+@pytest.mark.parametrize("initialised", [False, True])
+@pytest.mark.parametrize(
+    "desc", ["int4g32", "uint3g32", "nvfp4", "mxfp4", "hif4", "q4_0", "int8", "nf4"]
+)
+def test_compact_weights_give_the_same_logits_in_less_room(desc, initialised, mode):
+    net = tiny.model().bfloat16().float()
+    qat.prepare(net, qat.LayerSpec(desc))
+    if initialised:
+        qat.initialise(net, TRAIN[:2])
+    start = tiny.logits(net)
+    qat.add_adapters(net, mode, rank=2)
+    assert len(compact_frozen(net, torch.bfloat16, torch.device("cpu"))) == 14
+    same(tiny.logits(net), start)
+    layer = net.model.layers[0].mlp.up_proj
+    held = sum(b.nbytes for b in layer.quantizer.adapter.compact.buffers())
+    bits = 16 if mode == "lora" else qat.QType(desc).bits + 0.5
+    assert held <= layer.weight.numel() * bits / 8 and layer.weight.untyped_storage().nbytes() == 4
+
+    optimizer = torch.optim.Adam([p for p in net.parameters() if p.requires_grad], 1e-2)
+    qat.lm_loss(net, TRAIN[0]).backward()
+    optimizer.step()
+    assert layer.quantizer.adapter.has_learned()
+    end = tiny.logits(net)
+    qat.merge_adapters(net)
+    same(tiny.logits(net), end)

@@ -1,13 +1,19 @@
 import json
 import pickle
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from PIL import Image
 
 import qat
 import tiny
+import workers
+from qat.conversion.modes import quantized_layers
 from qat.runs.folder import RunFolder
+from qat.runs.settings import TrainSettings
 from qat.training import loop
 from tiny import close, same
 
@@ -154,3 +160,83 @@ def test_export_trains_with_the_runtimes_numerics(run_settings):
         qat.load(run_settings["output"]).model.layers[0].mlp.up_proj.spec.input.desc == "mxfp4:even"
     )
     assert Path(run_settings["output"], "compressed-tensors/tokenizer.json").is_file()
+
+
+def test_stages_go_by_the_fields_names(run_settings):
+    settings = TrainSettings(stages="Distillation,GPTQ,awq,smoothquant,quarot,initialize")
+    assert settings.stages == ["reshape", "initialise", "train"]
+    metrics = qat.train(**run_settings, stages="rtn")
+    assert metrics["stages"] == {} and metrics["trained"] == metrics["rounded"]
+
+
+def test_a_changed_model_is_not_resumed(run_settings, tmp_path):
+    given = run_settings | {"model": str(shutil.copytree(run_settings["model"], tmp_path / "m"))}
+    with pytest.raises(qat.Stopped):
+        qat.train(**given, stop_after=1)
+    other = tiny.model()
+    other.model.norm.weight.data += 1
+    other.save_pretrained(tmp_path / "m")
+    with pytest.raises(ValueError, match="model has changed"):
+        qat.train(**given, resume=True)
+
+
+@pytest.mark.parametrize(
+    "part", ["qat.tasks.causal_lm.CausalLM.show", "qat.runs.run.measure_sensitivity"]
+)
+def test_a_failing_part_of_the_report_costs_nothing_else(part, run_settings, monkeypatch, caplog):
+    monkeypatch.setattr(part, lambda *_: 1 / 0)
+    assert qat.main(workers.flags(run_settings)) == 0 and "ZeroDivisionError" in caplog.text
+    assert quantized_layers(qat.load(run_settings["output"]))
+
+
+@pytest.mark.parametrize("last", ["qat.storage.saved.write_json", "qat.runs.folder.RunFolder.tidy"])
+def test_a_run_that_dies_while_it_saves_resumes_to_the_same_folder(
+    last, run_settings, tmp_path, monkeypatch
+):
+    def contents(folder):
+        return {p.relative_to(folder): p.stat().st_mode for p in Path(folder).rglob("*")}
+
+    def die(*_):
+        (tmp_path / "b/model/.qat.json.1234.partial").mkdir()
+        raise SystemExit
+
+    qat.train(**run_settings)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(last, die)
+        qat.train(**run_settings | {"output": str(tmp_path / "b")})
+    qat.train(output=str(tmp_path / "b"), resume=True)
+    found = contents(tmp_path / "b")
+    assert found == contents(run_settings["output"])
+    assert found[Path("model/qat.safetensors")] == found[Path("model/config.json")]
+
+
+def test_an_image_classifier_goes_through_the_same_run(tmp_path, capsys):
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 2,
+    }
+    config = transformers.ViTConfig(
+        image_size=8, patch_size=4, num_labels=2, initializer_range=0.2, **sizes
+    )
+    torch.manual_seed(0)
+    transformers.ViTForImageClassification(config).save_pretrained(tmp_path / "vit")
+    transformers.ViTImageProcessorPil(size={"height": 8, "width": 8}).save_pretrained(
+        tmp_path / "vit"
+    )
+    for index, pixels in enumerate(torch.randint(256, (200, 8, 8, 3), dtype=torch.uint8).numpy()):
+        (folder := tmp_path / "photos" / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{index}.png")
+    given = {
+        "model": str(tmp_path / "vit"),
+        "data": str(tmp_path / "photos"),
+        "output": str(tmp_path / "run"),
+    }
+    metrics = qat.train(
+        **given, task="image-classification", weights="int3g32", steps=3, export="packed"
+    )
+    assert metrics["stages"]["initialise"]["kept"] and "accuracy" in metrics["trained"]
+    assert qat.main(["eval", given["output"], "--as-json"]) == 0
+    assert json.loads(capsys.readouterr().out)["quantized"]["kl"] == metrics["trained"]["kl"]
+    assert (tmp_path / "run/packed/preprocessor_config.json").is_file()

@@ -1,5 +1,6 @@
 """A block rebuilt from the accessors' tensors alone gives the block's output."""
 
+import copy
 import json
 
 import pytest
@@ -128,10 +129,10 @@ def test_megatron_lm(name):
     net, x = nn.Sequential(ParallelTransformerLayer(name)), torch.randn(2, 6, 32)
     close(rebuilt(qat.blocks(net)[0], x), net(x))
     assert len(qat.prepare(net, qat.Plan([("@attention_*", "w8a8")])).changed) == 2
-    expected = net(x)
+    original = copy.deepcopy(net)
     assert len(qat.fuse(net).changed) == 2
-    close(net(x), expected)
-    close(tiny.gradients(net, net(x)), tiny.gradients(net, expected))
+    close(net(x), original(x))
+    close(tiny.gradients(net, net(x)), tiny.gradients(original, original(x)))
 
 
 def test_megatron_core(tmp_path):
@@ -160,7 +161,9 @@ def test_megatron_core(tmp_path):
 
 
 def test_chatglm_checkpoints_convert(tmp_path):
-    native, state = tiny.model("glm", rms_norm_eps=1e-5), {}
+    # Far from the defaults, so that a setting which is not carried over shows in the logits.
+    rotary = {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.5}
+    native, state = tiny.model("glm", rms_norm_eps=0.1, rope_parameters=rotary), {}
     for name, tensor in native.state_dict().items():
         if "k_proj" in name or "v_proj" in name:
             continue
@@ -188,7 +191,8 @@ def test_chatglm_checkpoints_convert(tmp_path):
     config |= {"ffn_hidden_size": 128, "num_layers": 2, "num_attention_heads": 4, "kv_channels": 16}
     config |= {"multi_query_attention": True, "multi_query_group_num": 2, "seq_length": 128}
     config |= {
-        "layernorm_epsilon": 1e-5,
+        "layernorm_epsilon": 0.1,
+        "rope_ratio": 0.005,
         "add_qkv_bias": True,
         "auto_map": {"AutoModel": "no.Code"},
     }

@@ -1,0 +1,118 @@
+"""Each part of a method against plain linear algebra, so that none can silently do nothing."""
+
+import copy
+
+import pytest
+import torch
+
+import qat
+import tiny
+from qat.methods import gptq, rounding
+from qat.qtypes.ops import quantize
+from tiny import close
+
+TRAIN, HELD_OUT = tiny.batches(12), tiny.batches(3, seed=9)
+
+
+def correlated(tokens=512, width=64):
+    torch.manual_seed(0)
+    return torch.randn(tokens, width) @ (torch.eye(width) + 0.4 * torch.randn(width, width))
+
+
+def textbook_gptq(weight, hessian, step, lowest, highest):
+    """Frantar et al.'s update through the inverse Hessian, in order of importance."""
+    weight, inverse = weight.double().clone(), hessian.double().inverse()
+    for j in hessian.diagonal().argsort(descending=True):
+        rounded = (weight[:, j] / step[:, j]).round().clamp(lowest, highest) * step[:, j]
+        weight -= ((weight[:, j] - rounded) / inverse[j, j])[:, None] * inverse[j]
+        inverse = inverse - inverse[:, j, None] * inverse[j] / inverse[j, j]
+    return weight.float()
+
+
+@pytest.mark.parametrize("at_once", [2**26, 5 * 64])
+def test_compensation_is_as_good_as_textbook_gptq(at_once, monkeypatch):
+    monkeypatch.setattr(rounding, "_WEIGHTS_AT_ONCE", at_once)
+    x, weight, qtype = correlated(), torch.randn(48, 64), qat.QType("int3g32")
+    hessian, fmt = x.T @ x, qtype.format
+    ranges = rounding.search_ranges(weight, qtype, None, hessian.diagonal())
+    grid, latent = rounding.grid_of(weight, fmt, None, ranges), weight.clone()
+    rounding.compensate(latent, hessian.clone(), grid, fmt)
+    ours, plain = (quantize(w, qtype, block_ranges=ranges) for w in (latent, weight))
+    theirs = textbook_gptq(weight, hessian, grid.step, fmt.element.lowest, fmt.element.highest)
+    ours, plain, theirs = (((w - weight) @ x.T).square().sum() for w in (ours, plain, theirs))
+    assert ours < theirs < 0.7 * plain
+
+
+@pytest.mark.parametrize("desc", ["int3g32", "uint3g32", "nvfp4", "mxfp4", "hif4"])
+def test_searched_scales_round_the_important_columns_better(desc):
+    torch.manual_seed(0)
+    weight, importance, qtype = torch.randn(64, 128), torch.rand(128) ** 6, qat.QType(desc)
+    ranges = rounding.search_ranges(weight, qtype, None, importance)
+    searched, plain = (
+        ((quantize(weight, qtype, block_ranges=r) - weight).square() * importance).sum()
+        for r in (ranges, None)
+    )
+    assert searched < 0.97 * plain
+
+
+def test_initialising_compensates_what_its_scales_leave():
+    net, teacher, inputs = tiny.model(), tiny.model(), []
+    for model in (net, teacher):  # channels that go together let one column stand in for another
+        model.model.embed_tokens.weight.data = correlated(tiny.VOCABULARY)
+    qat.prepare(net, qat.LayerSpec("int3g32"))
+    qat.initialise(net, TRAIN)
+    layer, original = (m.model.layers[0].self_attn.q_proj for m in (net, teacher))
+    original.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
+    tiny.logits(teacher, HELD_OUT[0])
+    nearest = layer.quantizer.round(original.weight.detach())
+    ours, plain = ((inputs[0] @ (w - original.weight).T).norm() for w in (layer.rounded(), nearest))
+    assert ours < 0.9 * plain
+
+
+def test_a_later_layer_repairs_the_error_of_an_earlier_one(monkeypatch):
+    monkeypatch.setattr(gptq, "_FIT_DAMPING", (0.25, 0))
+    net, teacher, outputs = tiny.model(), tiny.model(), []
+    rules = [
+        ("layers.0.mlp.up_proj", qat.LayerSpec("int2")),
+        ("layers.0.mlp.down_proj", qat.LayerSpec("fp16")),
+    ]
+    qat.prepare(net, qat.Plan(rules))
+    qat.initialise(net, TRAIN)
+    unrepaired = copy.deepcopy(net)
+    unrepaired.model.layers[0].mlp.down_proj.weight = teacher.model.layers[0].mlp.down_proj.weight
+    for model in (teacher, net, unrepaired):
+        model.model.layers[0].register_forward_hook(lambda _, args, output: outputs.append(output))
+        tiny.logits(model, TRAIN[0])
+    assert (outputs[1] - outputs[0]).norm() < 0.97 * (outputs[2] - outputs[0]).norm()
+
+
+def test_the_rotation_spreads_an_outlier_among_the_values():
+    def unevenness(model):
+        seen = []
+        with model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(
+            lambda _, a: seen.append(a[0])
+        ):
+            tiny.logits(model)
+        energy = seen[0].flatten(0, 1).square().mean(0)[:16]
+        return energy.max() / energy.mean()
+
+    net = tiny.model()
+    net.model.layers[0].self_attn.v_proj.weight.data[3] *= 50
+    assert unevenness(net) > 15
+    qat.reshape(net, TRAIN[:2], smoothing=0.0)
+    assert unevenness(net) < 1.5
+
+
+@pytest.mark.parametrize(
+    "dead",
+    ["self_attn.o_proj", "self_attn.v_proj", "mlp.down_proj", "mlp.up_proj", "input_layernorm"],
+)
+def test_a_weight_of_zeros_stays_finite(dead):
+    net = tiny.model()
+    net.model.layers[1].get_submodule(dead).weight.data.zero_()
+    before = tiny.logits(net)
+    qat.reshape(net, TRAIN[:2])
+    close(tiny.logits(net), before, 1e-4)
+    qat.prepare(net, "w4a4")
+    qat.initialise(net, TRAIN[:2])
+    assert tiny.logits(net).isfinite().all()

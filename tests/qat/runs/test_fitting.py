@@ -1,0 +1,146 @@
+"""What a run says that it will take, and what it chooses. The benchmarks check the memory."""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import transformers
+
+import qat
+import tiny
+import workers
+from qat.runs import costs, fitting
+from qat.runs.folder import RunFolder
+
+LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+SIZES = {
+    "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+    "70B": {
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+    },
+}
+
+
+@pytest.fixture(autouse=True)
+def _a_fresh_process(monkeypatch):
+    monkeypatch.setattr(costs, "own_memory", lambda: 0.35e9)
+
+
+@pytest.fixture
+def dry_run(tmp_path, text_file):
+    def run(size, **given):
+        transformers.LlamaConfig(**LLAMA_3, **SIZES[size], dtype="bfloat16").save_pretrained(
+            tmp_path / size
+        )
+        where = {
+            "model": str(tmp_path / size),
+            "output": str(tmp_path / "run"),
+            "data": str(text_file),
+        }
+        return qat.train(**where, weights="int4g128", dry_run=True, **given)
+
+    return run
+
+
+def test_llama_3_fits_24_gb_by_its_config_alone(dry_run, tmp_path, caplog):
+    caplog.set_level("INFO", "qat")
+    small = dry_run("8B", max_memory="24GB")
+    assert (
+        small["choices"]["trainable"] in ("lora", "scales") and "Chose --trainable" in caplog.text
+    )
+    large = dry_run(
+        "70B", max_memory="24GB", stages="reshape,initialise", export="compressed-tensors"
+    )
+    assert 8e9 < small["memory"] <= 24e9 and 12e9 < large["memory"] <= 24e9
+    assert large["export"] == pytest.approx(39.5e9, rel=0.02)
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["70B", "8B", *["config.json"] * 2]
+
+
+def test_less_memory_changes_more(dry_run):
+    given = {"seq_len": 2048, "batch_size": 8, "max_memory": "1TB"}
+    found = [
+        dry_run("8B", **given | {"max_memory": m})["choices"]
+        for m in ("1TB", "138GB", "100GB", "30GB", "18GB")
+    ]
+    assert found == [
+        {},
+        {"activation_checkpointing": True},
+        {"optimizer": "adamw-8bit", "activation_checkpointing": True},
+        {"trainable": "lora"},
+        {"trainable": "scales"},
+    ]
+
+
+@pytest.mark.parametrize(
+    "size, given, way_out",
+    [
+        ("8B", {"trainable": "all", "max_memory": "18GB"}, "--trainable scales, or --max-memory"),
+        ("70B", {"max_memory": "24GB"}, "--stages reshape,initialise, or --max-memory"),
+        ("70B", {"max_memory": "4GB", "stages": "gptq"}, "is --max-memory"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_what_would(size, given, way_out, dry_run):
+    with pytest.raises(ValueError, match=way_out) as refusal:
+        dry_run(size, **given)
+    for flag, value in re.findall(r"--([\w-]+) ([\w.]+(?:,\w+)*)", str(refusal.value)):
+        assert dry_run(size, **given | {flag: value})["memory"]
+
+
+@pytest.mark.parametrize(
+    "target, weights",
+    [
+        ("packed", "hif4"),
+        ("compressed-tensors", "uint4g32"),
+        ("compressed-tensors", "fp8"),
+        ("gguf", "q4_0"),
+    ],
+)
+def test_the_exports_size_is_known_beforehand(target, weights, run_settings, tmp_path, capsys):
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "vocab_size": 400}
+    tiny.model(**sizes).bfloat16().save_pretrained(tmp_path / "m")
+    given = run_settings | {"model": str(tmp_path / "m"), "tokenizer": run_settings["model"]}
+    given |= {"export": target, "weights": weights, "stages": "reshape"}
+    said = qat.train(**given, dry_run=True)["export"]
+    assert qat.main([*workers.flags(given), "--dry-run"]) == 0
+    assert (
+        f"Export: {said / 1e6:.1f} MB" in capsys.readouterr().out
+        and not Path(given["output"]).exists()
+    )
+    qat.train(**given)
+    files = [*Path(given["output"]).glob(f"{target}/*"), *Path(given["output"]).glob("*.gguf")]
+    assert said == pytest.approx(sum(file.stat().st_size for file in files), rel=0.02)
+
+
+def test_a_full_disk_is_refused_at_the_start_and_a_tight_one_keeps_the_live_teacher(
+    run_settings, monkeypatch
+):
+    def leave(room):
+        monkeypatch.setattr(fitting.shutil, "disk_usage", lambda _: SimpleNamespace(free=room))
+
+    leave(1000)
+    with pytest.raises(ValueError, match="of disk"):
+        qat.train(**run_settings)
+    assert not Path(run_settings["output"]).exists()
+    leave(5e6)
+    assert qat.train(**run_settings | {"steps": 1000}, dry_run=True)["choices"] == {
+        "cache_teacher": False
+    }
+
+
+def test_a_resumed_run_keeps_what_was_chosen(run_settings, monkeypatch):
+    estimate = costs.Costs.training
+
+    def only_scales_fit(self, settings):
+        return estimate(self, settings)._replace(
+            memory=1 if settings.trainable == "scales" else 10**15
+        )
+
+    with monkeypatch.context() as patch, pytest.raises(qat.Stopped):
+        patch.setattr(costs.Costs, "training", only_scales_fit)
+        qat.train(**run_settings, stop_after=2)
+    qat.train(**run_settings, resume=True)
+    assert RunFolder(run_settings["output"]).read()["settings"]["trainable"] == "scales"
