@@ -6,13 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.qtypes.elements import Element, levels
+from qat.qtypes.elements import Element, Grid, levels
 
 
 def to_codes(values: Tensor, element: Element) -> Tensor:
     """The int32 code of each value. For the standard floats, it is their bit pattern."""
-    if not element.sign_bit:
+    if element.grid is Grid.NORMAL:
         return index_in(values, levels(element))
+    if not element.sign_bit:  # evenly spaced, so there is no need to search
+        steps = (values - element.lowest).mul_(2.0 ** (element.mantissa - element.emin))
+        return steps.nan_to_num_(len(levels(element))).int()
     return index_in(values.abs(), levels(element)) | values.signbit().int() << (element.bits - 1)
 
 

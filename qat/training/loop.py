@@ -31,6 +31,7 @@ from qat.training.optimizers import AdamW, AdamW8bit, ApexAdamW
 from qat.training.pipeline import Pipeline
 from qat.training.teacher import CACHED, TeacherCache
 from qat.training.world import World, asks_for_checkpointing
+from qat.utils.devices import release_memory
 from qat.utils.progress import progress
 
 if TYPE_CHECKING:
@@ -117,6 +118,7 @@ class Loop:
         compact = not world.splits_model and compact_frozen(
             student, options.frozen_dtype, world.device
         )
+        release_memory()
         # By name, since sharding replaces the parameters and a pipeline drops some.
         names = {parameter: name for name, parameter in student.named_parameters()}
         aliases = {n: names[p] for n, p in student.named_parameters(remove_duplicate=False)}

@@ -61,7 +61,7 @@ def watch(settings: dict[str, object]) -> float:
         peak = 0.0
         while run.poll() is None:
             peak = max(peak, status_megabytes("RssAnon", run.pid))
-            time.sleep(0.02)
+            time.sleep(0.05)
     if run.returncode:
         raise SystemExit(run.returncode)
     return peak * 2**20
