@@ -1,7 +1,6 @@
 """Reuse of quantized operands: a weight across calls, and an input across sibling layers."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from qat.layers.core import Operand, Remade
 _optimizer_steps = 0
 
 
-def _count_step(*_: Any) -> None:
+def _count_step(*_: object) -> None:
     global _optimizer_steps
     _optimizer_steps += 1
 

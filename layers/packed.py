@@ -1,10 +1,10 @@
 """Layers whose weights stay packed in memory, and are unpacked for the length of a call."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qat.layers.base import QuantizedLayer
 from qat.layers.core import Operand
@@ -47,18 +47,21 @@ def is_packed(model: nn.Module) -> bool:
     return any(isinstance(module, PackedWeight) for module in model.modules())
 
 
-def _unpack(layer: Any, args: Any) -> None:
+def _unpack(layer: QuantizedLayer, args: object) -> None:
     for name, quantizer in layer.quantizers().items():
 
         def make(name: str = name) -> Operand:
             weight = layer.rounded(name)
             return Operand(weight, weight)
 
-        codes, dtype = quantizer.stored.codes, getattr(layer, name).dtype
+        codes, dtype = (
+            cast(Tensor, cast(PackedWeight, quantizer.stored).codes),
+            getattr(layer, name).dtype,
+        )
         found = quantizer.cache.get(-1, codes, (), dtype, make) if quantizer.fastforward else make()
         vars(layer)[name] = found.quantized  # hides the empty parameter
 
 
-def _release(layer: Any, args: Any, output: Any) -> None:
+def _release(layer: QuantizedLayer, args: object, output: object) -> None:
     for name in layer.weight_names():
         vars(layer).pop(name, None)

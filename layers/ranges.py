@@ -1,7 +1,7 @@
 """Modules whose state is the ranges behind frozen scales."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +58,7 @@ class RangeKeeper(nn.Module):
         return self
 
 
-def load_ranges(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def load_ranges(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     """A `load_state_dict` pre-hook for a module that has `RangeKeeper` children."""
     name, like = next(module.named_parameters())
     for child_name, child in module.named_children():

@@ -26,11 +26,21 @@ _library.define("keep_mask(Tensor x, int drop) -> Tensor")
 def fake_quantize(
     x: Tensor, qtype: QType | str, dim: int = -1, *, backend: str | None = None
 ) -> Tensor:
-    """Round `x` to `qtype` in blocks along `dim`. Gradients pass straight through.
+    """Round `x` to a format. Gradients pass straight through.
 
-    The result has the dtype, shape and device of `x`. Values past the format's range saturate;
-    a block that holds a NaN or an infinity comes out as NaN. `backend` is chosen by device
-    unless given, and one that is given raises if it cannot run.
+    Args:
+        x: A floating-point tensor.
+        qtype: A format, or its descriptor.
+        dim: The axis along which blocks run.
+        backend: By default chosen by the device.
+
+    Returns:
+        A tensor like `x`. Values past the format's range saturate; a block that holds a NaN or an
+        infinity comes out as NaN.
+
+    Raises:
+        ValueError: The format is unknown, `x` or `dim` does not suit, or the given backend cannot
+            run.
     """
     check_operand(x, dim)
     if backend is not None and backend not in BACKENDS:

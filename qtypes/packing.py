@@ -51,8 +51,18 @@ def pack(
 ) -> PackedTensor:
     """Quantize `x` as `fake_quantize` does, and keep only the codes and scales.
 
-    A block with a NaN or an infinity is stored under a NaN scale. Integers under one tensor scale
-    have no way to store one, and raise. The ranges, if given, replace the measured ones.
+    Args:
+        x: A floating-point tensor.
+        qtype: A format, or its descriptor.
+        dim: The axis along which blocks run.
+        whole_range: Replaces the measured range behind a tensor scale.
+        block_ranges: Replace the measured ranges of the blocks.
+
+    Returns:
+        The tensor at its format's true size. A block with a NaN or an infinity has a NaN scale.
+
+    Raises:
+        ValueError: The format is unknown, or has no way to store a NaN that `x` holds.
     """
     check_operand(x, dim)
     qtype, x = QType(qtype), x.detach()

@@ -1,20 +1,28 @@
 """The manual's code runs, on a small model, and its links and flags exist."""
 
 import importlib
+import inspect
 import json
 import re
 import shlex
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
+from safetensors.torch import load_file
 
 import qat
 import tiny
 from qat.cli.parsing import parse
+from qat.exporters import EXPORTERS
+from qat.methods import METHODS
 from qat.structure.families import FAMILIES
+from qat.tasks import TASKS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ARCHITECTURE = ROOT / "docs/architecture.md"
 ENTRY_POINTS = {
     "recipes/llama_qat.py": ["train"],
     "recipes/resnet_qat.py": ["classify"],
@@ -36,7 +44,9 @@ def commands(page):
                 yield ENTRY_POINTS.get(word, []) + words[index + 1 :]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if fenced(p, "python")], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if fenced(p, "python") and p != ARCHITECTURE], ids=lambda p: p.name
+)
 def test_examples_run(page, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("qat.fusion.policies._POLICIES", {})
@@ -55,6 +65,27 @@ def test_examples_run(page, model_folder, tmp_path, monkeypatch):
     finally:
         FAMILIES[:] = families
     assert scope.keys() & {"model", "packed"}
+
+
+def test_a_method_a_task_and_an_exporter_take_a_file_and_a_row(run_settings, monkeypatch):
+    rows = re.findall(r'`\("(.+?)", "(.+?)"\)` in `(\w+)`', ARCHITECTURE.read_text())
+    tables = {"METHODS": METHODS, "TASKS": TASKS, "EXPORTERS": EXPORTERS}
+    for (name, place, table), code in zip(rows, fenced(ARCHITECTURE, "python"), strict=True):
+        module = ModuleType(place.partition(":")[0])
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        exec(code, vars(module))
+        monkeypatch.setattr(tables[table], "rows", [(name, place), *tables[table].rows])
+    given = {"weights": "int2", "stages": "train,clip", "task": "last-token", "export": "plain"}
+    metrics = qat.train(**run_settings | given)
+    assert metrics["stages"]["clip"]["kl"] != metrics["rounded"]["kl"]
+    assert metrics["trained"]["tokens"] <= run_settings["eval_windows"]
+    assert len(load_file(Path(run_settings["output"], "rounded.safetensors"))) == 14
+
+
+def test_public_functions_document_their_arguments():
+    for function in filter(inspect.isfunction, (getattr(qat, name) for name in qat.__all__)):
+        for name in inspect.signature(function).parameters:
+            assert f"{name}: " in function.__doc__.partition("Args:")[2], (function, name)
 
 
 def test_the_example_plan_applies(tmp_path):

@@ -96,7 +96,7 @@ def _mixfp(
     ranking = calibrate_mixfp(model, batches, settings.weights, settings.inputs)
     formats = {"weights": settings.weights, "inputs": settings.inputs or settings.weights}
     write_ranking(path, ranking, model=settings.model, shapes=shapes_of(model), **formats)
-    print(table(("most harmed", "estimated KL"), [(n, f"{e:.2e}") for n, e in ranking[:-11:-1]]))
+    print(table(("most sensitive", "estimated KL"), [(n, f"{e:.2e}") for n, e in ranking[:-11:-1]]))
     return f"--weights {formats['weights']} --inputs {formats['inputs']} --ranking"
 
 

@@ -21,7 +21,15 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a `qat` command line, and return its exit status."""
+    """Run a `qat` command line.
+
+    Args:
+        argv: What follows `qat`; by default the process's own arguments.
+
+    Returns:
+        The exit status. An expected failure is printed in one line and gives 1, unless
+        `--traceback` lets it be raised.
+    """
     arguments = list(sys.argv[1:] if argv is None else argv)
     traceback = "--traceback" in arguments
     arguments = [argument for argument in arguments if argument != "--traceback"]

@@ -21,13 +21,13 @@ def write_sparsity(
     path: PathLike,
     ratios: Mapping[str, float],
     thresholds: Mapping[str, float] | None,
-    **about: Any,
+    **about: object,
 ) -> None:
     found = {"ratios": ratios} | ({} if thresholds is None else {"thresholds": thresholds})
     write_json(path, {"format": SPARSITY, "version": VERSION, **about, **found})
 
 
-def write_ranking(path: PathLike, ranking: Iterable[tuple[str, float]], **about: Any) -> None:
+def write_ranking(path: PathLike, ranking: Iterable[tuple[str, float]], **about: object) -> None:
     write_json(path, {"format": RANKING, "version": VERSION, **about, "errors": dict(ranking)})
 
 
@@ -70,7 +70,7 @@ def shapes_of(model: nn.Module) -> str:
     return f"{zlib.crc32(repr(sorted(shapes)).encode()):08x}"
 
 
-def check_model(source: Any, model: nn.Module) -> None:
+def check_model(source: object, model: nn.Module) -> None:
     """Refuse a file that records another model."""
     about = _about(source) if isinstance(source, str | os.PathLike) else {}
     if about.get("shapes", shapes_of(model)) != shapes_of(model):

@@ -26,6 +26,10 @@ def set_fastforward(module: nn.Module, value: bool = True) -> None:
 
     Each weight is quantized once and reused until it changes, and backward keeps the forward
     pass's quantized operands. A write through `.data` cannot be seen: call this again after one.
+
+    Args:
+        module: A model, or a part of one.
+        value: Whether the mode is on.
     """
     for quantizer in quantizers(module):
         quantizer.fastforward = value

@@ -45,7 +45,7 @@ class Plan:
         return {"format": FORMAT, "version": VERSION, "rules": rules}
 
     @classmethod
-    def from_dict(cls, contents: Any) -> "Plan":
+    def from_dict(cls, contents: object) -> "Plan":
         """The inverse of `to_dict`. A plan that people write may leave out format and version."""
         if not isinstance(contents, dict) or not isinstance(contents.get("rules"), list):
             raise ValueError("a plan needs a list called 'rules'")

@@ -29,12 +29,20 @@ def prepare(
     exclude: Iterable[str] = (),
     share_scales: bool = True,
 ) -> Report:
-    """Swap the layers of `model`, in place, for quantized ones that hold the same parameters.
+    """Swap the layers of a model for quantized ones that hold the same parameters.
 
-    `plan` is a `Plan`, a `LayerSpec`, a preset's name or a YAML or JSON file. A bare spec leaves
-    embeddings, a Hugging Face model's head and MoE routers alone. Layers that match a pattern in
-    `exclude` are left too. With `share_scales`, q/k/v share one weight tensor scale, as do gate
-    and up. If this raises, the model is unchanged.
+    Args:
+        model: It is changed in place, unless this raises.
+        plan: A `Plan`, a `LayerSpec`, a preset's name, or a YAML or JSON file. A bare spec leaves
+            embeddings, a Hugging Face model's head and MoE routers alone.
+        exclude: Patterns of layers to leave in float.
+        share_scales: Whether q/k/v share one weight tensor scale, as do gate and up.
+
+    Returns:
+        What was `changed`, why the rest was `left`, and the `coverage` of the weights.
+
+    Raises:
+        ValueError: A pattern matches nothing, no layer is converted, or one cannot take its spec.
     """
     plan, sites = resolve(plan), survey(model)
     bare = isinstance(plan, LayerSpec)

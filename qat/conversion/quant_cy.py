@@ -37,7 +37,21 @@ def replace_linear(
     quant_grad: bool = True,
     exclude_layers: Iterable[str] = (),
 ) -> Report:
-    """Quantize every linear layer that matches no pattern in `exclude_layers`."""
+    """Quantize every linear layer, the head included.
+
+    Args:
+        module: The model, which is changed in place.
+        w_Q: The weights' format.
+        in_Q: The inputs' format. By default the weights', unless the layer was given its own.
+        quant_grad: Whether the output's gradient is quantized too, in the inputs' format.
+        exclude_layers: Patterns of layers to leave in float.
+
+    Returns:
+        What became of each layer.
+
+    Raises:
+        ValueError: A format is unknown, a pattern matches nothing, or there is no linear layer.
+    """
     patterns, sites = as_patterns(exclude_layers), survey(module)
     check_patterns(patterns, sites)
     left = {s.name: f"excluded by {p!r}" for s in sites for p in patterns if site_matches(p, s)}
@@ -49,7 +63,20 @@ def replace_linear(
 def replace_conv2d(
     module: nn.Module, w_Q: QType | str, in_Q: QType | str | None = None, quant_grad: bool = True
 ) -> Report:
-    """Quantize every `nn.Conv2d`."""
+    """Quantize every `nn.Conv2d`.
+
+    Args:
+        module: The model, which is changed in place.
+        w_Q: The weights' format.
+        in_Q: The inputs' format. By default the weights', unless the layer was given its own.
+        quant_grad: Whether the output's gradient is quantized too, in the inputs' format.
+
+    Returns:
+        What became of each layer.
+
+    Raises:
+        ValueError: A format is unknown, or there is no convolution.
+    """
     _convert(module, {site.name: w_Q for site in _sites(module, (QConv2d,))}, in_Q, quant_grad)
     return report(module, {})
 
@@ -61,14 +88,39 @@ def replace_sparse_quant_linear(
     quant_grad: bool = True,
     calibration_dict: Ratios = None,
 ) -> Report:
-    """`replace_linear`, with the sparsity that `calibration_dict` (or its file) gives."""
+    """`replace_linear`, with sparse inputs.
+
+    Args:
+        module: The model, which is changed in place.
+        w_Q: The weights' format.
+        in_Q: The inputs' format. By default the weights', unless the layer was given its own.
+        quant_grad: Whether the output's gradient is quantized too, in the inputs' format.
+        calibration_dict: A ratio or a pattern for each layer's name, or a file of them.
+
+    Returns:
+        What became of each layer.
+
+    Raises:
+        ValueError: A format or a layer's name is unknown, or the file is another model's.
+    """
     ratios = _ratios(module, calibration_dict)
     _convert(module, dict.fromkeys(ratios, w_Q), in_Q, quant_grad, ratios, QSLinear)
     return report(module, {})
 
 
 def replace_sparse_linear(module: nn.Module, calibration_dict: Ratios = None) -> Report:
-    """Make every linear layer sparse, and quantize none. Layers without a ratio stay dense."""
+    """Make every linear layer sparse, and quantize none. Layers without a ratio stay dense.
+
+    Args:
+        module: The model, which is changed in place.
+        calibration_dict: A ratio or a pattern for each layer's name, or a file of them.
+
+    Returns:
+        What became of each layer.
+
+    Raises:
+        ValueError: A ratio is out of range, a name is unknown, or the file is another model's.
+    """
     specs = {name: LayerSpec(sparsity=r) for name, r in _ratios(module, calibration_dict).items()}
     swap(module, survey(module), specs, SLinear)
     return report(module, {})
@@ -83,10 +135,22 @@ def replace_linear_mixfp(
     *,
     errors: Iterable[tuple[str, float]] | PathLike | None = None,
 ) -> Report:
-    """`replace_linear`, with `high_Q` for the `int(ratio * n)` most harmed of n ranked layers.
+    """`replace_linear`, with a wider format for the most sensitive layers.
 
-    `errors` is what `calibrate_mixfp` returns, or its file; by default
-    `mix_fp/mixfp_err_{w_Q}.json`.
+    Args:
+        module: The model, which is changed in place.
+        w_Q: The format of most layers' weights and inputs.
+        high_Q: That of the most sensitive ones.
+        ratio: Their share of the ranked layers, rounded down.
+        quant_grad: Whether the output's gradient is quantized too, in the inputs' format.
+        errors: What `calibrate_mixfp` returns, or its file; by default
+            `mix_fp/mixfp_err_{w_Q}.json`.
+
+    Returns:
+        What became of each layer.
+
+    Raises:
+        ValueError: `ratio` is out of range, or the ranking is missing or another model's.
     """
     w_Q, high_Q = QType(w_Q), QType(high_Q)
     if not 0 <= ratio <= 1:
@@ -104,7 +168,16 @@ def replace_linear_mixfp(
 
 
 def assign_qparams(module: nn.Module, w_Q: QType | str, in_Q: QType | str | None = None) -> None:
-    """Give new formats to every layer that is quantized already."""
+    """Give new formats to every layer that is quantized already.
+
+    Args:
+        module: The model, which is changed in place.
+        w_Q: The weights' format.
+        in_Q: The inputs' format. By default the weights', unless the layer was given its own.
+
+    Raises:
+        ValueError: A format is unknown, or no layer is quantized.
+    """
     w_Q, in_Q = QType(w_Q), None if in_Q is None else QType(in_Q)
     layers = [layer for layer in quantized_layers(module).values() if type(layer) is not SLinear]
     if not layers:

@@ -94,7 +94,7 @@ class Interpreter:
         learned = [(len(prompt), len(prompt) + len(completion))] if completion.strip() else []
         return Sample(prompt + completion, learned)
 
-    def _chat(self, messages: list[dict[str, Any]], tools: Any) -> Sample:
+    def _chat(self, messages: list[dict[str, Any]], tools: object) -> Sample:
         from jinja2 import TemplateError
 
         if not self.tokenizer.chat_template:
@@ -129,7 +129,7 @@ class Interpreter:
         return Sample(text, learned, templated=True)
 
 
-def _message(given: Any) -> dict[str, Any]:
+def _message(given: object) -> dict[str, Any]:
     message = {str(k).casefold(): v for k, v in given.items()} if isinstance(given, dict) else {}
     role = message.pop("role", None) or message.pop("from", None)
     content = message.pop("content", message.pop("value", None))
@@ -144,5 +144,5 @@ def _message(given: Any) -> dict[str, Any]:
     return {**rest, "role": _ROLES.get(role, role), "content": content.replace("\r\n", "\n")}
 
 
-def _is_wordy(value: Any) -> bool:
+def _is_wordy(value: object) -> bool:
     return isinstance(value, list) or (isinstance(value, str) and any(map(str.isalpha, value)))

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from qat.data.decoding import NotText, encoding_of, open_text
 from qat.data.tables import read_table
@@ -22,7 +22,7 @@ _NOT_DATA = re.compile(r"(readme|licen[sc]e)(\..*)?|dataset_infos?\.json|desktop
 class Row(NamedTuple):
     origin: str  # rows of one origin have the same columns
     place: str  # for messages
-    values: Any
+    values: object
 
 
 class TextFile(NamedTuple):
@@ -85,7 +85,7 @@ class Source:
         in_local_folder = len(path.parts) > 1 and path.parent.is_dir()
         return path.suffix.lower() not in _FILE_SUFFIXES and not in_local_folder
 
-    def _data_set(self, saved: bool) -> Iterable[Any]:
+    def _data_set(self, saved: bool) -> Iterable[object]:
         import datasets
 
         try:
@@ -123,7 +123,7 @@ def _read_file(
         yield TextFile(path, encoding)
 
 
-def _columnar(path: Path, kind: str) -> Iterator[Any]:
+def _columnar(path: Path, kind: str) -> Iterator[object]:
     import datasets
 
     try:
@@ -160,7 +160,7 @@ def _json(path: Path, encoding: str, counts: Counter[str], by_line: bool) -> Ite
             yield Row(str(path), f"{path}, line {line}", values)
 
 
-def _rows_in(contents: Any, path: Path) -> list[Any]:
+def _rows_in(contents: object, path: Path) -> list[object]:
     if not isinstance(contents, dict):
         return contents if isinstance(contents, list) else [contents]
     lists = {key: value for key, value in contents.items() if isinstance(value, list) and value}
@@ -176,7 +176,7 @@ def _rows_in(contents: Any, path: Path) -> list[Any]:
     return [contents]
 
 
-def _numbered(origin: str, rows: Iterable[Any]) -> Iterator[Row]:
+def _numbered(origin: str, rows: Iterable[object]) -> Iterator[Row]:
     return (Row(origin, f"{origin}, row {n}", values) for n, values in enumerate(rows, 1))
 
 

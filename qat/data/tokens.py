@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from qat.data.samples import Interpreter, Sample
 from qat.data.sources import Source, TextFile
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import BatchEncoding, PreTrainedTokenizerBase
 
 
 # A stored token is its id with these flags.
@@ -110,7 +110,9 @@ def _in_context(texts: Iterable[str], tokenizer: "PreTrainedTokenizerBase") -> I
         buffer, done = buffer[restart:], cut - restart
 
 
-def _tokenize(tokenizer: "PreTrainedTokenizerBase", texts: list[str], offsets: bool) -> Any:
+def _tokenize(
+    tokenizer: "PreTrainedTokenizerBase", texts: list[str], offsets: bool
+) -> "BatchEncoding":
     if offsets and not tokenizer.is_fast:
         raise ValueError("chats, prompts and long files need a fast tokenizer; see --tokenizer")
     return tokenizer(texts, add_special_tokens=False, return_offsets_mapping=offsets, verbose=False)

@@ -108,7 +108,7 @@ class CompressedTensors(Exporter):
         state = {
             k: scratch.keep(t.bfloat16()) if t.is_floating_point() else t for k, t in state.items()
         }
-        schemes: dict[tuple[Any, Any], QuantizationScheme] = {}
+        schemes: dict[tuple[QType | None, QType | None], QuantizationScheme] = {}
         size = count = 0
         for name, layer in (rounded := rounded_layers(model)).items():
             (packed,), spec = layer.pack("weight"), layer.spec
@@ -120,7 +120,7 @@ class CompressedTensors(Exporter):
             tensors |= _input_tensors(spec.input, layer.quantizer.input_range)
             state |= {f"{name}.{k}": scratch.keep(t.cpu().contiguous()) for k, t in tensors.items()}
         if loose := [
-            w for w, _ in schemes if w.format.rule.is_free and w.format.scale_type != "bf16"
+            w for w, _ in schemes if w and w.format.rule.is_free and w.format.scale_type != "bf16"
         ]:
             logger.warning(
                 "Transformers rounds the scales of %s when it loads in bf16; %s is exact there.",

@@ -2,7 +2,8 @@
 
 import logging
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -23,22 +24,33 @@ from qat.structure.accessors import Block, blocks
 from qat.structure.families import find, fused_sets
 from qat.utils.devices import device_of
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
 logger = logging.getLogger(__name__)
 
 NORM_BACKENDS = ("torch", "apex", "group_norm")
 _POLICIES: dict[str, type[Replacer]] = {}
-_ATTENTION_METHODS: dict[str, dict[str, Any]] = {
+_ATTENTION_METHODS: dict[str, Mapping[str, Callable[..., object]]] = {
     "gpt_neo": {"_attn": gpt_neo_attention},
     "megatron-bert": {"forward": megatron_bert_attention},
 }
 
 
 def fuse(model: nn.Module, *, norms: str | None = None, attention: str = "sdpa") -> PolicyReport:
-    """Swap in fused norms, attention and MLPs, in place. Call it after `prepare`.
+    """Swap in fused norms, attention and MLPs. Parameters, their names and outputs stay the same.
 
-    Parameters, state-dict keys and outputs stay the same. `norms` is "torch", "apex" or
-    "group_norm"; by default apex serves where it works, and torch elsewhere. `attention` is "sdpa"
-    or one of transformers' FlashAttention names. An unknown family is left as it is.
+    Args:
+        model: It is changed in place, and after `prepare`. An unknown family is left as it is.
+        norms: "torch", "apex" or "group_norm"; by default apex where it works, else torch.
+        attention: "sdpa", or one of transformers' FlashAttention names.
+
+    Returns:
+        What was `changed`, and why the rest was `left`.
+
+    Raises:
+        ValueError: The model is fused already, or a backend is unknown or cannot run.
     """
     if is_changed(model):
         raise ValueError("this model is fused already; call qat.unfuse first")
@@ -53,12 +65,27 @@ def fuse(model: nn.Module, *, norms: str | None = None, attention: str = "sdpa")
 
 
 def unfuse(model: nn.Module) -> PolicyReport:
-    """Undo `fuse` and any other `Replacer`. The model keeps its current weights and formats."""
+    """Undo `fuse` and any other `Replacer`. The model keeps its current weights and formats.
+
+    Args:
+        model: It is changed in place, if it was fused.
+
+    Returns:
+        What was changed back.
+    """
     return undo(model)
 
 
 def register_policy(model_type: str, policy: type[Replacer]) -> None:
-    """Have `fuse` use `policy` for this `config.model_type`, or for this class name."""
+    """Have `fuse` use a policy of your own for one kind of model.
+
+    Args:
+        model_type: A `config.model_type`, or the name of a model's class.
+        policy: A subclass of `Replacer`.
+
+    Raises:
+        ValueError: `policy` is something else.
+    """
     if not (isinstance(policy, type) and issubclass(policy, Replacer)):
         raise ValueError(f"a policy is a subclass of qat.Replacer, not {policy!r}")
     _POLICIES[model_type] = policy
@@ -132,7 +159,7 @@ class FamilyPolicy(Replacer):
 
     def _choose_attention(self, block: Block) -> None:
         owners = (m for m in self.model.modules() if hasattr(type(m), "base_model_prefix"))
-        owner: Any = next(owners, None)
+        owner: PreTrainedModel | None = next(owners, None)
         if owner is None or block.family.name in _ATTENTION_METHODS:
             if self.attention != "sdpa":
                 raise ValueError(f"{block.family.name} can only be fused with attention='sdpa'")
@@ -151,6 +178,6 @@ class FamilyPolicy(Replacer):
         change = {"config._attn_implementation": self.attention}
         self.append_or_create_attribute_replacement(change, owner)
 
-    def _replace(self, name: str, cls: type[nn.Module], options: dict[str, Any]) -> None:
+    def _replace(self, name: str, cls: type[nn.Module], options: Mapping[str, object]) -> None:
         description = SubModuleReplacementDescription(name, cls, options)
         self.append_or_create_submodule_replacement(description, self.model)

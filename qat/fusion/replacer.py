@@ -62,7 +62,7 @@ class Replacer:
         self._steps += [(target_key, "submodule", d.suffix, d) for d in descriptions]
 
     def append_or_create_method_replacement(
-        self, description: Mapping[str, Callable[..., Any]], target_key: Target
+        self, description: Mapping[str, Callable[..., object]], target_key: Target
     ) -> None:
         """`description` maps a method's path to a function that takes its module first."""
         self._steps += [(target_key, "method", *item) for item in description.items()]
@@ -136,7 +136,7 @@ class _Change:
 
     path: str
     label: str
-    previous: tuple[Any, ...]  # empty if the instance had no value of its own
+    previous: tuple[object, ...]  # empty if the instance had no value of its own
 
 
 def _swap(model: nn.Module, path: str, description: SubModuleReplacementDescription) -> _Change:

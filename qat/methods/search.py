@@ -20,8 +20,20 @@ from qat.utils.batches import Batch
 def calibrate_mixfp(
     model: nn.Module, batches: Iterable[Batch], w_Q: QType | str, in_Q: QType | str | None = None
 ) -> list[tuple[str, float]]:
-    """The linear layers of the blocks, least harmed first, each with the estimated KL that its
-    quantization alone causes. As in `replace_linear`, inputs take `w_Q` unless `in_Q` is given."""
+    """Rank the linear layers of the blocks by their sensitivity to a format.
+
+    Args:
+        model: A causal language model, which is measured in float and left as it is.
+        batches: Calibration text, as `input_ids` tensors or dicts of model inputs.
+        w_Q: The weights' format.
+        in_Q: The inputs' format; by default the weights'.
+
+    Returns:
+        (name, estimated KL from quantizing that layer alone), least sensitive first.
+
+    Raises:
+        ValueError: A format is unknown, there is no text, or activations are not finite.
+    """
     sensitivity = measure_sensitivity(
         model, batches, [LayerSpec(w_Q, w_Q if in_Q is None else in_Q)]
     )
@@ -38,10 +50,20 @@ def search_plan(
     *,
     sparsity: float = 0.0,
 ) -> Plan:
-    """The plan of least estimated harm whose weights average at most `bits`, scales included.
+    """Find the mix of formats with the least estimated KL within a budget of bits.
 
-    A candidate is a `LayerSpec`, or a format for weights alone. With `sparsity`, ratios that reach
-    that target are chosen too. Layers that servers join get one spec.
+    Args:
+        model: A causal language model, which is measured in float and left as it is.
+        batches: Calibration text, as `input_ids` tensors or dicts of model inputs.
+        candidates: Each a `LayerSpec`, or a format for weights alone.
+        bits: The most that a weight may take on average, scales included.
+        sparsity: If given, ratios that reach this average are chosen too.
+
+    Returns:
+        A plan that names each layer. Those that servers join get one spec.
+
+    Raises:
+        ValueError: No candidate meets the budget, one has a rotation, or there is no text.
     """
     specs = checked_candidates(candidates, bits)
     ratios = candidate_ratios(sparsity, steps=10) if sparsity else [0.0]

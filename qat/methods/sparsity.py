@@ -23,10 +23,19 @@ _BINS = 2**15  # one for each magnitude that bf16 can hold
 def calibrate_sparsity(
     model: nn.Module, batches: Iterable[Batch], target: float
 ) -> dict[str, float]:
-    """A ratio for each linear layer of the blocks, with the least estimated harm to the output.
+    """Choose each linear layer's activation sparsity, for the least estimated KL.
 
-    Weighted by multiply-adds, the ratios average at least `target`. The head stays dense and does
-    not count. The result can be given as `calibration_dict`.
+    Args:
+        model: A causal language model, which is measured in float and left as it is.
+        batches: Calibration text, as `input_ids` tensors or dicts of model inputs.
+        target: The least average ratio, weighted by multiply-adds. The head stays dense, and does
+            not count.
+
+    Returns:
+        A ratio for each layer's name, to give as `calibration_dict`.
+
+    Raises:
+        ValueError: `target` is not in [0, 1), or there is no text.
     """
     ratios = candidate_ratios(target)
     sensitivity = measure_sensitivity(
@@ -51,6 +60,17 @@ def calibrate_thresholds(
     """For each layer, the fixed magnitude below which its ratio of all inputs lies (as in TEAL).
 
     A threshold needs no selection at run time, but the count then varies from token to token.
+
+    Args:
+        model: A causal language model, which is measured in float and left as it is.
+        batches: Calibration text, as `input_ids` tensors or dicts of model inputs.
+        ratios: The share of inputs to drop, by layer name.
+
+    Returns:
+        A threshold for each of those names.
+
+    Raises:
+        ValueError: A name is unknown, or has a pattern such as 2:4 in place of a ratio.
     """
     layers, wanted = linear_layers(model), read_ratios(ratios)
     check_names(wanted, layers)

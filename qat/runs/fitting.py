@@ -5,7 +5,7 @@ import logging
 import math
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -165,7 +165,7 @@ def _candidates(settings: TrainSettings, named: set[str], costs: Costs) -> Itera
     usual = usual_micro_batch(settings.seq_len, world.mode)
     usual = min(usual, -(-settings.batch_size // costs.replicas))
     has_8_bits = not world.splits_model and importlib.util.find_spec("torchao") is not None
-    options: dict[str, list[Any]] = {
+    options: dict[str, Sequence[object]] = {
         "trainable": ["all"] if settings.from_scratch else ["all", "lora", "scales"],
         "optimizer": ["adamw", "adamw-8bit"][: 1 + has_8_bits],
         "activation_checkpointing": [settings.activation_checkpointing, True],

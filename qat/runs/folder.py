@@ -45,7 +45,7 @@ class RunFolder:
         check_version(record, FORMAT, VERSION, self.path / RECORD)
         return record
 
-    def update(self, **entries: Any) -> None:
+    def update(self, **entries: object) -> None:
         record = (self.read() or {}) | {"format": FORMAT, "version": VERSION}
         write_json(self.path / RECORD, record | entries)
 

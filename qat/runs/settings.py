@@ -5,7 +5,8 @@ This module must not import torch, so that `--help` answers at once.
 
 import dataclasses
 import difflib
-from typing import Annotated, Any, Literal, Self, TypeVar
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -28,7 +29,7 @@ from qat.utils.registry import Registry
 T = TypeVar("T")
 
 
-def _listed(value: Any) -> Any:
+def _listed(value: object) -> object:
     if value is None or value in ("none", ["none"]):
         return []
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
@@ -62,7 +63,7 @@ class Settings(BaseModel):
     )
 
     @classmethod
-    def checked(cls, values: dict[Any, Any]) -> Self:
+    def checked(cls, values: Mapping[str, object]) -> Self:
         """The settings, or a `ValueError` of one line."""
         values = {str(key).replace("-", "_"): value for key, value in values.items()}
         for key in values.keys() - cls.model_fields.keys():
@@ -156,7 +157,7 @@ class FormatSettings(Settings):
     sparsity: str | None = None
     """A ratio, a pattern such as 2:4, or a file from `qat calibrate sparsity`."""
     ranking: str | None = None
-    """A file from `qat calibrate mixfp`. Its most harmed layers get --high-format."""
+    """A file from `qat calibrate mixfp`. Its most sensitive layers get --high-format."""
     high_format: str = "mxfp8"
     """The format of those layers' weights, and of their inputs if those are quantized."""
     high_ratio: Share = 0.25

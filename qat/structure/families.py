@@ -11,7 +11,7 @@ from torch import nn
 
 @dataclass(frozen=True)
 class Family:
-    """Paths are relative to a block."""
+    """Where one family's block keeps its projections and norms. Paths are relative to it."""
 
     name: str
     """transformers' `model_type`."""
@@ -158,7 +158,14 @@ BUILT_IN = frozenset(family.name for family in FAMILIES)
 
 
 def register_family(family: Family) -> None:
-    """Add a row. It takes precedence over earlier rows for the same class."""
+    """Add a row to the table of model families.
+
+    Args:
+        family: It takes precedence over earlier rows for the same class.
+
+    Raises:
+        ValueError: `family` is not a `Family`.
+    """
     if not isinstance(family, Family):
         raise ValueError(f"expected a Family, not {family!r}")
     FAMILIES.insert(0, family)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
@@ -16,6 +16,10 @@ from qat.layers.linear import QConv1D
 from qat.layers.multihead import QMultiheadAttention
 from qat.layers.ranges import RangeKeeper
 from qat.structure import families
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 _COUNTERPARTS: dict[type[nn.Module], type[QuantizedLayer]] = {
     nn.Linear: QLinear,
@@ -124,7 +128,9 @@ def _counterpart(module: nn.Module) -> type[QuantizedLayer] | None:
 
 def _head_modules(model: nn.Module) -> set[nn.Module]:
     """What a Hugging Face model adds on top of its base model."""
-    outer: Any = next((m for m in model.modules() if hasattr(type(m), "base_model_prefix")), None)
+    outer: PreTrainedModel | None = next(
+        (m for m in model.modules() if hasattr(type(m), "base_model_prefix")), None
+    )
     if outer is None:
         return set()
     head = set(outer.modules()) - set(outer.base_model.modules())

@@ -77,12 +77,12 @@ class _Reader(dcp.FileSystemReader):
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             raise ValueError(f"the checkpoint {path} cannot be read: {error}") from None
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+    def read_metadata(self, *args: object, **kwargs: object) -> Metadata:
         return self._index
 
 
 class _IndexUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if "." not in name and (
             (module == "torch.distributed.checkpoint.metadata" and name in _INDEX_CLASSES)
             or (module == "torch.distributed.checkpoint.filesystem" and name == "_StorageInfo")

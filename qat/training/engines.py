@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from qat.layers.loss import Logits
 from qat.qtypes.sharding import is_sharded
@@ -102,7 +103,7 @@ class Engine:
             torch.stack([torch.zeros((), device=self.world.device), *whole]).square().sum().sqrt()
         )
 
-    def _unsynchronised(self) -> AbstractContextManager[Any]:
+    def _unsynchronised(self) -> AbstractContextManager[object]:
         return nullcontext()
 
 
@@ -114,7 +115,7 @@ class Replicated(Engine):
             objective, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True
         )
 
-    def _unsynchronised(self) -> AbstractContextManager[Any]:
+    def _unsynchronised(self) -> AbstractContextManager[object]:
         return self.module.no_sync()
 
 
@@ -158,10 +159,10 @@ def materialise(module: nn.Module, device: torch.device, skip: Iterable[nn.Modul
             setattr(owner, name, buffer.to(device, dtype, copy=True))
 
 
-def by_layout(tensors: Iterable[Any]) -> list[list[Any]]:
+def by_layout(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     """Fused operations cannot mix plain tensors and DTensors, nor two meshes."""
     groups = defaultdict(list)
     for tensor in tensors:
-        layout = (tensor.device_mesh, tensor.placements) if is_sharded(tensor) else None
+        layout = (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
         groups[layout].append(tensor)
     return list(groups.values())

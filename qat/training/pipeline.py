@@ -133,7 +133,9 @@ class _Part:
             "this model does not run each of its blocks once, so shard cannot split it"
         )
 
-    def _receive(self, block: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _receive(
+        self, block: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> tuple[tuple[object, ...], dict[str, object]] | None:
         if self.received is None:
             return None
         received, self.received = self.received, None
@@ -148,11 +150,11 @@ def _empty(module: nn.Module) -> None:
             table.update(dict.fromkeys(table))
 
 
-def _skip(*args: Any, **kwargs: Any) -> Tensor:
+def _skip(*args: object, **kwargs: object) -> Tensor:
     return torch.zeros(1)  # never used, but a model may index it as it would a block's tuple
 
 
-def _hand_over(*args: Any, **kwargs: Any) -> Tensor:
+def _hand_over(*args: object, **kwargs: object) -> Tensor:
     raise _HandOver(args[0] if args else kwargs["hidden_states"])
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ def read_settings(path: PathLike, max_bytes: int = MAX_BYTES) -> Any:
         raise ValueError(f"{path}: {' '.join(str(error).split())}") from None
 
 
-def check_version(contents: Any, kind: str, newest: int, path: PathLike) -> None:
+def check_version(contents: object, kind: str, newest: int, path: PathLike) -> None:
     """Refuse a stored file that is not of this `kind`, or that a later release wrote."""
     if not isinstance(contents, dict) or contents.get("format") != kind:
         raise ValueError(f"{path} is not a {kind} file")
@@ -54,7 +54,7 @@ def check_free(path: PathLike, overwrite: bool) -> None:
         raise ValueError(f"{path} exists; choose another --output{way_out}")
 
 
-def write_json(path: PathLike, contents: Any, indent: int | None = 1) -> None:
+def write_json(path: PathLike, contents: object, indent: int | None = 1) -> None:
     with staged(path) as draft:
         draft.write_text(json.dumps(contents, indent=indent) + "\n", encoding="utf-8")
 
@@ -80,8 +80,8 @@ def staged(path: PathLike) -> Iterator[Path]:
 class _Loader(yaml.SafeLoader):
     """Reads numbers as people type them: `1e-4` is one, and `2:4` is not 124."""
 
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        tag = super().resolve(kind, value, implicit)
+    def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> str:
+        tag: str = super().resolve(kind, value, implicit)
         if kind is not yaml.ScalarNode or not implicit[0]:
             return tag
         if ":" in value:
@@ -94,7 +94,9 @@ class _Loader(yaml.SafeLoader):
             return "tag:yaml.org,2002:float"
         return tag
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+    def construct_mapping(
+        self, node: yaml.MappingNode, deep: bool = False
+    ) -> dict[Hashable, object]:
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):

@@ -173,3 +173,21 @@ def test_prompts_are_context_only(tmp_path, tokenizer):
     assert learned(stored, tokenizer).endswith(" A heron<eos>") and "Who" not in learned(
         stored, tokenizer
     )
+
+
+@pytest.mark.parametrize("text", ["é", "5 €", "Zoë’s café", "plain\n" * 40 + "naïve"])  # noqa: RUF001
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
+def test_short_and_late_accents(text, encoding, tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr("qat.data.decoding._PART", 50)
+    stored = read(written(tmp_path, "a.txt", text.encode(encoding)), tokenizer)
+    assert tokenizer.decode(ids(stored)) == f"<bos>{text}<eos>"
+
+
+@pytest.mark.parametrize("part", [2**22, 100])
+@pytest.mark.parametrize("damage, message", [(b"a\0b", "a NUL"), (b"caf\xe9", "not valid utf-8")])
+def test_late_damage_is_named_with_its_line(
+    damage, message, part, tmp_path, tokenizer, monkeypatch
+):
+    monkeypatch.setattr("qat.data.decoding._PART", part)
+    with pytest.raises(ValueError, match=f"line 1001: {message}"):
+        read(written(tmp_path, "a.txt", "a café\n".encode() * 1000 + damage), tokenizer)
