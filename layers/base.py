@@ -72,7 +72,7 @@ class QuantizedLayer(nn.Module):
         quantizer = self.quantizers()[name]
         if quantizer.stored is not None:
             return quantizer.stored.matrices()  # type: ignore[operator]
-        return [quantizer.pack(matrix, self.product()) for matrix in self.matrices(name)]
+        return [quantizer.pack(m, self.product(), i) for i, m in enumerate(self.matrices(name))]
 
     @torch.no_grad()
     def rounded(self, name: str = "weight", dtype: torch.dtype | None = None) -> Tensor:

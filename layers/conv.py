@@ -26,10 +26,14 @@ class QConv2d(QuantizedLayer, nn.Conv2d):
     def from_matrices(self, matrices: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         return self.product().from_matrices(matrices[0], shape, self.spec.weight or QType("none"))
 
-    def forward(self, input: Tensor) -> Tensor:
+    def padded(self, input: Tensor) -> Tensor:
+        """As a batch, with any padding that the product does not add itself."""
         x = input[None] if input.ndim == 3 else input
         if self.padding_mode != "zeros" or isinstance(self.padding, str):
             mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
             x = F.pad(x, self._reversed_padding_repeated_twice, mode)
-        y: Tensor = self.quantizer(x, self.weight, self.bias, self.product())
+        return x
+
+    def forward(self, input: Tensor) -> Tensor:
+        y: Tensor = self.quantizer(self.padded(input), self.weight, self.bias, self.product())
         return y[0] if input.ndim == 3 else y

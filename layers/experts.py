@@ -58,13 +58,54 @@ class QExperts(QuantizedLayer):
             else:
                 tokens = used[:, 0].nonzero()[:, 0]
                 x, share = hidden_states[tokens], share[tokens]
-            x = up(x, ups[expert], self._bias(up_name, expert), slot=expert)
-            x = self.gating(self, x) if self.has_gate else self.act_fn(x)
+            x = up(x, ups[expert], self.bias_of(up_name, expert), slot=expert)
+            x = self.activate(x)
             x = x * used if tokens is None else x
-            x = down(x, downs[expert], self._bias(down_name, expert), slot=expert) * share
+            x = down(x, downs[expert], self.bias_of(down_name, expert), slot=expert) * share
             x = x.to(total.dtype)
             total = total + x if tokens is None else total.index_add_(0, tokens, x)
         return total
 
-    def _bias(self, name: str, expert: int) -> Tensor | None:
+    def activate(self, x: Tensor) -> Tensor:
+        """What lies between an expert's two products."""
+        return self.gating(self, x) if self.has_gate else self.act_fn(x)
+
+    def routing(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """From the arguments of a call: the tokens, and each expert's share in each of them."""
+        shares = top_k_weights.new_zeros(len(hidden_states), len(self.matrices("down_proj")) + 1)
+        # Some models mark a token that goes to no expert with the next index.
+        indices = top_k_index.clamp(max=shares.shape[1] - 1)
+        return hidden_states, shares.scatter_add_(1, indices, top_k_weights)[:, :-1]
+
+    def bias_of(self, name: str, expert: int) -> Tensor | None:
         return getattr(self, f"{name}_bias")[expert] if self.has_bias else None
+
+
+class QDenseExperts(QExperts):
+    """Llama 4's. Each is given every token, multiplied by its share in it, which is mostly zero."""
+
+    has_gate, has_bias, is_transposed = True, False, True
+
+    @classmethod
+    def adopt(cls, layer: nn.Module) -> Self:
+        return super(QExperts, cls).adopt(layer)
+
+    def activate(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, -1)
+        return up * self.act_fn(gate)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        (up_name, up), (down_name, down) = self.quantizers().items()
+        ups, downs = self.matrices(up_name), self.matrices(down_name)
+        outputs = [
+            down(self.activate(up(x, ups[n], None, slot=n)), downs[n], None, slot=n)
+            for n, x in enumerate(hidden_states.chunk(len(ups)))
+        ]
+        return torch.cat(outputs)
+
+    def routing(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        by_expert = hidden_states.unflatten(0, (len(self.matrices("down_proj")), -1))
+        used = by_expert.any(-1).T.to(hidden_states.dtype)
+        return by_expert.sum(0) / used.sum(1, keepdim=True).clamp(min=1), used

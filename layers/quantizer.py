@@ -74,7 +74,7 @@ class Quantizer(RangeKeeper):
         product: Matmul = MATMUL,
         slot: int = 0,
     ) -> Tensor:
-        """`slot` tells apart the matrices of a stack, such as experts, in the cache."""
+        """`slot` tells apart the matrices of a stack, such as experts, each with its own ranges."""
         spec, device = self.spec, "cpu" if x.is_cpu else x.device.type
         x_dtype, w_dtype = x.dtype, weight.dtype
         if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
@@ -117,7 +117,7 @@ class Quantizer(RangeKeeper):
             return Operand(weight, weight.to(dtype))
         fresh = not self.fastforward or qtype is None or qtype.format.stochastic
         if fresh or torch.compiler.is_compiling():
-            return self._round_weight(weight, dtype, product)
+            return self._round_weight(weight, dtype, product, slot)
 
         ranges = self._buffers  # a module's attributes are slow to look up, for one token
         others = [r for r in (ranges["weight_range"], ranges["block_ranges"]) if r is not None]
@@ -127,18 +127,18 @@ class Quantizer(RangeKeeper):
             others += self.adapter.parameters()
 
         def make() -> Operand:
-            made = self._round_weight(weight, dtype, product)
+            made = self._round_weight(weight, dtype, product, slot)
             return made._replace(value=made.quantized)
 
         cached = self.cache.get(slot, weight, others, dtype, make)
         return cached._replace(value=self.latent(weight)[0]) if torch.is_grad_enabled() else cached
 
-    def latent(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+    def latent(self, weight: Tensor, slot: int = 0) -> tuple[Tensor, Tensor | None]:
         """The float values that are rounded, and their blocks' ranges if those are state."""
         compact = getattr(self.adapter, "compact", None)
         weight = rotate_channels(weight, self.spec.rotation) if compact is None else compact()
         if self.adapter is None:
-            return weight, self.block_ranges
+            return weight, _part(self.block_ranges, slot, 4)
         adapted: tuple[Tensor, Tensor | None] = self.adapter(weight, self.block_ranges)
         return adapted
 
@@ -149,13 +149,13 @@ class Quantizer(RangeKeeper):
             latent, self.spec.weight, MATMUL, latent.dtype, whole, self.block_ranges
         )
 
-    def whole_range(self, latent: Tensor) -> Tensor | None:
+    def whole_range(self, latent: Tensor, slot: int = 0) -> Tensor | None:
         """The range behind the weight's tensor scale, if its format has one."""
         qtype = self.spec.weight
         if qtype is None or not qtype.format.has_tensor_scale:
             return None
         if self.weight_range is not None:
-            return self.weight_range
+            return _part(self.weight_range, slot, 1)
         whole = tensor_range(latent, qtype)
         for peer in self.peers:
             other = peer.quantizer
@@ -167,17 +167,19 @@ class Quantizer(RangeKeeper):
         return whole
 
     @torch.no_grad()
-    def pack(self, weight: Tensor, product: Matmul = MATMUL) -> PackedTensor:
+    def pack(self, weight: Tensor, product: Matmul = MATMUL, slot: int = 0) -> PackedTensor:
         """The codes and scales of the very weight that `forward` multiplies by."""
         qtype = self.spec.weight
         assert qtype is not None
-        value, blocks = self.latent(weight)
+        value, blocks = self.latent(weight, slot)
         matrices = product.to_matrices(value, qtype)
-        return pack(matrices, qtype, whole_range=self.whole_range(value), block_ranges=blocks)
+        return pack(matrices, qtype, whole_range=self.whole_range(value, slot), block_ranges=blocks)
 
-    def _round_weight(self, weight: Tensor, dtype: torch.dtype, product: Matmul) -> Operand:
-        value, blocks = self.latent(weight)
-        whole = self.whole_range(value)
+    def _round_weight(
+        self, weight: Tensor, dtype: torch.dtype, product: Matmul, slot: int
+    ) -> Operand:
+        value, blocks = self.latent(weight, slot)
+        whole = self.whole_range(value, slot)
         rounded = core.cast_weight(value, self.spec.weight, product, dtype, whole, blocks)
         return Operand(value, rounded, whole, blocks)
 
@@ -206,6 +208,11 @@ class Quantizer(RangeKeeper):
 
     def extra_repr(self) -> str:
         return str(self.spec)
+
+
+def _part(ranges: Tensor | None, slot: int, ndim: int) -> Tensor | None:
+    """The ranges of a stack of matrices have one more axis than the `ndim` of a single one's."""
+    return ranges[slot] if ranges is not None and ranges.ndim > ndim else ranges
 
 
 def _weight_of(layer: Any) -> Tensor:

@@ -61,11 +61,10 @@ def set_up_process() -> None:
     for name in ("torchao", "torch.utils._pytree"):
         logging.getLogger(name).addFilter(lambda record: record.levelno > logging.WARNING)
     if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
-        # Small blocks stay in glibc's heap, or every step would fault them in again. Large ones
-        # would leave gigabytes of holes there, so they come from the system, in huge pages.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        # glibc hands large freed blocks back to the system, and every step faults them in again.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch asks for huge pages
         tune = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
-        tune(-3, 4 * 2**20)  # M_MMAP_THRESHOLD
+        tune(-3, 32 * 2**20)  # M_MMAP_THRESHOLD
         tune(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
 

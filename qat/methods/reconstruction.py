@@ -98,13 +98,13 @@ def reconstruct(
         device: Where to move the block at work. By default it stays where it is.
 
     Raises:
-        ValueError: The model is no plain stack of blocks, has adapters, or is not the teacher's.
+        ValueError: The model has adapters, or is not the teacher's.
     """
     run_sequential(model, WeightStore(device), batches, Reconstruction(steps, trainable), teacher)
 
 
 def _error(step: BlockStep, batch: int) -> Tensor:
     """Relative to each token's size: a few tokens are a thousand times larger than the rest."""
-    output = step.run(batch, step.quantized_inputs[batch]).float()
+    output = step.run(step.quantized_inputs[batch]).float()
     target = step.float_outputs[batch].to(output.device).float()
     return ((output - target).square().sum(-1) / target.square().sum(-1).clamp(min=1e-12)).mean()

@@ -1,7 +1,9 @@
 """`reshape`: make a model easier to round without changing its float function."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
@@ -13,11 +15,15 @@ from qat.methods.smoothing import smooth
 from qat.sequential.runner import BlockStep, Method, NotApplicable, run_sequential
 from qat.storage.stores import WeightStore
 from qat.structure.accessors import Block, blocks
-from qat.structure.families import family_of, role_paths
+from qat.structure.families import family_of
+from qat.structure.folds import Fold, Witness, listed_folds, observed_folds, undoable
+from qat.structure.stacks import shared_parameters, stacks
 from qat.utils.batches import Batch
 
+logger = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
+
+@dataclass
 class Reshape(Method):
     """QuaRot's rotation of attention's values, then smoothing as in SmoothQuant and AWQ."""
 
@@ -28,37 +34,51 @@ class Reshape(Method):
     def check(self, model: nn.Module) -> None:
         if self.smoothing is not None and not 0 <= self.smoothing <= 1:
             raise ValueError(f"smoothing must lie between 0 and 1, not {self.smoothing}")
-        if not blocks(model):
-            raise NotApplicable("reshaping needs this model's family; see qat.register_family")
-        for block in blocks(model):
-            for path in role_paths(block.family).values():
-                if hasattr(block.module.get_submodule(path), "base_layer"):
-                    raise ValueError(
-                        f"{block.name}.{path} has a PEFT adapter; reshape before adding it"
-                    )
+        if not stacks(model) and not blocks(model):
+            raise NotApplicable(
+                "reshaping works within blocks, and this model keeps no list of them"
+            )
+        for name, module in model.named_modules():
+            if hasattr(module, "base_layer"):
+                raise ValueError(f"{name} has a PEFT adapter; reshape before adding it")
         if any(q.adapter is not None and q.adapter.has_learned() for q in quantizers(model)):
             raise ValueError(
                 "reshape must come before adapters train, since it would not move them"
             )
+        with_inputs = any(quantizer.spec.input is not None for quantizer in quantizers(model))
+        usual = 0.35 if with_inputs else 0.2
+        self._strength = usual if self.smoothing is None else self.smoothing
+        self._shared = shared_parameters(model)
 
     def apply(self, step: BlockStep) -> None:
-        family = family_of(step.block)
-        if family is None:
-            return
-        block = Block("", step.block, family)
-        specs: dict[nn.Module, LayerSpec] = {
-            m: m.spec for m in quantized_layers(step.block).values()
-        }
-        strength = self.smoothing
-        if strength is None:
-            with_inputs = any(q.spec.input is not None for q in quantizers(step.inputs.blocks))
-            strength = 0.35 if with_inputs else 0.2
-        with in_float(step.block):
-            rotate_values(block, step, specs)
-            smooth(block, step, specs, strength)
-        for quantizer in quantizers(step.block):
+        block, family = step.block, family_of(step.block)
+        specs: dict[nn.Module, LayerSpec] = {m: m.spec for m in quantized_layers(block).values()}
+        with in_float(block):
+            if family is not None:
+                self._fold(listed_folds(Block("", block, family)), step, specs)
+            else:
+                self._observe_and_fold(step, specs)
+        for quantizer in quantizers(block):
             for name in quantizer.RANGES:
                 setattr(quantizer, name, None)
+
+    def _observe_and_fold(self, step: BlockStep, specs: Mapping[nn.Module, LayerSpec]) -> None:
+        run = partial(step.float_inputs[0].run, step.block)
+        witness = Witness(step.block, run, step.processes)
+        folds = observed_folds(step.block, run, witness, self._shared)
+        with undoable([step.block]) as keep:
+            self._fold(folds, step, specs)
+            keep.append(witness.agrees([fold.modules[0] for fold in folds]))
+        if not keep[0]:  # as when a clamp, which the trial did not reach, cuts a scaled channel
+            logger.info("%s would compute something else if reshaped, so it stays.", step.name)
+
+    def _fold(
+        self, folds: list[Fold], step: BlockStep, specs: Mapping[nn.Module, LayerSpec]
+    ) -> None:
+        for fold in folds:
+            if fold.turns:
+                rotate_values(fold, step, specs)
+        smooth(folds, step, specs, self._strength)
 
 
 def reshape(
@@ -72,20 +92,21 @@ def reshape(
 
     This is smoothing as in SmoothQuant and AWQ, with QuaRot's Hadamard rotation of each attention
     head's values. Nothing is left to do at run time. The blocks' frozen scales are dropped, since
-    they no longer fit.
+    they no longer fit. Outside the known families, each fold is found by trial, and kept only if
+    the block computes the same.
 
     Sparsity needs the very unevenness that this removes. So an input that is sparse but not
     quantized is not smoothed, and if it is attention's output, the values turn to their principal
     axes instead. An input with a fixed threshold stays as it is.
 
     Args:
-        model: A model of a known family, prepared or not. It is changed in place.
+        model: Any model with a list of blocks, prepared or not. It is changed in place.
         batches: Calibration text, as `input_ids` tensors or dicts of model inputs.
         smoothing: From 0 to 1. By default 0.2, or 0.35 if inputs are quantized.
         device: Where to move the block at work. By default it stays where it is.
 
     Raises:
-        ValueError: The family is unknown, a layer has a PEFT adapter, or the weights were fitted
+        ValueError: There are no blocks, a layer has a PEFT adapter, or the weights were fitted
             already, by `initialise`, `reconstruct` or adapters.
     """
     run_sequential(model, WeightStore(device), batches, Reshape(smoothing))

@@ -85,7 +85,7 @@ class Settings(BaseModel):
 
     def build(self, cls: type[T], **others: object) -> T:
         """A dataclass, with each field filled from the setting of its name, or from `others`."""
-        names = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+        names = {field.name for field in dataclasses.fields(cls) if field.init}  # type: ignore[arg-type]
         return cls(
             **{name: value for name, value in (dict(self) | others).items() if name in names}
         )

@@ -130,6 +130,7 @@ class Stages:
         # Reshaping pays off through the rounding that follows.
         pending = method.keeps_function and name != settings.methods[-1]
         if self.judge(name, model, time.perf_counter() - start, pending):
+            self.results[name] |= method.notes
             save_stage(model, self.folder.work / name)
 
     def _return_to_best(self) -> None:

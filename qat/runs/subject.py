@@ -12,13 +12,16 @@ from qat.runs.settings import DataSettings
 from qat.sequential.evaluator import Evaluator
 from qat.storage.pretrained import Pretrained
 from qat.storage.stores import FileStore
+from qat.structure.sizes import Sizes
 from qat.tasks import TASKS
 from qat.utils.batches import Batch
-from qat.utils.devices import best_device, free_memory, has_bf16, release_memory
+from qat.utils.devices import best_device, free_memory, has_bf16, keep_heap_small, release_memory
 from qat.utils.processes import ALONE, Processes
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+_LARGE_BLOCK = 2**23
 
 
 def store_for(
@@ -43,6 +46,8 @@ class Subject:
     def model(self) -> "PreTrainedModel":
         """It stays in float, and runs only through `store`."""
         model = self.source.open()
+        if self.store.device.type == "cpu" and Sizes.of(model).block > _LARGE_BLOCK:
+            keep_heap_small()
         with self.store.running(model):
             self.task.check(model)
         return model

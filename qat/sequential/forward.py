@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from qat.sequential.inputs import BlockInputs
+from qat.sequential.flows import Chain
 from qat.storage.stores import FileStore, WeightStore
 from qat.structure.stacks import NotAStack
 from qat.utils.batches import Batch, Inputs, each_batch
@@ -27,21 +27,20 @@ def each_output(
     All batches pass one block before the next is loaded. A model that cannot be taken apart so
     runs whole. Use each result before asking for the next.
     """
-    inputs = None
+    chain = None
     if isinstance(store, FileStore):
         with suppress(NotAStack):
-            inputs = BlockInputs(model, store, batches)
-    if inputs is None or not inputs.are_plain:
+            chain = Chain(model, store, batches)
+    if chain is None or not chain.returns_hidden_alone:
         with store.running(model):
             yield from ((batch, forward(batch)) for batch in each_batch(batches, device_of(model)))
         return
-    hidden, inputs.hidden = inputs.hidden, []
-    for index, block in enumerate(progress(inputs.blocks, "Running", leave=False)):
+    for index, block in enumerate(progress(chain.blocks, "Running", leave=False)):
         with store.loaded(block):
-            hidden = inputs.advance(block, index, hidden)
+            chain.advance(block, chain.calls(index))
     with store.outside_blocks(model):
         device = device_of(model)
-        for batch, last in zip(each_batch(batches, device), hidden, strict=True):
-            with inputs.skipping(last.to(device)):
+        for batch, last in zip(each_batch(batches, device), chain.hidden, strict=True):
+            with chain.skipping(last.to(device)):
                 output = forward(batch)
             yield batch, output

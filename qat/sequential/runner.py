@@ -2,25 +2,29 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import ClassVar
+from types import MappingProxyType
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from qat.conversion.modes import check_prepared, evaluating, in_float, quantizers
-from qat.sequential.inputs import BlockInputs, even_batches
+from qat.sequential.flows import Call, Chain, Flow, Replay, flow_through
 from qat.storage.stores import WeightStore
+from qat.structure.families import find
 from qat.structure.matrices import Group
 from qat.structure.sizes import Cost, Sizes
-from qat.structure.stacks import stack_of
+from qat.structure.stacks import standing_in
 from qat.structure.trace import trace
-from qat.utils.batches import Batch
+from qat.utils.batches import Batch, even_batches
+from qat.utils.devices import device_of
 from qat.utils.processes import ALONE, Processes
 from qat.utils.progress import progress
+from qat.utils.tensors import map_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +42,8 @@ class Method(ABC):
     needs_teacher: ClassVar[bool] = False
     """Whether the float outputs come from the original model, not from the block as it is."""
     batch_tokens: ClassVar[int] = 2048
+    notes: Mapping[str, int] = MappingProxyType({})
+    """Counts for the run's report."""
 
     def check(self, model: nn.Module) -> None:
         """Raise before any work: `NotApplicable` to have a run skip this stage."""
@@ -64,11 +70,11 @@ class NotApplicable(ValueError):
 class BlockStep:
     """One loaded block, and this process's share of the batches."""
 
-    index: int
+    name: str
     block: nn.Module
-    inputs: BlockInputs
-    float_inputs: list[Tensor]
-    quantized_inputs: list[Tensor]
+    float_flow: Flow
+    float_inputs: list[Call]
+    quantized_inputs: list[Call]
     """What the blocks before this one give now that they are treated."""
     processes: Processes
     counts: bool
@@ -76,21 +82,43 @@ class BlockStep:
     float_outputs: list[Tensor] = field(default_factory=list)
     """The teacher's if there is one. Else `run_float` fills it."""
 
-    def run(self, batch: int, hidden: Tensor) -> Tensor:
-        return self.inputs.run(self.block, self.index, batch, hidden)
+    _batch: int | None = None
+    _settled: ExitStack = field(default_factory=ExitStack)
+
+    def each_quantized(self) -> Iterator[Call]:
+        """The quantized inputs, on which settled parts run only once."""
+        for self._batch, given in enumerate(self.quantized_inputs):  # noqa: B020
+            yield given
+        self._batch = None
+
+    def settle(self, part: nn.Module) -> None:
+        """Promise that neither `part`, which runs once a call, nor what precedes it will change."""
+        forward, outputs = part.forward, dict[int, object]()
+
+        def remembering(*args: object, **kwargs: object) -> object:
+            if self._batch is None:
+                return forward(*args, **kwargs)
+            if self._batch not in outputs:
+                outputs[self._batch] = map_tensors(self.keep, forward(*args, **kwargs))
+            return map_tensors(lambda t: t.to(device_of(part), copy=True), outputs[self._batch])
+
+        if isinstance(self.float_flow, Chain):  # elsewhere a part may write to its arguments
+            self._settled.enter_context(standing_in({part: remembering}))
+
+    def run(self, inputs: Call) -> Tensor:
+        return inputs.run(self.block).hidden
 
     def run_float(self) -> None:
-        """Find the float outputs, with the quantizers off. Call it before any rounding."""
+        """Find the float outputs, with the quantizers off. Call it once, before any rounding."""
         with in_float(self.block):
-            self.float_outputs = self.inputs.advance(self.block, self.index, self.float_inputs)
+            self.float_outputs = self.float_flow.advance(self.block, self.float_inputs)
 
     def groups(self) -> list[Group]:
-        hidden = self.float_inputs[0]
-        return trace(self.block, partial(self.run, 0, hidden), hidden.shape[:-1].numel())
+        return trace(self.block, partial(self.run, self.float_inputs[0]))
 
     def keep(self, activation: Tensor) -> Tensor:
         """For activations that are needed later. Past a budget they go to disk."""
-        return self.inputs.scratch.keep(activation)
+        return self.float_flow.scratch.keep(activation)
 
     def sum(self, statistic: Tensor) -> Tensor:
         """In place, over the batches of all processes."""
@@ -121,43 +149,67 @@ def run_sequential(
     method.check(model)
     check_order(model, method)
     teacher = teacher if method.needs_teacher else None
-    if teacher is not None and len(stack_of(teacher)) != len(stack_of(model)):
-        raise ValueError("the teacher must be the float original of this model")
     everything = even_batches(batches, method.batch_tokens)
     share = everything[processes.rank :: processes.size]
     ours = share or everything[:1]
     with evaluating(model), evaluating(teacher or model):
         with in_float(model) if method.keeps_function else nullcontext():
-            inputs = BlockInputs(model, store, ours)
-        exact = inputs.hidden if teacher is None else BlockInputs(teacher, store, ours).hidden
-        rounded, inputs.hidden = [] if method.keeps_function else inputs.hidden, []
-        done, saved = store.resume(list(inputs.blocks))
-        if done:
-            logger.info("Going on after block %d.", done)
-            exact, rounded = (
-                [inputs.scratch.keep(saved[f"{kind}.{n}"].clone()) for n in range(len(hidden))]
-                for kind, hidden in (("float", exact), ("quantized", rounded))
-            )
-        left = range(done, len(inputs.blocks))
-        for index in progress(left, method.name, initial=done, total=left.stop):
-            block = inputs.blocks[index]
-            step = BlockStep(index, block, inputs, exact, rounded, processes, bool(share))
+            exact = flow_through(model, store, ours)
+        flows = {} if method.keeps_function else {"quantized": exact.fork()}
+        flows["float"] = exact = exact if teacher is None else _beside(exact, teacher, store, ours)
+        rounded, left = (
+            flows.get("quantized"),
+            range(_resume(model, store, flows), len(exact.names)),
+        )
+        for index in progress(left, method.name, initial=left.start, total=left.stop):
+            name, block = exact.names[index], model.get_submodule(exact.names[index])
+            inputs = exact.calls(index), rounded.calls(index) if rounded else []
+            step = BlockStep(name, block, exact, *inputs, processes, bool(share))
             if teacher is not None:
-                with store.loaded(original := stack_of(teacher)[index]):
-                    step.float_outputs = inputs.advance(original, index, exact)
+                with store.loaded(original := teacher.get_submodule(name)):
+                    step.float_outputs = exact.advance(original, step.float_inputs)
             histories = {quantizer: quantizer.history for quantizer in quantizers(block)}
-            with store.loaded(block):
-                method.apply(step)
+            with store.loaded(block), step._settled:
+                if name not in exact.names[:index]:
+                    method.apply(step)
                 if not step.float_outputs:
                     step.run_float()
-                exact, rounded = step.float_outputs, inputs.advance(block, index, rounded)
-                outputs = {f"float.{n}": x for n, x in enumerate(exact)}
-                store.commit(
-                    index, block, outputs | {f"quantized.{n}": x for n, x in enumerate(rounded)}
-                )
+                if rounded:
+                    rounded.advance(block, step.each_quantized())
+                store.commit(index, name, block, _hidden_states(flows))
             for quantizer, history in histories.items():
                 quantizer.cache.clear()
                 quantizer.history = history
-    for quantizer in quantizers(inputs.blocks):
+            del step, inputs
+    for quantizer in {q for name in exact.names for q in quantizers(model.get_submodule(name))}:
         quantizer.history += (method.name,)
     method.finish(model)
+
+
+def _beside(flow: Flow, teacher: nn.Module, store: WeightStore, batches: Sequence[Batch]) -> Flow:
+    """The same way through the teacher."""
+    if any(find(teacher, name) is None for name in flow.names):
+        raise ValueError("the teacher must be the float original of this model")
+    if not isinstance(flow, Chain):
+        return Replay(teacher, store, batches, flow.names)
+    stack = cast(nn.ModuleList, teacher.get_submodule(flow.names[0].rpartition(".")[0]))
+    if len(stack) != len(flow.names):
+        raise ValueError("the teacher must be the float original of this model")
+    return Chain(teacher, store, batches, stack)
+
+
+def _resume(model: nn.Module, store: WeightStore, flows: Mapping[str, Flow]) -> int:
+    """The number of blocks that are done. Only a chain can go on from its hidden states."""
+    chains = {kind: flow for kind, flow in flows.items() if isinstance(flow, Chain)}
+    done, saved = store.resume(model) if len(chains) == len(flows) else (0, {})
+    if done:
+        logger.info("Going on after block %d.", done)
+        for kind, chain in chains.items():
+            hidden = (saved[f"{kind}.{n}"].clone() for n in range(len(chain.hidden)))
+            chain.hidden = [chain.scratch.keep(x) for x in hidden]
+    return done
+
+
+def _hidden_states(flows: Mapping[str, Flow]) -> dict[str, Tensor]:
+    chains = ((kind, flow) for kind, flow in flows.items() if isinstance(flow, Chain))
+    return {f"{kind}.{n}": x for kind, chain in chains for n, x in enumerate(chain.hidden)}

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from qat.conversion.manifest import describe, restore, restore_history
 from qat.conversion.modes import check_merged
+from qat.layers.experts import QExperts
 from qat.layers.packed import is_packed
 from qat.storage import packed
 from qat.storage.skeleton import fill, skeleton
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
-FORMAT, VERSION = "qat-model", 1
+FORMAT, VERSION = "qat-model", 2  # in version 1, no expert has ranges of its own
 # Not `model.safetensors`: `from_pretrained` would open that as a float model without a word.
 MANIFEST, WEIGHTS = "qat.json", "qat.safetensors"
 RUN_SUBFOLDER = "model"
@@ -40,7 +41,17 @@ def save(model: nn.Module, folder: PathLike) -> None:
     if is_packed(model):
         raise ValueError("a packed model has no master weights to save; use qat.export")
     tensors, ties = untied(full_state(model))
-    manifest = {"format": FORMAT, "version": VERSION, **describe(model), "ties": ties}
+    experts = (module for module in model.modules() if isinstance(module, QExperts))
+    version = (
+        VERSION
+        if any(
+            name.endswith(("weight_range", "block_ranges"))
+            for m in experts
+            for name in m.state_dict()
+        )
+        else 1
+    )
+    manifest = {"format": FORMAT, "version": version, **describe(model), "ties": ties}
     save_config(model, folder)
     write_tensors(folder / WEIGHTS, tensors)
     write_json(folder / MANIFEST, manifest)

@@ -10,7 +10,6 @@ from qat.conversion.manifest import describe, restore, restore_history
 from qat.layers.ranges import RangeKeeper
 from qat.storage.saved import MANIFEST, open_saved
 from qat.storage.stores import adopt_blocks
-from qat.structure.stacks import stack_of
 from qat.utils.files import check_version
 from qat.utils.tensors import read_metadata, read_tensors, write_tensors
 
@@ -28,7 +27,7 @@ def save_stage(model: nn.Module, folder: Path) -> None:
     keepers = [(n, m) for n, m in model.named_modules() if isinstance(m, RangeKeeper)]
     names = [f"{n}.{r}" for n, m in keepers for r in m.RANGES if r != "block_ranges"]
     manifest = {"format": FORMAT, "version": VERSION, **describe(model)}
-    manifest["has_blocks"] = any(folder.glob("block-*"))
+    manifest["blocks"] = len(list(folder.glob("block-*")))
     ranges = {name: state[name] for name in names if name in state}
     write_tensors(folder / _RECORD, ranges, {"qat": json.dumps(manifest)})
 
@@ -40,8 +39,9 @@ def open_stage(folder: Path, model: "PreTrainedModel") -> "PreTrainedModel":
     manifest = json.loads(read_metadata(folder / _RECORD).get("qat", "{}"))
     check_version(manifest, FORMAT, VERSION, folder / _RECORD)
     restore(model, manifest)
-    if manifest["has_blocks"]:
-        adopt_blocks(folder, stack_of(model))
+    if manifest["blocks"] != len(list(folder.glob("block-*"))):
+        raise ValueError(f"{folder} has lost some of its blocks; start the run again")
+    adopt_blocks(folder, model)
     for key, values in read_tensors(folder / _RECORD).items():
         owner, _, name = key.rpartition(".")
         setattr(model.get_submodule(owner), name, values.clone())

@@ -1,7 +1,7 @@
 """Where a model's weights rest while one block of it is at work."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from qat.structure.stacks import Forward, blocks_or_none, hidden_and_rest, stand
 from qat.utils.devices import device_of
 from qat.utils.processes import ALONE, Processes
 from qat.utils.scratch import Scratch
-from qat.utils.tensors import read_tensors, write_tensors
+from qat.utils.tensors import read_metadata, read_tensors, write_tensors
 
 _ACTIVATION_BYTES, _WHOLE_ON_CPU = 2**28, 2**30
 _BLOCK = "block-{}.safetensors"
@@ -54,10 +54,12 @@ class WeightStore:
         """The whole model can be called."""
         return nullcontext()
 
-    def commit(self, index: int, block: nn.Module, outputs: Mapping[str, Tensor]) -> None:
+    def commit(
+        self, index: int, name: str, block: nn.Module, outputs: Mapping[str, Tensor]
+    ) -> None:
         """Keep a loaded block as it is now, with what the next one needs to start from."""
 
-    def resume(self, blocks: Sequence[nn.Module]) -> tuple[int, dict[str, Tensor]]:
+    def resume(self, model: nn.Module) -> tuple[int, dict[str, Tensor]]:
         """Restore the blocks that were committed. Returns their number and the last `outputs`."""
         return 0, {}
 
@@ -112,16 +114,18 @@ class FileStore(WeightStore):
             min(self.memory // 4, _WHOLE_ON_CPU) if self.device.type == "cpu" else self.memory * 0.7
         )
 
-    def commit(self, index: int, block: nn.Module, outputs: Mapping[str, Tensor]) -> None:
+    def commit(
+        self, index: int, name: str, block: nn.Module, outputs: Mapping[str, Tensor]
+    ) -> None:
         write_tensors(self._outputs_file(index), outputs)
         self.processes.wait()
         if self.processes.is_first:
-            write_tensors(self._block_file(index), block.state_dict())
+            write_tensors(self._block_file(index), block.state_dict(), {"module": name})
         self.processes.wait()
         self._committed[block] = self._block_file(index)
         self._outputs_file(index - 1).unlink(missing_ok=True)
 
-    def resume(self, blocks: Sequence[nn.Module]) -> tuple[int, dict[str, Tensor]]:
+    def resume(self, model: nn.Module) -> tuple[int, dict[str, Tensor]]:
         count = next(n for n in itertools.count() if not self._block_file(n).is_file())
         # There are none if the processes were other in number.
         found = self._outputs_file(count - 1).is_file()
@@ -130,7 +134,7 @@ class FileStore(WeightStore):
             for index in reversed(range(count * self.processes.is_first)):
                 self._block_file(index).unlink()
             return 0, {}
-        adopt_blocks(self._block_file(0).parent, blocks[:count])
+        adopt_blocks(self._block_file(0).parent, model)
         return count, read_tensors(self._outputs_file(count - 1))
 
     def _block_file(self, index: int) -> Path:
@@ -195,10 +199,10 @@ class FileStore(WeightStore):
         return checkpoint(run, first.requires_grad_(), use_reentrant=True)
 
 
-def adopt_blocks(folder: Path, blocks: Iterable[nn.Module]) -> None:
-    """Let these blocks, from the first on, rest on what was committed for them."""
-    for index, block in enumerate(blocks):
-        _adopt(block, read_tensors(folder / _BLOCK.format(index)))
+def adopt_blocks(folder: Path, model: nn.Module) -> None:
+    """Let the model's blocks rest on what was committed for them."""
+    for path in sorted(folder.glob(_BLOCK.format("*")), key=lambda path: int(path.stem[6:])):
+        _adopt(model.get_submodule(read_metadata(path)["module"]), read_tensors(path))
 
 
 def drop_outputs(folder: Path) -> None:

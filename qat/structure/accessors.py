@@ -112,13 +112,6 @@ class Block:
         paths = role_paths(self.family).items()
         return {r: Matrix(self.module.get_submodule(p), self.family.transposed) for r, p in paths}
 
-    def values(self) -> tuple[Matrix, Tensor | slice]:
-        """The matrix that gives attention's values, and which of its rows do."""
-        matrices = self.matrices()
-        if "attention_qkv" in matrices:
-            return matrices["attention_qkv"], self.qkv_rows()[2]
-        return matrices["attention_v"], slice(None)
-
     def qkv_rows(self) -> list[Tensor]:
         """Which rows of a fused QKV projection are the query's, the key's and the value's."""
         _, heads, kv_heads, head_dim = self.hidden_heads()

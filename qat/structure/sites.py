@@ -10,7 +10,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from qat.layers import QConv2d, QLinear
 from qat.layers.base import QuantizedLayer
 from qat.layers.embedding import QEmbedding, QScaledEmbedding
-from qat.layers.experts import QExperts
+from qat.layers.experts import QDenseExperts, QExperts
 from qat.layers.keyvalue import cache_argument
 from qat.layers.linear import QConv1D
 from qat.layers.multihead import QMultiheadAttention
@@ -32,6 +32,7 @@ _COUNTERPARTS: dict[type[nn.Module], type[QuantizedLayer]] = {
 _COUNTERPARTS_BY_NAME: dict[str, type[QuantizedLayer]] = {
     "Conv1D": QConv1D,
     "FalconLinear": QLinear,
+    "Llama4TextExperts": QDenseExperts,
     "Gemma2TextScaledWordEmbedding": QScaledEmbedding,
     "Gemma3TextScaledWordEmbedding": QScaledEmbedding,
     "GemmaTextScaledWordEmbedding": QScaledEmbedding,

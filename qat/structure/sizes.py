@@ -3,10 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Self, cast
 
-from torch import nn
-
-from qat.layers.linear import Projection
-from qat.structure.matrices import Matrix
+from qat.structure.matrices import matrix_of
 from qat.structure.stacks import blocks_or_none
 
 if TYPE_CHECKING:
@@ -42,9 +39,8 @@ class Sizes:
         counts = [sum(p.numel() for p in block.parameters()) for block in blocks]
         largest = blocks[counts.index(max(counts))]
         matrices = tuple(
-            cast(tuple[int, int], tuple(Matrix(module).weight().shape))
-            for module in largest.modules()
-            if isinstance(module, Projection | nn.Linear)
+            cast(tuple[int, int], tuple(matrix.weight().shape))
+            for matrix in filter(None, map(matrix_of, largest.modules()))
         )
         config, total = model.config.get_text_config(), sum(p.numel() for p in model.parameters())
         width, vocabulary = (getattr(config, name, 0) for name in ("hidden_size", "vocab_size"))

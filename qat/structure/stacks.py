@@ -1,10 +1,13 @@
 """Finding the run of repeated blocks in a model, and standing in for them."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+
+from qat.layers.base import QuantizedLayer
 
 Forward = Callable[..., object]
 
@@ -13,12 +16,29 @@ class NotAStack(ValueError):
     """The model is not a plain sequence of blocks."""
 
 
+def stacks(model: nn.Module) -> list[nn.ModuleList]:
+    """The outermost lists of blocks: a decoder's, an encoder's, a vision tower's."""
+    if isinstance(model, nn.ModuleList):
+        return [model] if len(model) else []
+    return [stack for child in model.children() for stack in stacks(child)]
+
+
 def stack_of(model: nn.Module) -> nn.ModuleList:
-    """The list of blocks: the outermost `ModuleList` with the most parameters."""
-    lists = [m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m)]
-    if not lists:
+    """The main stack: that with the most converted layers, or else the most parameters."""
+
+    def weight(stack: nn.Module) -> tuple[int, int]:
+        converted = sum(isinstance(module, QuantizedLayer) for module in stack.modules())
+        return converted, sum(parameter.numel() for parameter in stack.parameters())
+
+    if not (found := stacks(model)):
         raise NotAStack("this model keeps no list of blocks")
-    return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
+    return max(found, key=weight)
+
+
+def shared_parameters(model: nn.Module) -> set[Tensor]:
+    """Those with several names. A change to one of them shows in other places."""
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    return {parameter for parameter, count in uses.items() if count > 1}
 
 
 def blocks_or_none(model: nn.Module) -> list[nn.Module]:

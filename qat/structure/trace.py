@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from torch import Tensor, nn
 
 from qat.layers import LayerSpec
-from qat.layers.linear import Projection
+from qat.layers.base import QuantizedLayer
 from qat.structure.families import family_of
-from qat.structure.matrices import Group, Matrix
+from qat.structure.matrices import Group, Kernel, Matrix, matrix_of
 
 
 class Stop(Exception):
@@ -22,34 +22,44 @@ def watching(
 ) -> Iterator[None]:
     """Shows `see` the input of each of `modules`. If it returns True, the pass ends there."""
 
-    def hook(module: nn.Module, args: tuple[Tensor, ...]) -> None:
-        if see(module, args[0]):
+    def hook(module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        if see(module, (*args, *kwargs.values())[0]):
             raise Stop
 
     with ExitStack() as hooks, suppress(Stop):
         for module in modules:
-            hooks.enter_context(module.register_forward_pre_hook(hook))
+            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
         yield
 
 
-def trace(block: nn.Module, run: Callable[[], object], tokens: int) -> list[Group]:
-    """The groups of `block` in the order in which `run`, a call on so many tokens, reaches them.
-
-    Left out are layers in float, and those that run more than once or on only some of the tokens.
-    """
+def inputs_of(modules: Iterable[nn.Module], run: Callable[[], object]) -> dict[nn.Module, Tensor]:
+    """For those of `modules` that `run` calls exactly once, in running order."""
     calls: list[tuple[nn.Module, Tensor]] = []
-    layers = [module for module in block.modules() if isinstance(module, Projection)]
-    with watching(layers, lambda layer, x: calls.append((layer, x))):
+    with watching(modules, lambda module, x: calls.append((module, x))):
         run()
-    counts = Counter(layer for layer, _ in calls)
+    counts = Counter(module for module, _ in calls)
+    return {module: x for module, x in calls if counts[module] == 1}
+
+
+def trace(block: nn.Module, run: Callable[[], object]) -> list[Group]:
+    """The groups of `block` in the order in which `run` reaches them.
+
+    Left out are layers in float, those that run more than once, and routed experts.
+    """
+    layers = [m for m in unrouted(block) if isinstance(m, QuantizedLayer) and m.spec != LayerSpec()]
+    matrices: dict[nn.Module, Matrix] = {m: found for m in layers if (found := matrix_of(m))}
     alike: dict[object, list[Matrix]] = defaultdict(list)
-    for layer, x in calls:
-        matrix = Matrix(layer)
-        spec = matrix.quantizer.spec
-        if spec != LayerSpec() and x.shape[:-1].numel() == tokens and counts[layer] == 1:
-            alike[id(x), spec.weight, matrix.quantizer.input_treatment].append(matrix)
+    for layer, x in inputs_of(matrices, run).items():
+        matrix, quantizer = matrices[layer], matrices[layer].quantizer
+        read = layer if isinstance(matrix, Kernel) else id(x)  # patches may differ
+        alike[read, quantizer.spec.weight, quantizer.input_treatment].append(matrix)
     residuals = _residuals(block)
     return [Group(tuple(found), residuals.get(found[0].module)) for found in alike.values()]
+
+
+def unrouted(block: nn.Module) -> list[nn.Module]:
+    """The modules that see every token."""
+    return [module for name, module in block.named_modules() if "experts" not in name.split(".")]
 
 
 def _residuals(block: nn.Module) -> dict[nn.Module, nn.Module]:

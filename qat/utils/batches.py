@@ -44,7 +44,8 @@ def call(model: nn.Module, batch: Mapping[str, Any]) -> Any:
     config = getattr(model, "config", None)
     needs_labels = getattr(config, "is_encoder_decoder", False)
     inputs = {k: v for k, v in batch.items() if k != "labels" or needs_labels}
-    options = {"use_cache": False} if hasattr(config, "use_cache") else {}
+    text = config.get_text_config() if hasattr(config, "sub_configs") and config else None
+    options = {"use_cache": False} if any(hasattr(c, "use_cache") for c in (config, text)) else {}
     if inputs.keys() == {"input_ids"}:
         return model(inputs["input_ids"], **options)
     return model(**{**inputs, **options})
@@ -83,3 +84,34 @@ def unpadded_rows(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 
 def longest_sequence(model: "PreTrainedModel") -> int:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+
+
+def even_batches(batches: Iterable[Batch], tokens: int) -> list[Mapping[str, Any]]:
+    """The sequences without their padding, in batches of up to about `tokens` tokens."""
+    rows = (row for b in each_batch(batches, torch.device("cpu")) for row in unpadded_rows(b))
+    if merged := list(_merged(rows, tokens)):
+        return merged
+    raise ValueError("the batches hold only padding")
+
+
+def _merged(rows: Iterable[Mapping[str, Any]], tokens: int) -> Iterator[Mapping[str, Any]]:
+    """Neighbouring rows of one length, stacked up to about `tokens` tokens."""
+    pending: list[Mapping[str, Any]] = []
+
+    def shapes(row: Mapping[str, Any]) -> object:
+        return [(key, getattr(value, "shape", None)) for key, value in row.items()]
+
+    def stacked() -> Mapping[str, Any]:
+        return {
+            key: torch.cat([row[key] for row in pending]) if isinstance(value, Tensor) else value
+            for key, value in pending[0].items()
+        }
+
+    for row in rows:
+        size = row["input_ids"].numel() if "input_ids" in row else tokens
+        if pending and (shapes(row) != shapes(pending[0]) or (len(pending) + 1) * size > tokens):
+            yield stacked()
+            pending = []
+        pending.append(row)
+    if pending:
+        yield stacked()

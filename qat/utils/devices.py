@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import sys
 from contextlib import AbstractContextManager
 
@@ -52,3 +53,10 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
     if sys.platform == "linux":
         getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(0)
+
+
+def keep_heap_small() -> None:
+    """Have glibc take every tensor of some size from the system. That costs a few percent of time,
+    but a large model's would leave gigabytes of holes in its heap."""
+    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
+        getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(-3, 4 * 2**20)  # M_MMAP_THRESHOLD

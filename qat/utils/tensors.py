@@ -1,6 +1,7 @@
 """Tensors in bulk: in safetensors files, in nested arguments and in a model."""
 
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -8,7 +9,7 @@ from typing import TypeVar
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only  # its public twin needs another package
+from torch.utils._pytree import tree_map  # its public twin needs another package
 
 from qat.utils.files import staged
 
@@ -61,8 +62,16 @@ def _readable(path: Path) -> Iterator[None]:
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: T) -> T:
-    """`value` with `function` applied to each tensor in its tuples, lists and dicts."""
-    result: T = tree_map_only(Tensor, function, value)
+    """A copy of `value`, with `function` applied to each tensor in its tuples, lists and dicts."""
+
+    def convert(leaf: object) -> object:
+        if isinstance(leaf, MutableMapping):  # of a model's own class
+            twin = copy.copy(leaf)
+            twin.update({key: map_tensors(function, part) for key, part in leaf.items()})
+            return twin
+        return function(leaf) if isinstance(leaf, Tensor) else leaf
+
+    result: T = tree_map(convert, value)
     return result
 
 

@@ -149,16 +149,16 @@ def train_until_killed_in(settings, stage, block, while_committing):
     owner, apply, write = METHODS[stage], METHODS[stage].apply, stores.write_tensors
 
     def doomed_apply(self, step):
-        if step.index == block and not while_committing:
+        if step.name.endswith(f".{block}") and not while_committing:
             os.kill(os.getpid(), signal.SIGKILL)
         with open(f"{settings['output']}.treated", "a") as log:  # noqa: PTH123
-            log.write(f"{stage} {step.index}\n")
+            log.write(f"{stage} {step.name[-1]}\n")
         apply(self, step)
 
-    def doomed_write(path, tensors):
+    def doomed_write(path, *args):
         if path.match(f"{stage}/block-{block}.*"):
             os.kill(os.getpid(), signal.SIGKILL)
-        write(path, tensors)
+        write(path, *args)
 
     owner.apply, stores.write_tensors = doomed_apply, doomed_write
     return train(settings)
@@ -169,7 +169,7 @@ def train_counting_tokens(settings):
     apply = gptq.Gptq.apply
 
     def counting(self, step):
-        count = sum(hidden.shape[:-1].numel() for hidden in step.float_inputs) * step.counts
+        count = sum(given.args[0].shape[:-1].numel() for given in step.float_inputs) * step.counts
         torch.save(count, f"{settings['output']}.{step.processes.rank}.pt")
         apply(self, step)
 

@@ -7,7 +7,7 @@ import torch
 
 import qat
 import tiny
-from qat.methods import gptq, rounding
+from qat.methods import layer_fit, rounding
 from qat.qtypes.ops import quantize
 from tiny import close
 
@@ -70,7 +70,7 @@ def test_initialising_compensates_what_its_scales_leave():
 
 
 def test_a_later_layer_repairs_the_error_of_an_earlier_one(monkeypatch):
-    monkeypatch.setattr(gptq, "_FIT_DAMPING", (0.25, 0))
+    monkeypatch.setattr(layer_fit, "_FIT_DAMPING", (0.25, 0))
     net, teacher, outputs = tiny.model(), tiny.model(), []
     rules = [
         ("layers.0.mlp.up_proj", qat.LayerSpec("int2")),
