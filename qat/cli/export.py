@@ -17,6 +17,8 @@ class ExportSettings(Settings):
     """packed is for qat, compressed-tensors for transformers and vLLM, gguf for llama.cpp."""
     tokenizer: str | None = None
     """The tokenizer's name or folder, if there is none beside the model."""
+    trust_remote_code: bool = False
+    """Run code that comes with the model."""
     overwrite: bool = False
     """Replace an earlier export."""
 
@@ -29,9 +31,7 @@ def run(arguments: Sequence[str]) -> None:
     from qat.storage.saved import model_folder, open_saved
 
     exporter_for(settings.format)
-    tokenizer = settings.tokenizer and load_processor(settings.tokenizer)
-    model, overwrite = (
-        open_saved(model_folder(settings.model), None, mapped=True),
-        settings.overwrite,
-    )
+    trusted, overwrite = settings.trust_remote_code, settings.overwrite
+    tokenizer = settings.tokenizer and load_processor(settings.tokenizer, "AutoTokenizer", trusted)
+    model = open_saved(model_folder(settings.model), None, True, trusted)
     print(export(model, settings.output, settings.format, tokenizer=tokenizer, overwrite=overwrite))

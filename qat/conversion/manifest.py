@@ -23,11 +23,13 @@ def describe(model: nn.Module) -> dict[str, Any]:
     layers = quantized_layers(model)
     names = {layer: name for name, layer in layers.items()}
     groups = {tuple(names[peer] for peer in q.peers) for q in quantizers(model) if q.peers}
-    library = next(
-        (c for c in type(model).__mro__ if c.__module__.startswith("transformers.")), None
-    )
+    # A user's own subclass cannot be found again, but code that came with a model can.
+    homes = ("transformers.", "transformers_modules.")
+    library = next((c for c in type(model).__mro__ if c.__module__.startswith(homes)), None)
+    remote = library and library.__module__.startswith(homes[1])
     return {
         "class": library and library.__name__,
+        "remote_code": _reference(model, library) if library and remote else None,
         "attention": library and cast("PreTrainedModel", model).config._attn_implementation,
         "layers": {
             name: {
@@ -45,6 +47,13 @@ def describe(model: nn.Module) -> dict[str, Any]:
             if (kv := getattr(module, "kv_quantizer", None)) is not None
         },
     }
+
+
+def _reference(model: "PreTrainedModel", cls: type) -> str:
+    """As the config's `auto_map` names it, which may be in another repository."""
+    own = f"{cls.__module__.rpartition('.')[2]}.{cls.__name__}"
+    known = getattr(model.config, "auto_map", {}).values()
+    return next((name for name in known if str(name).rpartition("--")[2] == own), own)
 
 
 def restore(model: nn.Module, description: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
+import torch
 from torch import Tensor, nn
 
 from qat.layers import LayerSpec
@@ -42,9 +43,9 @@ class Exporter(ABC):
     def check(self, model: nn.Module, tokenizer: Tokenizer) -> None:  # noqa: B027
         """Raise if it cannot hold the model as a whole."""
 
-    def float_bytes(self, parameter: Tensor, narrow: bool) -> int:
-        """What a parameter in float takes. `narrow` says that bf16 holds its values."""
-        return parameter.numel() * (2 if narrow and parameter.ndim > 1 else 4)
+    def float_bytes(self, parameter: Tensor, source: torch.dtype, unchanged: bool) -> int:
+        """What a parameter in float takes, which the source held in that dtype."""
+        return parameter.numel() * (source.itemsize if unchanged else 4)
 
     @abstractmethod
     def write(self, model: nn.Module, path: Path, tokenizer: Tokenizer) -> tuple[int, int]:

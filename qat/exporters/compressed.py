@@ -5,7 +5,7 @@ import logging
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import compressed_tensors
 import torch
@@ -14,13 +14,12 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig
 from torch import Tensor, nn
 
 from qat.conversion.manifest import describe
-from qat.conversion.modes import quantized_layers
+from qat.exporters.as_source import changed_dtype, float_tensors, layer_names
 from qat.exporters.base import HELD_BYTES, Exporter, Tokenizer
 from qat.exporters.weights import (
     base_name,
     codes_of,
     confirm,
-    float_state,
     head_is_tied,
     rounded_layers,
 )
@@ -30,11 +29,10 @@ from qat.qtypes import PackedTensor, QType
 from qat.qtypes.blocks import layout_of
 from qat.qtypes.codes import unpack_bits
 from qat.qtypes.rules import MinMax, Nvfp4, PowerOfTwo
-from qat.storage.saved import save_config
+from qat.storage.saved import origin_of, save_config
 from qat.structure.families import fused_sets
 from qat.utils.scratch import Scratch
 from qat.utils.shards import read_shards, write_shards
-from qat.utils.tensors import untied
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -53,8 +51,8 @@ _INPUTS = re.compile(r"(int[48]|fp8e4m3)(g\d+|:tensor)?(:bf16)?|mxfp4:even|mxfp8
 
 
 class CompressedTensors(Exporter):
-    def float_bytes(self, parameter: Tensor, narrow: bool) -> int:
-        return 2 * parameter.numel()
+    def float_bytes(self, parameter: Tensor, source: torch.dtype, unchanged: bool) -> int:
+        return parameter.numel() * (source if unchanged else changed_dtype(source)).itemsize
 
     def as_served(self, spec: LayerSpec) -> LayerSpec:
         """Stock transformers holds free scales in bf16."""
@@ -104,10 +102,8 @@ class CompressedTensors(Exporter):
     def write(
         self, model: "PreTrainedModel", folder: Path, tokenizer: Tokenizer
     ) -> tuple[int, int]:
-        state, scratch = untied(float_state(model))[0], Scratch(HELD_BYTES)
-        state = {
-            k: scratch.keep(t.bfloat16()) if t.is_floating_point() else t for k, t in state.items()
-        }
+        origin, scratch = origin_of(model), Scratch(HELD_BYTES)
+        state, places = float_tensors(model, origin, scratch), layer_names(model, origin)
         schemes: dict[tuple[QType | None, QType | None], QuantizationScheme] = {}
         size = count = 0
         for name, layer in (rounded := rounded_layers(model)).items():
@@ -118,7 +114,10 @@ class CompressedTensors(Exporter):
             size += sum(tensor.nbytes for tensor in tensors.values())
             count += torch.Size(packed.shape).numel()
             tensors |= _input_tensors(spec.input, layer.quantizer.input_range)
-            state |= {f"{name}.{k}": scratch.keep(t.cpu().contiguous()) for k, t in tensors.items()}
+            state |= {
+                f"{places[name]}.{k}": scratch.keep(t.cpu().contiguous())
+                for k, t in tensors.items()
+            }
         if loose := [
             w for w, _ in schemes if w and w.format.rule.is_free and w.format.scale_type != "bf16"
         ]:
@@ -155,20 +154,21 @@ class CompressedTensors(Exporter):
 
     def verify(self, model: nn.Module, folder: Path) -> None:
         """Decodes each layer with the library's own code."""
-        tensors = read_shards(folder)
-        for name, layer in quantized_layers(model).items():
-            if layer.spec.weight is None:
-                continue
+        tensors, origin = read_shards(folder), origin_of(model)
+        for name, place in layer_names(model, origin).items():
+            layer = cast(QuantizedLayer, model.get_submodule(name))
+            assert layer.spec.weight is not None
             scheme = _scheme(layer.spec.weight, layer.spec.input)
             own = {
-                k.removeprefix(f"{name}."): t
+                k.removeprefix(f"{place}."): t
                 for k, t in tensors.items()
-                if k.startswith(f"{name}.")
+                if k.startswith(f"{place}.")
             }
             found = BaseCompressor.get_value_from_registry(scheme.format).decompress(own, scheme)
             confirm(name, found["weight"].bfloat16(), layer.rounded("weight", torch.bfloat16))
-        for name, tensor in untied(float_state(model))[0].items():
-            confirm(name, tensors[name], tensor.to(tensors[name].dtype))
+        for name, tensor in float_tensors(model, origin, Scratch(HELD_BYTES)).items():
+            if name not in origin.unused:
+                confirm(name, tensors[name], tensor)
 
 
 def _nearest(qtype: QType | None, known: re.Pattern[str]) -> QType | None:

@@ -19,7 +19,8 @@ from qat.layers.base import QuantizedLayer
 from qat.qtypes import QType
 from qat.storage import packed
 from qat.storage.pretrained import load_processor
-from qat.storage.saved import MANIFEST
+from qat.storage.saved import MANIFEST, origin_of
+from qat.storage.side_files import SIDE_FOLDERS, copy_files, side_files
 from qat.utils.files import PathLike, staged
 from qat.utils.scratch import scratch_near
 
@@ -57,6 +58,8 @@ def export(
 ) -> Exported:
     """Write the very codes and scales that `model` computes with, and check them on disk.
 
+    A folder also gets the side files of the model's source, and its other tensors as they were.
+
     Args:
         model: A prepared model without adapters, or a packed one.
         path: The folder to write, or for "gguf" the file.
@@ -89,6 +92,12 @@ def export(
     with staged(path) as draft, scratch_near(draft):
         stored_bytes, weights = exporter.write(model, draft, tokenizer)
         exporter.verify(model, draft)
+        if draft.is_dir():
+            others = side_files(model, tokenizer).items()
+            copy_files({name: file for name, file in others if not (draft / name).exists()}, draft)
+        elif unused := origin_of(model).unused:
+            message = "%s has no place for %d tensors that the model does not use, such as %s."
+            logger.warning(message, format, len(unused), min(unused))
     files = [p for p in path.rglob("*") if p.is_file()] if path.is_dir() else [path]
     size = sum(file.stat().st_size for file in files)
     return Exported(path, format, size, 8 * stored_bytes / max(weights, 1))
@@ -141,15 +150,19 @@ def exporter_for(format: str) -> Exporter:
         raise ValueError(f"this export needs a library; run: pip install {library}") from None
 
 
-def expected_bytes(model: "PreTrainedModel", format: str, narrow: Collection[Tensor]) -> int:
-    """The size of the export, from shapes alone. bf16 holds the `narrow` parameters."""
+def expected_bytes(
+    model: "PreTrainedModel", format: str, source: torch.dtype, unchanged: Collection[Tensor]
+) -> int:
+    """The size of the export, from shapes alone. `source` is the checkpoint's dtype."""
     exporter, sizes = exporter_for(format), dict[tuple[Tensor, QType | None], float]()
     for module in model.modules():
         formats = module.quantizers() if isinstance(module, QuantizedLayer) else {}
         for name, parameter in module.named_parameters(recurse=False):
             qtype = formats[name].spec.weight if name in formats else None
             if qtype is None:
-                sizes[parameter, None] = exporter.float_bytes(parameter, parameter in narrow)
+                sizes[parameter, None] = exporter.float_bytes(
+                    parameter, source, parameter in unchanged
+                )
                 continue
             fmt, count = qtype.format, parameter.numel()
             rows = count // parameter.shape[-1] if fmt.span == "row" else 0
@@ -167,7 +180,7 @@ def _forward(spec: LayerSpec) -> LayerSpec:
 
 
 def _is_export(folder: Path) -> bool:
-    plain = all(p.is_file() or p.name == "additional_chat_templates" for p in folder.iterdir())
+    plain = all(p.is_file() or SIDE_FOLDERS.fullmatch(p.name) for p in folder.iterdir())
     marks = (folder / MANIFEST, folder / "config.json")
     texts = (mark.read_text(errors="replace") for mark in marks if mark.is_file())
     return plain and any(packed.FORMAT in text or "quantization_config" in text for text in texts)
@@ -175,7 +188,7 @@ def _is_export(folder: Path) -> bool:
 
 def _own_tokenizer(model: nn.Module) -> Tokenizer:
     name = getattr(getattr(model, "config", None), "name_or_path", "")
-    if not name or not hasattr(model, "generate"):
+    if not name or not hasattr(model, "generate") or model.main_input_name != "input_ids":
         return None
     try:
         return load_processor(name)

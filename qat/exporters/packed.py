@@ -22,7 +22,7 @@ from qat.layers.packed import PackedWeight
 from qat.qtypes import QType
 from qat.storage import packed
 from qat.storage.packed import read_manifest, read_state, stored_weight
-from qat.storage.saved import MANIFEST, full_state, save_config
+from qat.storage.saved import MANIFEST, full_state, origin_of, save_config
 from qat.utils.files import write_json
 from qat.utils.scratch import Scratch
 from qat.utils.shards import plan_shards, write_shards
@@ -82,15 +82,25 @@ class Packed(Exporter):
                     },
                 }
         tensors, ties = untied(state)
-        # A float tensor that came from bf16 and did not train is stored so, without loss.
-        wide = [
-            k for k, t in tensors.items() if t.dtype == torch.float32 and t.ndim > 1 and _is_bf16(t)
-        ]
-        tensors |= {name: scratch.keep(tensors[name].bfloat16()) for name in wide}
-        # One file is written as version 1, which the first release opens too.
-        version = packed.VERSION if len(plan_shards(tensors)) > 1 else 1
+        origin = origin_of(model)
+        narrowed = {
+            name: scratch.keep(tensor.to(dtype))
+            for name, tensor in tensors.items()
+            if (dtype := _lossless_dtype(tensor, origin.dtypes.get(name))) != tensor.dtype
+        }
+        own = {k: origin.names.get(k, k) if t.numel() else k for k, t in tensors.items()}
+        tensors = {own[name]: tensor for name, tensor in (tensors | narrowed).items()}
+        origin = replace(
+            origin, unused={k: t for k, t in origin.unused.items() if k not in tensors}
+        )
+        renamed = {stored: name for name, stored in own.items() if stored != name}
+        tensors |= origin.unused
+        # Where it can be, it is written as version 1, which the first release opens too.
+        plain = len(plan_shards(tensors)) == 1 and not (renamed or origin.unused)
+        version = 1 if plain else packed.VERSION
         manifest = {"format": packed.FORMAT, "version": version, **describe(model)}
-        manifest |= {"ties": ties, "packed": entries, "widen": wide}
+        manifest |= {"ties": ties, "packed": entries, "widen": list(narrowed)}
+        manifest |= {"renamed": renamed, "origin": origin.record()}
 
         folder.mkdir()
         write_shards(folder, tensors, qat=json.dumps(manifest))
@@ -123,8 +133,11 @@ class Packed(Exporter):
                 confirm(name, tensors[name].nan_to_num(), tensor.nan_to_num())
 
 
-def _is_bf16(tensor: Tensor) -> bool:
-    return torch.equal(tensor.bfloat16().float(), tensor)
+def _lossless_dtype(tensor: Tensor, source: torch.dtype | None) -> torch.dtype:
+    """The source's, if the tensor has not changed since; with no source, a matrix may fit bf16."""
+    dtype = source or (torch.bfloat16 if tensor.ndim > 1 else tensor.dtype)
+    fits = tensor.dtype == torch.float32 and dtype.is_floating_point and tensor.numel()
+    return dtype if fits and torch.equal(tensor.to(dtype).float(), tensor) else tensor.dtype
 
 
 def _packed(layer: QuantizedLayer, name: str, scratch: Scratch) -> PackedWeight:

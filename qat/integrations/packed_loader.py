@@ -1,6 +1,7 @@
 """The quantizer through which `from_pretrained` opens a packed export."""
 
 import math
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +54,7 @@ class PackedLoader(HfQuantizer):
             room = torch.empty(int(math.prod(entry["shape"]) * bits / 8), dtype=torch.uint8)
             owner.register_buffer(f"{name}_room", room, persistent=False)
         ours = [r"quantizer\.", *(n for n, _ in model.named_buffers() if not n.endswith("_room"))]
+        ours += map(re.escape, self.manifest.get("origin", {}).get("unused", ()))
         # Where transformers has a model list the keys that it need not warn of.
         model._keys_to_ignore_on_load_unexpected = {
             *(model._keys_to_ignore_on_load_unexpected or ()),

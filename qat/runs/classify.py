@@ -71,8 +71,7 @@ def train_classifier(settings: ClassifySettings) -> dict[str, Any]:
     losses = fit(model, teacher, settings.epochs, settings.lr / 2)
     metrics |= {"trained": score(model), "losses": losses, "output": str(folder.path)}
     if world.is_first:
-        save(model, folder.path / RUN_SUBFOLDER)
-        processor.save_pretrained(folder.path / RUN_SUBFOLDER)
+        save(model, folder.path / RUN_SUBFOLDER, tokenizer=processor)
         write_json(folder.path / METRICS, metrics)
     return metrics
 

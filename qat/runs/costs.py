@@ -160,8 +160,8 @@ class Costs:
         if settings.methods or settings.training_steps:
             untouched -= {p for block in blocks_or_none(outline) for p in block.parameters()}
         trained = settings.from_scratch or (settings.training_steps and settings.train_embeddings)
-        narrow = untouched if self.dtype == torch.bfloat16 and not trained else set()
-        return exporting.expected_bytes(outline, settings.export, narrow)
+        unchanged = set() if trained else untouched
+        return exporting.expected_bytes(outline, settings.export, self.dtype, unchanged)
 
     def disk(self, settings: TrainSettings) -> int:
         """At its fullest: two stages and what waits between blocks, or one stage and the result."""

@@ -233,8 +233,7 @@ class Run:
         if losses and not stages.judge("train", model, seconds):
             widen(model := stages.open())
 
-        save(model, folder.path / RUN_SUBFOLDER)
-        self.subject.processor.save_pretrained(folder.path / RUN_SUBFOLDER)
+        save(model, folder.path / RUN_SUBFOLDER, tokenizer=self.subject.processor)
         if "input_ids" in self.splits.evaluation[0]:
             folder.write_held_out(self.splits.evaluation)
         release_memory()

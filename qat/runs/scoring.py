@@ -62,7 +62,7 @@ def _saved(settings: EvalSettings) -> Scoring:
     )
     trusted = settings.trust_remote_code
     reference = Pretrained(name, task.auto_model, trusted).open() if name else None
-    model = open_saved(model_folder(path), None, mapped=True)
+    model = open_saved(model_folder(path), None, True, trusted)
 
     batches: Sequence[Inputs]
     if text is None and folder is not None and isinstance(options, TextOptions):

@@ -3,12 +3,39 @@
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
+from qat.storage.dequantize import dequantized
+from qat.utils.files import read_settings
 from qat.utils.scratch import Scratch
-from qat.utils.shards import INDEX, WEIGHTS, shard_files
+from qat.utils.shards import INDEX, WEIGHTS, read_shards, shard_files
+
+
+class Checkpoint(dict[str, Tensor]):
+    """A folder's tensors, mapped from disk and in float."""
+
+
+_OPEN: WeakValueDictionary[object, Checkpoint] = WeakValueDictionary()
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    """Empty if there are no weights. While one is held, it is not dequantized again."""
+    if not (first := shard_files(folder)[0]).is_file():
+        parts = sorted(folder.glob("pytorch_model*.bin"))
+        states = (torch.load(part, "cpu", weights_only=True) for part in parts)
+        return Checkpoint({name: tensor for state in states for name, tensor in state.items()})
+    key = first.resolve(), first.stat().st_mtime_ns
+    if (found := _OPEN.get(key)) is None:
+        config = read_settings(folder / "config.json", 2**28)
+        half = (config.get("dtype") or config.get("torch_dtype")) == "float16"
+        settings, dtype = config.get("quantization_config") or {}, torch.bfloat16
+        found = _OPEN[key] = Checkpoint(
+            dequantized(read_shards(folder), settings, torch.float16 if half else dtype)
+        )
+    return found
 
 
 def folder_of(name: str) -> Path | None:

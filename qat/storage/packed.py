@@ -16,7 +16,7 @@ from qat.utils.scratch import Scratch
 from qat.utils.shards import read_shards, shard_files
 from qat.utils.tensors import read_metadata
 
-FORMAT, VERSION = "qat-packed", 2  # version 1 is the same, but always in one file
+FORMAT, VERSION = "qat-packed", 2  # version 1 is one file, with only the model's own names in it
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -49,7 +49,10 @@ def fill(model: nn.Module, folder: Path, manifest: dict[str, Any], mapped: bool 
 
 
 def read_state(folder: Path, manifest: dict[str, Any]) -> dict[str, Tensor]:
-    tensors, scratch = read_shards(folder), Scratch(2**28)
+    """By the model's names, and without what its class does not load."""
+    unused, renamed = set(manifest.get("origin", {}).get("unused", ())), manifest.get("renamed", {})
+    tensors = {renamed.get(k, k): t for k, t in read_shards(folder).items() if k not in unused}
+    scratch = Scratch(2**28)
     tensors |= {name: scratch.keep(tensors[name].float()) for name in manifest["widen"]}
     return tensors | {alias: tensors[source] for alias, source in manifest["ties"].items()}
 

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from qat.storage import checkpoint_files
 from qat.storage.chatglm import load_chatglm, native_settings
-from qat.storage.dequantize import check_decodable, dequantized
+from qat.storage.dequantize import check_decodable
 from qat.storage.peft_adapter import base_of_adapter, merge_adapter
 from qat.storage.saved import MANIFEST
 from qat.storage.skeleton import fill
-from qat.utils.shards import read_shards
 from qat.utils.tensors import untied
 
 if TYPE_CHECKING:
@@ -52,8 +51,7 @@ class Pretrained:
                 self.config = transformers.GlmConfig(**native_settings(described))
             else:
                 self.config = transformers.AutoConfig.from_pretrained(self.name, **self.remote)
-            self._quantization = vars(self.config).pop("quantization_config", None) or {}
-            check_decodable(self._quantization)
+            check_decodable(vars(self.config).pop("quantization_config", None) or {})
             self.dtype: torch.dtype = self.config.dtype or torch.float32
             """What the config says that the weights are stored in."""
             self._generation: object = None
@@ -106,8 +104,7 @@ class Pretrained:
             model = load_chatglm(self.name) if self._is_chatglm else self._from({}, torch.float32)
             stored: dict[str, Tensor] = {}
         else:
-            dtype = self.dtype if self.dtype.itemsize == 2 else torch.bfloat16
-            stored = dequantized(read_shards(folder), self._quantization, dtype)
+            stored = self._stored = checkpoint_files.read_checkpoint(folder)
             model = self._from(stored, checkpoint_files.usual_dtype(stored))
             if not checkpoint_files.restore_dtypes(model, stored):
                 model = self._from(stored, torch.float32)

@@ -1,5 +1,6 @@
 """Saving a prepared model with its master weights, and loading it again."""
 
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,26 +11,37 @@ from qat.conversion.modes import check_merged
 from qat.layers.experts import QExperts
 from qat.layers.packed import is_packed
 from qat.storage import packed
+from qat.storage.checkpoint_files import read_checkpoint
+from qat.storage.origin import Origin
+from qat.storage.side_files import copy_files, local_folder, side_files
 from qat.storage.skeleton import fill, skeleton
 from qat.utils.files import PathLike, check_version, read_settings, write_json
+from qat.utils.shards import read_shards
 from qat.utils.tensors import read_tensors, untied, write_tensors
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+
+logger = logging.getLogger(__name__)
 
 FORMAT, VERSION = "qat-model", 2  # in version 1, no expert has ranges of its own
 # Not `model.safetensors`: `from_pretrained` would open that as a float model without a word.
 MANIFEST, WEIGHTS = "qat.json", "qat.safetensors"
-RUN_SUBFOLDER = "model"
+UNUSED, RUN_SUBFOLDER = "unused.safetensors", "model"
 
 
-def save(model: nn.Module, folder: PathLike) -> None:
+def save(
+    model: nn.Module, folder: PathLike, *, tokenizer: "PreTrainedTokenizerBase | None" = None
+) -> None:
     """Write the master weights, frozen scales and formats of a model, as safetensors and JSON.
+
+    The side files of its source go with it, and any tensors there that its class does not load.
 
     Args:
         model: Any module, prepared or not.
         folder: An earlier save there is replaced; other files stay.
+        tokenizer: A tokenizer or processor to write in place of the source's.
 
     Raises:
         ValueError: The model is packed or has adapters, or `folder` is a file.
@@ -52,18 +64,28 @@ def save(model: nn.Module, folder: PathLike) -> None:
         else 1
     )
     manifest = {"format": FORMAT, "version": version, **describe(model), "ties": ties}
+    origin = origin_of(model)
+    manifest["origin"] = origin.record()
+    copy_files(side_files(model, tokenizer), folder)
     save_config(model, folder)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    if origin.unused:
+        write_tensors(folder / UNUSED, origin.unused)
     write_tensors(folder / WEIGHTS, tensors)
     write_json(folder / MANIFEST, manifest)
 
 
-def load(folder: PathLike, model: nn.Module | None = None) -> nn.Module:
+def load(
+    folder: PathLike, model: nn.Module | None = None, *, trust_remote_code: bool = False
+) -> nn.Module:
     """Open what `save` wrote, a packed export or a run's folder.
 
     Args:
         folder: Any of those.
         model: A float model of the same architecture, to convert and fill in place. A transformers
             model needs none, since it is rebuilt from its config.
+        trust_remote_code: Whether to run the code that came with the model, if it needs that.
 
     Returns:
         The model, in eval mode on the CPU.
@@ -71,10 +93,12 @@ def load(folder: PathLike, model: nn.Module | None = None) -> nn.Module:
     Raises:
         ValueError: The folder is damaged, is from a later release, or does not fit `model`.
     """
-    return open_saved(model_folder(folder), model, mapped=False)
+    return open_saved(model_folder(folder), model, False, trust_remote_code)
 
 
-def open_saved(folder: Path, model: nn.Module | None, mapped: bool) -> nn.Module:
+def open_saved(
+    folder: Path, model: nn.Module | None, mapped: bool, trust_remote_code: bool = False
+) -> nn.Module:
     """`load`. With `mapped` the tensors stay in the file, which may be larger than memory."""
     manifest = read_settings(folder / MANIFEST, max_bytes=2**28)
     if is_export := isinstance(manifest, dict) and manifest.get("format") == packed.FORMAT:
@@ -83,7 +107,7 @@ def open_saved(folder: Path, model: nn.Module | None, mapped: bool) -> nn.Module
     else:
         check_version(manifest, FORMAT, VERSION, folder / MANIFEST)
     try:
-        model = _build(folder, manifest) if model is None else model
+        model = _build(folder, manifest, trust_remote_code) if model is None else model
         restore(model, manifest)
         if is_export:
             packed.fill(model, folder, manifest, mapped)
@@ -93,6 +117,26 @@ def open_saved(folder: Path, model: nn.Module | None, mapped: bool) -> nn.Module
     except (KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise ValueError(f"{folder} is damaged or does not fit this model: {error}") from error
     return model.eval()
+
+
+def origin_of(model: nn.Module) -> Origin:
+    """From the folder that the model was opened from, be that a float model's or one of ours."""
+    if (folder := local_folder(model)) is None:
+        return Origin()
+    if not (folder / MANIFEST).is_file():
+        try:
+            return Origin.compare(model, read_checkpoint(folder))
+        except OSError as error:
+            logger.warning("No tensor of %s is carried over, since %s.", folder, error)
+            return Origin()
+    manifest = read_settings(folder / MANIFEST, max_bytes=2**28)
+    is_export = manifest["format"] == packed.FORMAT
+    if not (record := (packed.read_manifest(folder) if is_export else manifest).get("origin")):
+        return Origin()
+    if not record["unused"]:
+        return Origin.from_record(record, {})
+    tensors = read_shards(folder) if is_export else read_tensors(folder / UNUSED)
+    return Origin.from_record(record, tensors)
 
 
 def full_state(model: nn.Module) -> dict[str, Tensor]:
@@ -120,15 +164,27 @@ def save_config(model: "PreTrainedModel", folder: Path) -> None:
             model.generation_config.to_json_file(folder / "generation_config.json")
 
 
-def _build(folder: Path, manifest: dict[str, Any]) -> nn.Module:
+def _build(folder: Path, manifest: dict[str, Any], trust_remote_code: bool) -> nn.Module:
     if manifest["class"] is None:
         raise ValueError(f"{folder} is not a transformers model; pass a float one as `model`")
     import transformers
 
     cls = getattr(transformers, manifest["class"], None)
-    if not isinstance(cls, type) or not hasattr(cls, "config_class") or cls.config_class is None:
+    if reference := manifest.get("remote_code"):
+        from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+        if not trust_remote_code:
+            raise ValueError(
+                f"{folder} needs its own code to run; allow that with --trust-remote-code, or "
+                "trust_remote_code=True"
+            )
+        cls = get_class_from_dynamic_module(reference, str(folder))
+    if not isinstance(cls, type) or not (reference or getattr(cls, "config_class", None)):
         raise ValueError(f"transformers cannot build {manifest['class']}; pass one as `model`")
-    config = cls.config_class.from_pretrained(folder)
+    if reference:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    else:
+        config = cls.config_class.from_pretrained(folder)
     config.name_or_path = str(folder)
     vars(config).pop("quantization_config", None)
     # Other attention backends need a GPU, or would be fetched from the hub.
