@@ -44,3 +44,57 @@ def megatron_bert_attention(
     dropout = module.dropout.p if module.training else 0.0
     mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout)
     return mixed.transpose(1, 2).flatten(2), None
+
+
+def bloom_attention(
+    module: Any,
+    hidden_states: Tensor,
+    residual: Tensor,
+    alibi: Tensor,
+    attention_mask: Tensor | None,
+    **kwargs: Any,
+) -> Any:
+    """The `forward` of Bloom's attention. ALiBi's bias joins the mask."""
+    if kwargs.get("output_attentions") or (module.pretraining_tp > 1 and module.slow_but_exact):
+        return type(module).forward(
+            module, hidden_states, residual, alibi, attention_mask, **kwargs
+        )
+    joint = module.query_key_value(hidden_states).unflatten(-1, (module.num_heads, 3, -1))
+    query, key, value = joint.permute(3, 0, 2, 1, 4)
+    if (cache := kwargs.get("layer_past")) is not None:
+        key, value = cache.update(key, value, module.layer_idx)
+    bias = module.beta * alibi.unflatten(0, (-1, module.num_heads))
+    bias = bias if attention_mask is None else bias + attention_mask
+    dropout = module.attention_dropout.p if module.training else 0.0
+    output = module.dense(_attend(query, key, value, bias, dropout))
+    return residual + F.dropout(output, module.hidden_dropout, module.training), None
+
+
+def baichuan_attention(
+    module: Any, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
+) -> Any:
+    """The `forward` of Baichuan's attention, without a cache. The 7B model has rotary positions,
+    and the 13B one brings ALiBi's bias in its mask."""
+    unusual = kwargs.get("use_cache") or kwargs.get("output_attentions")
+    if unusual or attention_mask is None or kwargs.get("past_key_value") is not None:
+        return type(module).forward(module, hidden_states, attention_mask, **kwargs)
+    joint = module.W_pack(hidden_states).unflatten(-1, (3, module.num_heads, -1))
+    query, key, value = joint.permute(2, 0, 3, 1, 4)
+    if hasattr(module, "rotary_emb"):
+        tables = module.rotary_emb(value, seq_len=key.shape[-2])
+        cos, sin = (table.flatten(0, -2)[kwargs["position_ids"]][:, None] for table in tables)
+        query, key = (_rotated(x, cos, sin) for x in (query, key))
+    bias = attention_mask[..., -query.shape[-2] :, :]
+    return module.o_proj(_attend(query, key, value, bias, 0.0)), None, None
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dropout: float) -> Tensor:
+    """With the heads joined again."""
+    bias = bias.to(query.dtype).clamp(min=torch.finfo(query.dtype).min / 2)
+    mixed = F.scaled_dot_product_attention(query, key, value, bias, dropout)
+    return mixed.transpose(1, 2).flatten(2)
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return (x * cos + torch.cat((-second, first), -1) * sin).to(x.dtype)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 IGNORED = -100
+UNLABELLED = -1  # a prediction that is compared with a reference's, and has no right answer
 _RULED_OUT = -1e30  # stands for a log-probability of -inf, which would make 0 * inf
 # Logits in one chunk. The head's weight is read once for each, so few rows make a slow product.
 _CPU_CHUNK, _DEVICE_CHUNK = 2**25, 2**26

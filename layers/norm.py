@@ -11,14 +11,21 @@ from qat.layers import apex
 from qat.layers.base import shallow_copy
 from qat.layers.sources import with_source
 
+RMS_STYLES = ("llama", "olmo", "gemma", "t5")
+
 
 def epsilon_of(norm: Any) -> float:
-    return float(norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps)
+    name = next((n for n in ("variance_epsilon", "epsilon") if hasattr(norm, n)), "eps")
+    return float(getattr(norm, name))
+
+
+def rms_norm(style: str, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _normalise(style, x, _factor(x, eps), weight)
 
 
 class FusedRMSNorm(nn.Module):
     """`style` says when the fp32 result is narrowed: before the weight ("llama"), after it
-    ("olmo"), or after 1 + weight ("gemma")."""
+    ("olmo"), after 1 + weight ("gemma"), or before the weight and to its dtype ("t5")."""
 
     weight: Tensor
     eps: float
@@ -37,11 +44,12 @@ class FusedRMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.kernel is not None:
-            return _weigh(self.kernel(_wide(x)), self.weight, x.dtype, self.style)
+            with torch.autocast(x.device.type, enabled=False):  # apex would cast its input down
+                return _weigh(self.kernel(_wide(x)), self.weight, x.dtype, self.style)
         if not x.is_cpu:  # torch fuses this on a GPU only
             normal = F.rms_norm(_wide(x), self.weight.shape, None, self.eps)
             return _weigh(normal, self.weight, x.dtype, self.style)
-        factor = torch.rsqrt(_wide(x.detach()).pow(2).mean(-1, keepdim=True) + self.eps)
+        factor = _factor(x, self.eps)
         if not torch.is_grad_enabled():
             return _normalise(self.style, x, factor, self.weight)
         y = _RMSNorm.apply(x, factor, self.weight, self.style)
@@ -60,17 +68,21 @@ class FusedLayerNorm(nn.LayerNorm):
     @classmethod
     def from_native_module(cls, norm: nn.LayerNorm, backend: str = "torch") -> Self:
         new: Self = shallow_copy(norm, cls)
-        new.backend = backend
+        new.backend, new.eps, new.elementwise_affine = backend, epsilon_of(norm), True
+        new.normalized_shape = tuple(norm.weight.shape)
         if backend == "apex":
             build = apex.part("normalization.FusedLayerNorm")
-            vars(new)["kernel"] = build(norm.normalized_shape, eps=norm.eps)
+            vars(new)["kernel"] = build(new.normalized_shape, eps=new.eps)
         return new
 
     def forward(self, input: Tensor) -> Tensor:
         if self.backend == "apex":
-            own: dict[str, Tensor] = {"weight": self.weight, "bias": self.bias}
-            result: Tensor = torch.func.functional_call(self.kernel, own, (input,))
-            return result
+            # Under autocast, torch's gives fp32 on a GPU, and apex would cast its input down.
+            widens = input.is_cuda and torch.is_autocast_enabled("cuda")
+            own = {"weight": _wide(self.weight), "bias": _wide(self.bias)}
+            with torch.autocast(input.device.type, enabled=False):
+                result: Tensor = torch.func.functional_call(self.kernel, own, (_wide(input),))
+            return result if widens else result.to(input.dtype)
         if self.backend == "group_norm":
             tokens = input.reshape(-1, len(self.weight))
             return F.group_norm(tokens, 1, self.weight, self.bias, self.eps).view(input.shape)
@@ -96,13 +108,17 @@ class _RMSNorm(torch.autograd.Function):
         return dx, None, dw, None
 
 
+def _factor(x: Tensor, eps: float) -> Tensor:
+    return torch.rsqrt(_wide(x.detach()).pow(2).mean(-1, keepdim=True) + eps)
+
+
 def _normalise(style: str, x: Tensor, factor: Tensor, weight: Tensor) -> Tensor:
     return _weigh(_wide(x) * factor, weight, x.dtype, style)
 
 
 def _weigh(normal: Tensor, weight: Tensor, dtype: torch.dtype, style: str) -> Tensor:
-    if style == "llama":
-        return weight * normal.to(dtype)
+    if style in ("llama", "t5"):
+        return weight * normal.to(dtype if style == "llama" else weight.dtype)
     return (normal * (1.0 + _wide(weight) if style == "gemma" else weight)).to(dtype)
 
 

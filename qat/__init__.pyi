@@ -40,6 +40,6 @@ from .storage.saved import save as save
 from .structure.accessors import blocks as blocks
 from .structure.families import Family as Family
 from .structure.families import register_family as register_family
-from .tasks.causal_lm import evaluate as evaluate
 from .tasks.causal_lm import lm_loss as lm_loss
+from .tasks.choosing import evaluate as evaluate
 from .training.loop import Stopped as Stopped

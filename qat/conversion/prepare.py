@@ -18,7 +18,7 @@ from qat.layers.linear import Projection
 from qat.layers.multihead import QMultiheadAttention
 from qat.layers.packed import is_packed
 from qat.structure import families
-from qat.structure.sites import Site, attention_modules, survey
+from qat.structure.sites import TOWER, Site, attention_modules, survey
 from qat.utils.files import PathLike
 
 
@@ -34,7 +34,7 @@ def prepare(
     Args:
         model: It is changed in place, unless this raises.
         plan: A `Plan`, a `LayerSpec`, a preset's name, or a YAML or JSON file. A bare spec leaves
-            embeddings, a Hugging Face model's head and MoE routers alone.
+            embeddings, a Hugging Face model's head, MoE routers and towers alone.
         exclude: Patterns of layers to leave in float.
         share_scales: Whether q/k/v share one weight tensor scale, as do gate and up.
 
@@ -51,7 +51,10 @@ def prepare(
     attentions = attention_modules(model)
     check_patterns([pattern for pattern, _ in rules], sites)
 
-    decisions = {site.name: _decide(site, rules, bare) for site in sites}
+    # A pattern reaches a tower if it was written for one, and so matches no other layer.
+    others = [site for site in sites if site.special not in (TOWER, "embedding")]
+    general = [p for p, spec in rules if spec and any(site_matches(p, site) for site in others)]
+    decisions = {site.name: _decide(site, rules, bare, general) for site in sites}
     kv = _key_value_formats(model, attentions, rules)
     specs = {name: spec for name, spec in decisions.items() if isinstance(spec, LayerSpec)}
     if not specs and any(spec is not None for _, spec in rules):
@@ -163,11 +166,13 @@ def site_matches(pattern: str, site: Site, to_end: bool = False) -> bool:
 
 
 def _decide(
-    site: Site, rules: Sequence[tuple[str, LayerSpec | None]], bare: bool
+    site: Site, rules: Sequence[tuple[str, LayerSpec | None]], bare: bool, general: Sequence[str]
 ) -> LayerSpec | str:
     """A spec, or the reason to leave the site alone."""
     for pattern, spec in rules:
-        if not site_matches(pattern, site):
+        if not site_matches(pattern, site) or (
+            site.special == TOWER and spec and pattern in general
+        ):
             continue
         if spec is None:
             return f"excluded by {pattern!r}"
@@ -181,7 +186,7 @@ def _decide(
         if site.special and (bare or (site.special == "embedding" and not named)):
             return site.special
         return spec
-    return "no rule matches it"
+    return TOWER if site.special == TOWER else "no rule matches it"
 
 
 def _key_value_formats(

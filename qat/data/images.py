@@ -1,65 +1,36 @@
-"""Labelled images: a folder with one subfolder for each class, a hub data set, or small digits."""
+"""Images of new classes: a folder with a subfolder for each, a hub data set, or small digits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+from unittest.mock import patch
 
 import numpy as np
-import torch
 
-from qat.data.splits import Order, Rows, Splits
-from qat.layers.loss import IGNORED
-from qat.utils.batches import Inputs
+from qat.data.media import located
+from qat.data.rows import Example
 
 if TYPE_CHECKING:
     from datasets import Dataset
-    from transformers import BaseImageProcessor
-
-
-_BATCH_SIZE, _CALIBRATION_IMAGES = 32, 512
 
 
 @dataclass(frozen=True)
-class Images:
-    """Decoded as they are read, and prepared by the model's own processor."""
+class Images(Sequence[Example]):
+    """Read when they are asked for."""
 
     rows: "Dataset"
-    processor: "BaseImageProcessor"
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def batch(self, rows: Rows) -> Inputs:
-        images, labels = [], []
-        for index in map(int, rows):
-            try:
-                row = self.rows[max(index, 0)]
-                images.append(row["image"].convert("RGB"))
-            except OSError as error:
-                raise ValueError(f"image {index + 1} cannot be read: {error}") from error
-            labels.append(IGNORED if index < 0 else row["label"])
-        pixels = self.processor(images, return_tensors="pt")["pixel_values"]
-        return {"pixel_values": pixels, "labels": torch.tensor(labels)}
+    def __getitem__(self, index: int) -> Example:  # type: ignore[override]
+        row = self.rows[index]
+        image = located(row["image"], Path())
+        return Example(f"image {index + 1}", {}, (image,), label=row["label"])
 
 
-@dataclass(frozen=True)
-class Batches(Sequence[Inputs]):
-    """Some rows in batches of `size`, read when they are asked for."""
-
-    images: Images
-    rows: Sequence[int]
-    size: int
-
-    def __len__(self) -> int:
-        return -(-len(self.rows) // self.size)
-
-    def __getitem__(self, index: int) -> Inputs:  # type: ignore[override]
-        start = range(0, len(self.rows), self.size)[index]
-        return self.images.batch(self.rows[start : start + self.size])
-
-
-def read_images(source: str | None, seed: int) -> tuple["Dataset", "Dataset", list[str]]:
+def read_images(source: str | None, seed: int) -> tuple[Images, Images, list[str]]:
     """The training rows, the held-out rows and the names of the classes."""
     import datasets
 
@@ -80,18 +51,12 @@ def read_images(source: str | None, seed: int) -> tuple["Dataset", "Dataset", li
     if held_out is None or held_out is train:
         train, held_out = train.train_test_split(0.2, seed=seed).values()
     train, held_out = (
-        r.select_columns(list(columns)).rename_columns(columns) for r in (train, held_out)
+        r.select_columns(list(columns))
+        .rename_columns(columns)
+        .cast_column("image", datasets.Image(decode=False))
+        for r in (train, held_out)
     )
-    return train, held_out, train.features["label"].names
-
-
-def split_images(
-    train: "Dataset", held_out: "Dataset", processor: "BaseImageProcessor", seed: int
-) -> Splits:
-    images, order = Images(train, processor), Order(np.arange(len(train)), seed)
-    calibration = Batches(images, order.take(0, min(_CALIBRATION_IMAGES, len(train))), _BATCH_SIZE)
-    held = Batches(Images(held_out, processor), range(len(held_out)), _BATCH_SIZE)
-    return Splits(images, order, calibration, calibration, held, held, [len(train), len(held_out)])
+    return Images(train), Images(held_out), train.features["label"].names
 
 
 def _splits(source: str) -> dict[str, "Dataset"]:
@@ -99,7 +64,11 @@ def _splits(source: str) -> dict[str, "Dataset"]:
 
     try:
         if Path(source).is_dir():
-            return dict(datasets.load_dataset("imagefolder", data_dir=source, drop_labels=False))
+            # `load_dataset` would report the use of this builder to the hub.
+            with patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False):
+                return dict(
+                    datasets.load_dataset("imagefolder", data_dir=source, drop_labels=False)
+                )
         if Path(source).exists() or source.startswith((".", "/")):
             raise OSError("there is no such folder")
         return dict(datasets.load_dataset(source))

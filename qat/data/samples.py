@@ -1,19 +1,21 @@
 """What a row means: a text, a prompt and its completion, or a chat; and which part is learned."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from qat.data.sources import Row
+from qat.data.columns import CHATS, DECIDING_ROWS, Cells, cells_of, text_columns, text_of
+from qat.data.sources import TOO_DEEP, Row, naming
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-_CHATS = ("messages", "conversations", "conversation", "chat")
-_PAIRS = (("prompt", "completion"), ("prompt", "response"), ("question", "answer"))
-_TEXTS = ("text", "content", "document", "body", "sentence")
+logger = logging.getLogger(__name__)
+
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
@@ -25,74 +27,33 @@ class Sample(NamedTuple):
 
 @dataclass
 class Interpreter:
-    """Finds the columns once for each file, from its first row."""
-
     tokenizer: "PreTrainedTokenizerBase"
     text_column: str | None = None
     prompt_column: str | None = None
     learn_prompts: bool = False
-    _columns: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
-    @property
-    def known_names(self) -> set[str]:
-        given = {name.casefold() for name in (self.text_column, self.prompt_column) if name}
-        return given or {*_CHATS, *_TEXTS, *(name for pair in _PAIRS for name in pair)}
-
-    def sample(self, row: Row) -> Sample:
-        try:
-            values = row.values if isinstance(row.values, Mapping) else {"text": row.values}
-            values = {str(key).strip().casefold(): value for key, value in values.items()}
-            if row.origin not in self._columns:
-                self._columns[row.origin] = self._find_columns(values)
-            columns = self._columns[row.origin]
-            if missing := [name for name in columns if name not in values]:
-                raise ValueError(f"this row has no {missing[0]!r}")
-            sample = self._interpret([values[name] for name in columns], columns, values)
-            sample.text.encode()  # JSON can hold half a surrogate pair, which no tokenizer takes
-        except ValueError as error:
-            raise ValueError(f"{row.place}: {error}") from None
-        return sample._replace(learned=None) if self.learn_prompts else sample
-
-    def _find_columns(self, values: dict[str, Any]) -> tuple[str, ...]:
-        if self.prompt_column and not self.text_column:
-            raise ValueError("--prompt-column needs --text-column, which names the completion")
-        if self.text_column:
-            given = [n.strip().casefold() for n in (self.prompt_column, self.text_column) if n]
-            if missing := [name for name in given if name not in values]:
-                raise ValueError(f"there is no column {missing[0]!r}, only {', '.join(values)}")
-            return tuple(given)
-        options = [*((n,) for n in _CHATS), ("text",), *_PAIRS]
-        if found := next((names for names in options if values.keys() >= set(names)), None):
-            return found
-        wordy = [name for name, value in values.items() if _is_wordy(value)]
-        for candidates in ([name for name in _TEXTS if name in values], wordy):
-            if len(candidates) == 1 and " " not in candidates[0]:
-                return (candidates[0],)
-        raise ValueError(
-            f"it is not clear which column holds the text: {', '.join(wordy or values)}. Name it "
-            "with --text-column, and a prompt with --prompt-column; a table needs a header row"
+    def samples(self, rows: Iterator[Row]) -> Iterator[Sample]:
+        """Of the rows of one file or data set, whose first ones decide the columns."""
+        first = list(islice(rows, DECIDING_ROWS))
+        with naming(first[0].place):
+            columns = text_columns([*map(cells_of, first)], self.text_column, self.prompt_column)
+        logger.info(
+            "Taking the text of %s from %s.", first[0].origin, " and ".join(map(repr, columns))
         )
+        for row in chain(first, rows):
+            with naming(row.place):
+                sample = self._interpret(cells_of(row), columns)
+                sample.text.encode()
+            yield sample._replace(learned=None) if self.learn_prompts else sample
 
-    def _interpret(self, parts: list[Any], columns: tuple[str, ...], row: dict[str, Any]) -> Sample:
-        if columns[0] in _CHATS and isinstance(parts[0], str) and parts[0].strip():
-            try:
-                parts = [json.loads(parts[0])]  # a chat in a table's cell
-            except json.JSONDecodeError:
-                raise ValueError(f"{columns[0]!r} is not a list of messages in JSON") from None
-        if isinstance(parts[0], list):
-            turns = [
-                p if isinstance(p, list) else [{"role": "assistant", "content": p}] for p in parts
-            ]
-            return self._chat([_message(m) for part in turns for m in part], row.get("tools"))
-        for name, part in zip(columns, parts, strict=True):
-            if isinstance(part, dict | list | bool):
-                raise ValueError(f"{name!r} holds a {type(part).__name__}, not text")
-        texts = ["" if part is None else str(part).replace("\r\n", "\n") for part in parts]
-        if len(texts) == 1:
-            return Sample(texts[0])
-        prompt, completion = texts
-        learned = [(len(prompt), len(prompt) + len(completion))] if completion.strip() else []
-        return Sample(prompt + completion, learned)
+    def _interpret(self, cells: Cells, columns: tuple[str, ...]) -> Sample:
+        if (messages := chat_of(cells, columns)) is not None:
+            return self._chat([plain_message(m) for m in messages], cells.get("tools"))
+        *prompts, completion = (text_of(cells, name) for name in columns)
+        if not prompts:
+            return Sample(completion)
+        text = prompts[0] + completion
+        return Sample(text, [(len(prompts[0]), len(text))] if completion.strip() else [])
 
     def _chat(self, messages: list[dict[str, Any]], tools: object) -> Sample:
         from jinja2 import TemplateError
@@ -129,7 +90,27 @@ class Interpreter:
         return Sample(text, learned, templated=True)
 
 
-def _message(given: object) -> dict[str, Any]:
+def chat_of(cells: Cells, columns: tuple[str, ...]) -> list[object] | None:
+    """The messages, as they are given, if these columns hold a chat."""
+    if missing := [name for name in columns if name not in cells]:
+        raise ValueError(f"this row has no {missing[0]!r}")
+    parts = [cells[name] for name in columns]
+    if columns[0] in CHATS and isinstance(parts[0], str) and parts[0].strip():
+        try:
+            parts = [json.loads(parts[0])]  # a chat in a table's cell
+        except json.JSONDecodeError:
+            raise ValueError(f"{columns[0]!r} is not a list of messages in JSON") from None
+        except RecursionError:
+            raise ValueError(f"in {columns[0]!r}, {TOO_DEEP}") from None
+        if not isinstance(parts[0], list):
+            raise ValueError(f"{columns[0]!r} is not a list of messages in JSON")
+    if not isinstance(parts[0], list):
+        return None
+    turns = [p if isinstance(p, list) else [{"role": "assistant", "content": p}] for p in parts]
+    return [message for part in turns for message in part]
+
+
+def plain_message(given: object) -> dict[str, Any]:
     message = {str(k).casefold(): v for k, v in given.items()} if isinstance(given, dict) else {}
     role = message.pop("role", None) or message.pop("from", None)
     content = message.pop("content", message.pop("value", None))
@@ -142,7 +123,3 @@ def _message(given: object) -> dict[str, Any]:
     role = role.strip().casefold()
     rest = {key: value for key, value in message.items() if value is not None}
     return {**rest, "role": _ROLES.get(role, role), "content": content.replace("\r\n", "\n")}
-
-
-def _is_wordy(value: object) -> bool:
-    return isinstance(value, list) or (isinstance(value, str) and any(map(str.isalpha, value)))

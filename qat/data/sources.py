@@ -4,8 +4,10 @@ import glob
 import json
 import logging
 import re
+import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +18,8 @@ from qat.data.tables import read_table
 logger = logging.getLogger(__name__)
 
 _FILE_SUFFIXES = (".txt", ".raw", ".md", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".gz")
+TOO_DEEP = f"JSON may nest less than {sys.getrecursionlimit():,} levels deep"
+_SHUFFLED = 10_000  # rows of a hub data set, beside the order of its shards
 _NOT_DATA = re.compile(r"(readme|licen[sc]e)(\..*)?|dataset_infos?\.json|desktop\.ini", re.I)
 
 
@@ -39,6 +43,10 @@ class Source:
     name: str
     config: str | None = None
     split: str | None = None
+    seed: int = 0
+    """Shuffles a hub data set, of which only a part is read."""
+    held_out: bool = False
+    """Whether it is for evaluation, which decides the split if none is named."""
 
     def files(self) -> list[Path]:
         """Empty for a hub data set."""
@@ -97,12 +105,28 @@ class Source:
             raise ValueError(
                 f"{self.name} is neither a file nor a data set that can be read: {error}"
             ) from error
-        if not isinstance(data, dict):
-            return data
-        split = self.split or ("train" if len(data) > 1 else next(iter(data)))
-        if split not in data:
-            raise ValueError(f"{self.name} has no split {split!r}, only {', '.join(data)}")
-        return data[split]
+        if isinstance(data, dict):
+            usual = ("test", "validation") * self.held_out + ("train",)
+            only = next(iter(data)) if len(data) == 1 else usual[0]
+            split = self.split or next((name for name in usual if name in data), only)
+            if split not in data:
+                raise ValueError(f"{self.name} has no split {split!r}, only {', '.join(data)}")
+            logger.info("Reading the split %r of %s.", split, self.name)
+            data = data[split]
+        data = (
+            data.to_iterable_dataset() if saved else data.shuffle(self.seed, buffer_size=_SHUFFLED)
+        )
+        # Images and sound stay as bytes, since datasets would need a video library to decode sound.
+        return data.decode(False) if data.features else data
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Says where in the data an error arose."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
 
 
 def _read_file(
@@ -124,13 +148,19 @@ def _read_file(
 
 
 def _columnar(path: Path, kind: str) -> Iterator[object]:
-    import datasets
+    from pyarrow import ArrowException, dataset, ipc
 
     try:
-        yield from datasets.load_dataset(
-            kind, data_files=glob.escape(str(path)), split="train", streaming=True
+        with path.open("rb") as file:
+            is_stream = kind == "arrow" and file.read(6) != b"ARROW1"  # as datasets writes them
+        batches = (
+            ipc.open_stream(path)
+            if is_stream
+            else dataset.dataset(path, format=kind).to_batches(batch_size=1024)
         )
-    except Exception as error:
+        for batch in batches:
+            yield from batch.to_pylist()
+    except (ArrowException, OSError) as error:
         raise ValueError(f"{path} is not a readable {kind} file: {error}") from error
 
 
@@ -181,4 +211,4 @@ def _numbered(origin: str, rows: Iterable[object]) -> Iterator[Row]:
 
 
 def _bad_json(path: Path, line: int, error: Exception) -> ValueError:
-    return ValueError(f"{path}, line {line}: broken JSON ({getattr(error, 'msg', 'too deep')})")
+    return ValueError(f"{path}, line {line}: broken JSON ({getattr(error, 'msg', TOO_DEEP)})")

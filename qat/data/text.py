@@ -4,7 +4,6 @@ import inspect
 import logging
 import zlib
 from collections import Counter
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qat.data.corpus import Corpus
+from qat.data.options import FEW_TOKENS, DataOptions
 from qat.data.samples import Interpreter
 from qat.data.sampling import sampled_text
 from qat.data.sources import Source
@@ -27,56 +27,23 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _EVAL_LEN = 512
-FEW_TOKENS = 4096
 _HUB_EVAL_ROWS = 4096
 
 
-@dataclass(frozen=True)
-class TextOptions:
-    """As the flags of the same names."""
-
-    data: str | None
-    data_config: str | None
-    data_split: str | None
-    eval_data: str | None
-    eval_config: str | None
-    eval_split: str | None
-    text_column: str | None
-    prompt_column: str | None
-    learn_prompts: bool
-    seq_len: int
-    eval_len: int | None
-    eval_windows: int
-    calibration_tokens: int
-    sample_tokens: int
-    seed: int
-
-    def __post_init__(self) -> None:
-        for name in (self.data, self.eval_data):  # a missing file fails before a model is loaded
-            if name is not None:
-                Source(name).files()
-
-    @property
-    def held_out_rows(self) -> int:
-        """Beside `eval_data`, the held-out text only has to judge the stages."""
-        few = max(FEW_TOKENS // self.seq_len, 4)
-        return min(self.eval_windows, few) if self.eval_data else self.eval_windows
-
-
 def sample_text(
-    options: TextOptions,
+    options: DataOptions,
     model: "PreTrainedModel",
     tokenizer: "PreTrainedTokenizerBase",
     batch_size: int = 1,
 ) -> Tensor:
     """What the model writes for a run that has no data."""
     _check_length(options.seq_len, model, "--seq-len")
-    rows = max(options.sample_tokens // options.seq_len, batch_size) + options.held_out_rows
+    rows = max(options.sample_tokens // options.seq_len, batch_size) + _held_out_rows(options)
     return sampled_text(model, tokenizer, rows, options.seq_len, options.seed)
 
 
 def read_text(
-    options: TextOptions,
+    options: DataOptions,
     model: "PreTrainedModel",
     tokenizer: "PreTrainedTokenizerBase",
     batch_size: int = 1,
@@ -84,7 +51,7 @@ def read_text(
     sampled: Tensor | None = None,
 ) -> Splits:
     """`sampled` is what `sample_text` gave, if there is no data."""
-    length, windows = options.seq_len, options.held_out_rows
+    length, windows = options.seq_len, _held_out_rows(options)
     _check_length(length, model, "--seq-len")
     evaluation = read_evaluation(options, model, tokenizer) if options.eval_data else None
     wanted = -(-options.calibration_tokens // length)
@@ -93,7 +60,7 @@ def read_text(
         corpus = Corpus((Piece(flagged(row)) for row in sampled.tolist()), length)
         held_out = windows
     else:
-        source = Source(options.data, options.data_config, options.data_split)
+        source = options.source()
         needed = 2 * (batch_size * steps + wanted + windows)
         corpus = _read(source, options, model, tokenizer, length, needed)
         held_out = min(windows, max(len(corpus) // 8, 1))
@@ -120,13 +87,12 @@ def read_text(
 
 
 def read_evaluation(
-    options: TextOptions, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase"
+    options: DataOptions, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase"
 ) -> list[Inputs]:
     """Evenly spread windows of `eval_data`."""
-    assert options.eval_data is not None
     length = options.eval_len or min(_EVAL_LEN, longest_sequence(model))
     _check_length(length, model, "--eval-len")
-    source = Source(options.eval_data, options.eval_config, options.eval_split)
+    source = options.eval_source()
     most = max(_HUB_EVAL_ROWS, options.eval_windows)
     corpus = _read(source, options, model, tokenizer, length, most)
     if not len(corpus):
@@ -138,7 +104,7 @@ def read_evaluation(
 
 def _read(
     source: Source,
-    options: TextOptions,
+    options: DataOptions,
     model: "PreTrainedModel",
     tokenizer: "PreTrainedTokenizerBase",
     length: int,
@@ -168,6 +134,12 @@ def keeps_documents_apart(model: "PreTrainedModel") -> bool:
     tensors = ({k: torch.tensor(v, device=device) for k, v in batch.items()} for batch in batches)
     first, second = (call(model, batch).logits[0, 2:] for batch in tensors)
     return torch.allclose(first, second, rtol=1e-4, atol=1e-5)
+
+
+def _held_out_rows(options: DataOptions) -> int:
+    """Beside `eval_data`, the held-out text only has to judge the stages."""
+    few = max(FEW_TOKENS // options.seq_len, 4)
+    return min(options.eval_windows, few) if options.eval_data else options.eval_windows
 
 
 def _check_length(length: int, model: "PreTrainedModel", flag: str) -> None:

@@ -2,15 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import chain, groupby
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from qat.data.columns import known_names
 from qat.data.decoding import open_text
 from qat.data.samples import Interpreter, Sample
-from qat.data.sources import Source, TextFile
+from qat.data.sources import Row, Source, TextFile
 
 if TYPE_CHECKING:
     from transformers import BatchEncoding, PreTrainedTokenizerBase
@@ -31,17 +32,19 @@ class Piece(NamedTuple):
 
 
 def pieces_of(source: Source, interpreter: Interpreter, counts: Counter[str]) -> Iterator[Piece]:
-    tokenizer, pending, size = interpreter.tokenizer, [], 0
-    for item in source.read(interpreter.known_names, counts):
-        if not isinstance(item, TextFile):
-            pending.append(interpreter.sample(item))
-            size += len(pending[-1].text) + 64
-        if size > _PIECE or isinstance(item, TextFile):
-            yield from _encode(pending, tokenizer, counts)
-            pending, size = [], 0
-        if isinstance(item, TextFile):
-            yield from _encode_file(item, tokenizer, counts)
-    yield from _encode(pending, tokenizer, counts)
+    tokenizer = interpreter.tokenizer
+    items = source.read(known_names(interpreter.text_column, interpreter.prompt_column), counts)
+    for origin, rows in groupby(items, lambda x: x if isinstance(x, TextFile) else x.origin):
+        if isinstance(origin, TextFile):
+            yield from _encode_file(origin, tokenizer, counts)
+            continue
+        pending, size = [], 0
+        for sample in interpreter.samples(cast(Iterator[Row], rows)):
+            pending.append(sample)
+            if (size := size + len(sample.text) + 64) > _PIECE:
+                yield from _encode(pending, tokenizer, counts)
+                pending, size = [], 0
+        yield from _encode(pending, tokenizer, counts)
 
 
 def flagged(ids: Sequence[int], first: bool = True) -> NDArray[np.int32]:

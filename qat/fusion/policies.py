@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
+import torch
 from torch import nn
 
 from qat.fusion.replacer import (
@@ -15,13 +16,19 @@ from qat.fusion.replacer import (
     undo,
 )
 from qat.layers import apex
-from qat.layers.attention import gpt_neo_attention, megatron_bert_attention
+from qat.layers.attention import (
+    baichuan_attention,
+    bloom_attention,
+    gpt_neo_attention,
+    megatron_bert_attention,
+)
 from qat.layers.cache import SharedInput
 from qat.layers.linear import Projection
 from qat.layers.mlp import ACTIVATIONS, FusedGatedMlp
 from qat.layers.norm import FusedLayerNorm, FusedRMSNorm
 from qat.structure.accessors import Block, blocks
 from qat.structure.families import find, fused_sets
+from qat.structure.norms import form_of
 from qat.utils.devices import device_of
 
 if TYPE_CHECKING:
@@ -34,6 +41,8 @@ NORM_BACKENDS = ("torch", "apex", "group_norm")
 _POLICIES: dict[str, type[Replacer]] = {}
 _ATTENTION_METHODS: dict[str, Mapping[str, Callable[..., object]]] = {
     "gpt_neo": {"_attn": gpt_neo_attention},
+    "bloom": {"forward": bloom_attention},
+    "baichuan": {"forward": baichuan_attention},
     "megatron-bert": {"forward": megatron_bert_attention},
 }
 
@@ -42,7 +51,7 @@ def fuse(model: nn.Module, *, norms: str | None = None, attention: str = "sdpa")
     """Swap in fused norms, attention and MLPs. Parameters, their names and outputs stay the same.
 
     Args:
-        model: It is changed in place, and after `prepare`. An unknown family is left as it is.
+        model: It is changed in place, and after `prepare`. An unknown family gets only the norms.
         norms: "torch", "apex" or "group_norm"; by default apex where it works, else torch.
         attention: "sdpa", or one of transformers' FlashAttention names.
 
@@ -57,11 +66,13 @@ def fuse(model: nn.Module, *, norms: str | None = None, attention: str = "sdpa")
     kind = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
     if kind in _POLICIES:
         return _POLICIES[kind]().apply(model)
-    policy = FamilyPolicy(norms, attention)
+    report = FamilyPolicy(norms, attention).apply(model)
     if not blocks(model):
-        logger.warning("No policy knows %s, so it runs unfused; see qat.register_family.", kind)
-        return PolicyReport(left={kind: "its family is unknown"})
-    return policy.apply(model)
+        logger.warning(
+            "No policy knows %s, so only norms are fused; see qat.register_family.", kind
+        )
+        report.left[kind] = "its family is unknown"
+    return report
 
 
 def unfuse(model: nn.Module) -> PolicyReport:
@@ -101,8 +112,10 @@ class FamilyPolicy(Replacer):
 
     def module_policy(self) -> None:
         known = blocks(self.model)
-        self._share_inputs()
         self._fuse_norms(known)
+        if not known:
+            return
+        self._share_inputs()
         self._choose_attention(known[0])
         for block in known:
             self._fuse_mlp(block)
@@ -123,25 +136,16 @@ class FamilyPolicy(Replacer):
                     self.append_or_create_attribute_replacement(shared, layer)
 
     def _fuse_norms(self, known: list[Block]) -> None:
-        backend = (
-            "apex" if apex.chosen(self.norms, device_of(self.model)) else self.norms or "torch"
-        )
-        # Every norm of a block's class is fused, so the final one and those on q and k are too.
-        styles = {
-            type(b.module.get_submodule(path)): b.family.norm_style
-            for b in known
-            for path in b.family.norms
-        }
+        with_apex = apex.chosen(self.norms, device_of(self.model))
+        backend = "apex" if with_apex else self.norms or "torch"
+        listed = {b.module.get_submodule(path) for b in known for path in b.family.norms}
         for name, norm in self.model.named_modules():
-            if (style := styles.get(type(norm))) is None:
-                continue
-            if style != "layer":
-                options = {"style": style, "backend": backend}
-                self._replace(name, FusedRMSNorm, options)
-            elif type(norm) is nn.LayerNorm and norm.bias is not None and norm.weight.ndim == 1:
+            if (form := form_of(norm) if name else None) == "layer":
                 self._replace(name, FusedLayerNorm, {"backend": backend})
-            else:
-                self.leave(name, f"{type(norm).__name__} is not a plain LayerNorm")
+            elif form is not None:
+                self._replace(name, FusedRMSNorm, {"style": form, "backend": backend})
+            elif norm in listed:
+                self.leave(name, f"{type(norm).__name__} is not a plain LayerNorm or RMSNorm")
 
     def _fuse_mlp(self, block: Block) -> None:
         family = block.family
@@ -151,6 +155,9 @@ class FamilyPolicy(Replacer):
         mlp, name = find(block.module, path), f"{block.name}.{path}".strip(".")
         config = getattr(mlp, "config", None)
         activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", "")
+        if config is None and (own := getattr(mlp, "act_fn", None)) is not None:
+            x = torch.linspace(-8, 8, 33)
+            activation = next((n for n, (f, _) in ACTIVATIONS.items() if f(x).equal(own(x))), own)
         if activation not in ACTIVATIONS:
             self.leave(name, f"there is no fused form of the activation {activation!r}")
             return

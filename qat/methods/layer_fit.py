@@ -54,8 +54,9 @@ class Statistics:
         self.hessian += x.T @ x
         self.tokens += len(x)
 
-    def solve(self, step: BlockStep) -> bool:
-        """Aim at the float outputs, round, and store the result. False if there was no input."""
+    def solve(self, step: BlockStep) -> None:
+        """Aim at the float outputs, round, and store the result. With no input, all columns
+        count alike."""
         weight, hessian = self.weight, step.sum(self.hessian)
         tokens = int(step.sum(torch.tensor(self.tokens, device=weight.device)))
         with torch.autocast(weight.device.type, enabled=False):
@@ -64,7 +65,8 @@ class Statistics:
             if not (hessian.sum().isfinite() and drift.sum().isfinite()):
                 raise ValueError(f"{step.name} has non-finite activations or weights")
             if not tokens:
-                return False
+                tokens = 1
+                hessian.diagonal().fill_(1)
             diagonal = hessian.diagonal().clone()
             weight += torch.cholesky_solve(
                 drift.T, _damp(hessian, diagonal, _FIT_DAMPING, tokens)
@@ -72,7 +74,6 @@ class Statistics:
             del drift
             _damp(hessian, diagonal, _ROUNDING_DAMPING, tokens)
             _round_group(self.group, weight, hessian)
-        return True
 
 
 def _damp(hessian: Tensor, diagonal: Tensor, damping: tuple[float, int], tokens: int) -> Tensor:

@@ -22,14 +22,14 @@ from torch import Tensor, nn
 from qat.conversion.modes import evaluating, in_float
 from qat.layers import LayerSpec, core
 from qat.layers.linear import QConv1D
-from qat.layers.loss import summed_loss
 from qat.layers.products import MATMUL
 from qat.layers.sparsity import sparsify
 from qat.qtypes import QType
 from qat.structure.matrices import Matrix
 from qat.structure.sites import survey
-from qat.tasks.heads import logits_of
-from qat.utils.batches import Batch, each_batch, unpadded_rows
+from qat.tasks.base import Task
+from qat.tasks.choosing import task_of
+from qat.utils.batches import Batch, Inputs, each_batch, unpadded_rows
 from qat.utils.devices import device_of
 from qat.utils.progress import progress
 from qat.utils.tables import generic_name
@@ -73,7 +73,7 @@ def measure_sensitivity(
     if not isinstance(candidates, Mapping):
         candidates = dict.fromkeys(layers, candidates)
     layers = {name: layer for name, layer in layers.items() if name in candidates}
-    tally = _Tally(layers, candidates, device)
+    tally, task = _Tally(layers, candidates, device), task_of(model)
     generator, tokens, sequences = torch.Generator().manual_seed(_SEED), 0, 0
     with ExitStack() as stack:
         stack.enter_context(evaluating(model))
@@ -86,7 +86,7 @@ def measure_sensitivity(
             stack.enter_context(layer.register_forward_hook(partial(tally.watch, name)))
         for batch in each_batch(progress(batches, "Measuring sensitivity"), device):
             for row in unpadded_rows(batch):
-                tokens += _backward(model, row, generator)
+                tokens += _backward(task, model, row, generator)
                 sequences += 1
     if idle := [name for name in layers if name not in tally.energy]:
         if not tokens:
@@ -103,21 +103,10 @@ def measure_sensitivity(
     return Sensitivity(costs, sizes, {name: outliers[name] for name in layers})
 
 
-def _backward(model: nn.Module, row: Mapping[str, Any], generator: torch.Generator) -> int:
-    logits = logits_of(model, row)
-    with torch.no_grad():
-        chances = torch.rand(len(logits.hidden), 1, generator=generator).to(logits.hidden.device)
-        chunks = logits.chunks()
-        drawn = [
-            torch.searchsorted(
-                chunk.rows(part).compute().softmax(-1).cumsum(-1)[:, :-1].contiguous(),
-                chances[rows][part],
-            )
-            for rows, chunk in zip(chunks, logits.project(chunks), strict=True)
-            for part in chunk.slivers()
-        ]
-    summed_loss(logits, torch.cat(drawn)[:, 0]).backward()
-    return len(logits.hidden)
+def _backward(task: Task, model: nn.Module, row: Inputs, generator: torch.Generator) -> int:
+    found = task.predict(model, row)
+    task.drawn_loss(found, generator).backward()
+    return len(found.hidden)
 
 
 class _Tally:

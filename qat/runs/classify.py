@@ -9,7 +9,8 @@ from torch import nn
 
 from qat.conversion.plan import resolve
 from qat.conversion.prepare import prepare
-from qat.data.images import read_images, split_images
+from qat.data.images import read_images
+from qat.data.options import DataOptions
 from qat.layers import LayerSpec
 from qat.methods.observers import calibrate_inputs
 from qat.runs.folder import METRICS, RunFolder, new_name
@@ -17,6 +18,7 @@ from qat.runs.settings import ClassifySettings
 from qat.sequential.evaluator import Evaluator
 from qat.storage.pretrained import explaining, load_processor
 from qat.storage.saved import RUN_SUBFOLDER, save
+from qat.tasks.by_example import Reading
 from qat.tasks.classification import ImageClassification
 from qat.training.loop import Loop, TrainingOptions
 from qat.training.world import World
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _DIGIT_SIZE, _USUAL_SIZE = 32, 224
+_CALIBRATION_TOKENS = 100_000  # about 500 images of the usual size
 
 
 def train_classifier(settings: ClassifySettings) -> dict[str, Any]:
@@ -43,7 +46,8 @@ def train_classifier(settings: ClassifySettings) -> dict[str, Any]:
     torch.manual_seed(settings.seed)
     teacher = _classifier(settings.model, classes).to(world.device)
     processor = _processor(settings, teacher)
-    splits = split_images(train, held_out, processor, settings.seed)
+    options = DataOptions(calibration_tokens=_CALIBRATION_TOKENS, seed=settings.seed)
+    splits = task.divide(train, held_out, Reading(options, teacher, processor))
     prepare(copy.deepcopy(teacher), plan, exclude=settings.exclude)  # a bad plan fails now
 
     def fit(
@@ -65,7 +69,7 @@ def train_classifier(settings: ClassifySettings) -> dict[str, Any]:
     fit(teacher, None, settings.float_epochs, settings.lr)
     model = copy.deepcopy(teacher)
     logger.info("%s", prepare(model, plan, exclude=settings.exclude))
-    calibrate_inputs(model, splits.few)
+    calibrate_inputs(model, splits.calibration)
     metrics: dict[str, Any] = {"format": "qat-classifier-metrics", "version": 1}
     metrics |= {"float": score(teacher), "rounded": score(model)}
     losses = fit(model, teacher, settings.epochs, settings.lr / 2)

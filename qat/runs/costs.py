@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from qat.data.options import FEW_TOKENS
 from qat.data.sampling import cache_bytes
 from qat.data.sources import Source
-from qat.data.text import FEW_TOKENS
 from qat.exporters import exporting
 from qat.layers.linear import Projection
 from qat.methods import METHODS

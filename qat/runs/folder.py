@@ -56,10 +56,15 @@ class RunFolder:
                 raise ValueError(f"the {name} has changed since the run in {self.path} began")
 
     def write_held_out(self, batches: Sequence[Inputs]) -> None:
+        """Only tokens are kept. Images and sound are read again from the data."""
+        if any(value.is_floating_point() for batch in batches for value in batch.values()):
+            return
         rows = [{key: value.tolist() for key, value in batch.items()} for batch in batches]
         write_json(self.path / _HELD_OUT, {"format": _TEXT, "version": 1, "batches": rows}, None)
 
-    def read_held_out(self) -> list[dict[str, Tensor]]:
+    def read_held_out(self) -> list[dict[str, Tensor]] | None:
+        if not (self.path / _HELD_OUT).is_file():
+            return None
         stored = read_settings(self.path / _HELD_OUT, max_bytes=2**30)
         check_version(stored, _TEXT, 1, self.path / _HELD_OUT)
         return [
@@ -100,6 +105,10 @@ def new_name(model: str) -> str:
     return next(free for n in count() if not Path(free := name + f"-{n}" * bool(n)).exists())
 
 
+def recorded_settings(record: dict[str, Any]) -> TrainSettings:
+    return TrainSettings.checked({"task": "causal-lm"} | record["settings"])  # as version 1 implies
+
+
 def settle(settings: TrainSettings) -> TrainSettings:
     """The settings with their folder named and checked. A resumed run gets its recorded ones."""
     if settings.output is None:
@@ -112,7 +121,7 @@ def settle(settings: TrainSettings) -> TrainSettings:
     given = settings.model_dump(exclude_unset=True)
     if given.get("mixed_precision") == "auto":
         del given["mixed_precision"]
-    before = TrainSettings.checked(record["settings"]).model_dump()
+    before = recorded_settings(record).model_dump()
     recorded = {k: v for k, v in before.items() if k not in _FREE}
     differences = [
         f"--{name.replace('_', '-')} was {recorded[name]}, not {value}"

@@ -12,10 +12,19 @@ import jinja2
 from qat.methods.sensitivity import Sensitivity
 from qat.runs import charts
 from qat.runs.comparison import Outcome
+from qat.tasks.evaluation import distance
 from qat.utils.files import PathLike, staged
 from qat.utils.tables import generic_name
 
 Table = tuple[list[str], list[list[str]]]
+
+_FIGURES = {
+    "perplexity": ("perplexity", ".2f"),
+    "kl": ("KL to float", ".4f"),
+    "top1": ("top-1 agreement", ".1%"),
+    "accuracy": ("accuracy", ".1%"),
+    "cosine_distance": ("cosine distance to float", ".5f"),
+}
 
 
 def metrics_table(results: Mapping[str, Mapping[str, Any]]) -> Table:
@@ -25,12 +34,22 @@ def metrics_table(results: Mapping[str, Mapping[str, Any]]) -> Table:
         value, error = result.get(key), result.get(f"{key}_error")
         return "-" if value is None else f"{value:{form}}" + (f" ± {error:{form}}" if error else "")
 
-    forms = {"perplexity": ".2f", "kl": ".4f", "top1": ".1%"}
-    header = ["model", "perplexity", "KL to float", "top-1 agreement"]
-    if any("accuracy" in result for result in results.values()):
-        forms["accuracy"], header = ".1%", [*header, "accuracy"]
-    rows = [[name, *(shown(r, *form) for form in forms.items())] for name, r in results.items()]
-    return header, rows
+    keys = [key for key in _FIGURES if any(r.get(key) is not None for r in results.values())]
+    if "perplexity" in keys:
+        keys = [key for key in _FIGURES if key in (*keys, "kl", "top1")]
+    rows = [
+        [name, *(shown(r, key, _FIGURES[key][1]) for key in keys)] for name, r in results.items()
+    ]
+    return ["model", *(_FIGURES[key][0] for key in keys)], rows
+
+
+def notes_of(metrics: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{stage['experts with few tokens']} of {stage['experts']} experts saw few tokens, and "
+        "were also fitted on those of their layer's others."
+        for stage in metrics["stages"].values()
+        if stage.get("experts with few tokens")
+    ]
 
 
 def run_table(metrics: Mapping[str, Any]) -> Table:
@@ -58,13 +77,15 @@ def comparison_table(outcomes: Sequence[Outcome]) -> Table:
 def write_comparison_page(
     path: PathLike, model: str, outcomes: Sequence[Outcome], sensitivity: Sensitivity
 ) -> None:
-    points = [(outcome.megabytes, outcome.metrics.kl or 0, outcome.label) for outcome in outcomes]
+    points = [(o.megabytes, distance(vars(o.metrics))[1] or 0, o.label) for o in outcomes]
     _write(
         path,
         "comparison.html",
         title=f"Formats for {model}",
         table=comparison_table(outcomes),
-        chart=charts.scatter(points, "size (MB)", "KL to float"),
+        chart=charts.scatter(
+            points, "size (MB)", f"{distance(vars(outcomes[0].metrics))[0]} to float"
+        ),
         **_heat_maps(sensitivity, [outcome.label for outcome in outcomes[1:]]),
     )
 
@@ -79,6 +100,7 @@ def write_run_page(
         table=run_table(metrics),
         chart=charts.curve(metrics["losses"], "step", "loss"),
         sample=metrics["sample"],
+        notes=notes_of(metrics),
         **(_heat_maps(sensitivity, ["Plain rounding, before any stage"]) if sensitivity else {}),
     )
 

@@ -19,6 +19,7 @@ from qat.conversion.probing import check_quantizers_run
 from qat.exporters import exporting
 from qat.fusion.policies import unfuse
 from qat.layers import apex
+from qat.layers.loss import UNLABELLED
 from qat.methods.adapters import merge_adapters
 from qat.methods.sensitivity import Sensitivity, linear_layers, measure_sensitivity
 from qat.runs.costs import training_options
@@ -117,6 +118,7 @@ class Run:
         settings, world = self.settings, self.world
         memory = world.first(lambda: settings.max_memory or world.memory_of_each())
         self.subject = Subject(settings, store_for(memory, world.device))
+        self.subject.check_data()
         outline = self.subject.source.outline()
         left = self.planning.apply(outline).left
         if settings.export is not None:
@@ -127,7 +129,9 @@ class Run:
         if world.mode == "shard":
             check_pipeline(outline, world.size)
         self.forecast = world.first(lambda: fit(settings, self.subject, outline, world))
-        self.settings = settings.model_copy(update=self.forecast.choices)
+        self.settings = settings.model_copy(
+            update=self.forecast.choices | {"task": self.subject.task_name}
+        )
         return outline
 
     def _begin(self, outline: nn.Module) -> None:
@@ -145,6 +149,8 @@ class Run:
 
         def claim() -> None:
             split()
+            if not settings.distils and UNLABELLED in subject.task.labels(self.splits.few[0]):
+                raise ValueError("the data has no labels for this task, so leave out --loss")
             # The stages are saved as what differs from the float model, so that must stay too.
             found = {
                 "data": self.splits.fingerprint,
@@ -212,7 +218,7 @@ class Run:
         model = self.stages.open()
         if self.world.is_first:
             widen(model, writable=True)
-            make_trainable(model, options)
+            make_trainable(model, options, self.checkpoints.trained())
             named = model.named_parameters()
             trained = {f"value/{name}": p.detach() for name, p in named if p.requires_grad}
             self.checkpoints.load(Path(str(self.checkpoints.latest())), trained)
@@ -234,8 +240,7 @@ class Run:
             widen(model := stages.open())
 
         save(model, folder.path / RUN_SUBFOLDER, tokenizer=self.subject.processor)
-        if "input_ids" in self.splits.evaluation[0]:
-            folder.write_held_out(self.splits.evaluation)
+        folder.write_held_out(self.splits.evaluation)
         release_memory()
         if settings.export is not None:
             path = folder.path / (

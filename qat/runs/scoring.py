@@ -8,16 +8,17 @@ from typing import Any
 from torch import nn
 
 from qat.conversion.modes import tensor_scaled
-from qat.data.text import TextOptions, read_evaluation
+from qat.data.options import DataOptions
 from qat.methods.observers import freeze_input_scales
-from qat.runs.folder import RunFolder
+from qat.runs.folder import RunFolder, recorded_settings
 from qat.runs.planning import Planning
-from qat.runs.settings import EvalSettings, FormatSettings, TrainSettings
+from qat.runs.settings import EvalSettings, FormatSettings
 from qat.runs.subject import Subject, store_for
 from qat.sequential.evaluator import Evaluator
 from qat.storage.pretrained import Pretrained, load_processor
 from qat.storage.saved import is_saved, model_folder, open_saved
 from qat.tasks import TASKS
+from qat.tasks.choosing import task_of
 from qat.utils.batches import Inputs
 
 Scoring = tuple[nn.Module, Evaluator]
@@ -34,9 +35,9 @@ def _rounded(settings: EvalSettings) -> Scoring:
     planning, subject = Planning(settings), Subject(settings)
     planning.apply(model := subject.source.open())
     calibrates = settings.freeze_inputs and tensor_scaled(model)
-    if settings.eval_data and not calibrates and isinstance(subject.options, TextOptions):
+    if settings.eval_data and not calibrates:
         with subject.store.running(subject.model):
-            batches = read_evaluation(subject.options, subject.model, subject.processor)
+            batches = subject.task.evaluation(subject.options, subject.model, subject.processor)
         return model, subject.evaluator(batches)
     splits = subject.split()
     if calibrates:
@@ -47,33 +48,30 @@ def _rounded(settings: EvalSettings) -> Scoring:
 def _saved(settings: EvalSettings) -> Scoring:
     if given := settings.model_fields_set & FormatSettings.model_fields.keys():
         raise ValueError(f"{settings.model} has its formats already, so leave out --{min(given)}")
-    path, text = Path(settings.model), settings.eval_data or settings.data
+    path, data = Path(settings.model), settings.eval_data or settings.data
     folder = next((f for f in map(RunFolder, (path, path.parent)) if f.read()), None)
-    original = TrainSettings.checked((folder.read() or {})["settings"]) if folder else None
-    if text is None and folder is None:
+    original = recorded_settings(folder.read() or {}) if folder else None
+    if data is None and folder is None:
         raise ValueError(f"{path} is not a run's folder, so name the text with --eval-data")
-    task, store = TASKS[(original or settings).task](), store_for(settings.max_memory)
-    data = settings if text or original is None else original
-    options = data.build(
-        task.options, eval_data=text, data=text if task.options is TextOptions else data.data
-    )
+    store, trusted = store_for(settings.max_memory), settings.trust_remote_code
+    options = settings.build(DataOptions, eval_data=data)
+    model = open_saved(model_folder(path), None, True, trusted)
+    named = (original or settings).task
+    task = TASKS[named]() if named else task_of(model)
     name = settings.reference or (
         original.model if original and not original.from_scratch else None
     )
-    trusted = settings.trust_remote_code
-    reference = Pretrained(name, task.auto_model, trusted).open() if name else None
-    model = open_saved(model_folder(path), None, True, trusted)
+    reference = Pretrained(name, trusted).opened_by(task.auto_model).open() if name else None
 
-    batches: Sequence[Inputs]
-    if text is None and folder is not None and isinstance(options, TextOptions):
-        batches = folder.read_held_out()
-    else:
-        processor = load_processor(
-            settings.tokenizer or str(model_folder(path)), task.auto_processor, trusted
-        )
-        with store.running(model):
-            if isinstance(options, TextOptions):
-                batches = read_evaluation(options, model, processor)
-            else:
-                batches = task.split(options, model, processor).evaluation
+    batches: Sequence[Inputs] | None = folder.read_held_out() if folder and not data else None
+    if batches is None:
+        place = settings.tokenizer or str(model_folder(path))
+        processor, reader = load_processor(place, task.auto_processor, trusted), reference or model
+        if original and not data:
+            options = original.build(DataOptions, trust_remote_code=trusted)
+        with store.running(reader):
+            parts = options, reader, processor
+            batches = (
+                task.evaluation(*parts) if options.eval_data else task.split(*parts).evaluation
+            )
     return model, Evaluator(reference, batches, task, store)

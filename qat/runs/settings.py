@@ -94,8 +94,8 @@ class Settings(BaseModel):
 class ModelSettings(Settings):
     model: str = "HuggingFaceTB/SmolLM2-135M"
     """The hub name or folder of a model, or of a PEFT adapter."""
-    task: Annotated[str, AfterValidator(TASKS.name_of)] = "causal-lm"
-    """What the model is for: causal-lm or image-classification."""
+    task: Annotated[str, AfterValidator(TASKS.name_of)] | None = None
+    """What the model is for, such as causal-lm or embeddings; by default its config tells."""
     tokenizer: str | None = None
     """The tokenizer's name or folder, if it is not the model's."""
     trust_remote_code: bool = False
@@ -106,7 +106,7 @@ class ModelSettings(Settings):
 
 class DataSettings(ModelSettings):
     data: str | None = None
-    """A file, folder, glob or hub data set. Without it the float model samples its own text."""
+    """A file, folder, glob or hub data set. Without it a language model samples its own text."""
     data_config: str | None = None
     """The config of a hub data set."""
     data_split: str | None = None
@@ -189,8 +189,8 @@ class TrainSettings(FormatSettings, DataSettings):
     """Sequences in one optimizer step, over all processes."""
     micro_batch_size: PositiveInt | None = None
     """Sequences that a process runs at once; gradients accumulate over the rest."""
-    loss: Literal["distill", "next-token"] | None = None
-    """KL to the float model (the default), or plain next-token loss."""
+    loss: Literal["distill", "next-token", "labels"] | None = None
+    """KL to the float model (the default); or cross-entropy with the next token or the labels."""
     from_scratch: bool = False
     """Train from random weights, with next-token loss. --model gives the config."""
     trainable: Literal["all", "scales", "lora"] = "all"
@@ -203,7 +203,7 @@ class TrainSettings(FormatSettings, DataSettings):
     lora_rank: PositiveInt = 16
     """The rank of the adapters."""
     train_embeddings: bool = False
-    """Also train the embeddings and the head where they are not quantized."""
+    """Also train the embeddings, the head, MoE routers and towers where they are not quantized."""
     lr: Rate | None = None
     """The peak learning rate; by default each tensor's follows the size of its values."""
     lr_scale: Rate = 1.0
@@ -257,7 +257,7 @@ class TrainSettings(FormatSettings, DataSettings):
 
     @property
     def distils(self) -> bool:
-        return self.loss != "next-token" and not self.from_scratch
+        return self.loss in (None, "distill") and not self.from_scratch
 
     @property
     def methods(self) -> list[str]:

@@ -23,6 +23,7 @@ from qat.sequential.runner import Method, NotApplicable, run_sequential
 from qat.storage.stage import open_stage, save_stage
 from qat.storage.stores import FileStore, drop_outputs
 from qat.structure.stacks import NotAStack
+from qat.tasks.evaluation import distance
 from qat.training.world import World
 from qat.utils.devices import autocast, release_memory
 
@@ -151,18 +152,16 @@ class Stages:
         result = asdict(reported)
         if self.settings.from_scratch:  # there is no float model to be near
             result |= dict.fromkeys(("kl", "kl_error", "top1", "top1_error"))
-        return result | {
-            "validation": held_out.kl if self.settings.distils else held_out.perplexity
-        }
+        judged = distance(vars(held_out))[1] if self.settings.distils else held_out.perplexity
+        return result | {"validation": judged}
 
     def _keep(self, stage: str, result: dict[str, Any]) -> None:
         self.results[stage], self.current = result, stage
         if self.best is None or result["validation"] <= self.results[self.best]["validation"]:
             self.best = stage
-        figure = "kl" if result["kl"] is not None else "perplexity"
-        logger.info(
-            "After %s: %s %.4f.", stage.replace("rounded", "rounding"), figure, result[figure]
-        )
+        figure = distance(result)
+        figure = ("perplexity", result["perplexity"]) if figure[1] is None else figure
+        logger.info("After %s: %s %.4g.", stage.replace("rounded", "rounding"), *figure)
 
     def _on_first(self, work: Callable[[], None]) -> None:
         """The first process does `work` and records where the run stands. All then read that."""

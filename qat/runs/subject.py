@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from qat.data.options import DataOptions
 from qat.data.splits import Splits
 from qat.runs.settings import DataSettings
 from qat.sequential.evaluator import Evaluator
@@ -14,6 +15,8 @@ from qat.storage.pretrained import Pretrained
 from qat.storage.stores import FileStore
 from qat.structure.sizes import Sizes
 from qat.tasks import TASKS
+from qat.tasks.choosing import task_name
+from qat.tasks.embeddings import pooling_of
 from qat.utils.batches import Batch
 from qat.utils.devices import best_device, free_memory, has_bf16, keep_heap_small, release_memory
 from qat.utils.processes import ALONE, Processes
@@ -36,9 +39,11 @@ class Subject:
 
     def __init__(self, settings: DataSettings, store: FileStore | None = None) -> None:
         self.settings, self.store = settings, store or store_for(settings.max_memory)
-        self.task = TASKS[settings.task]()
-        self.options = settings.build(self.task.options)
-        self.source = Pretrained(settings.model, self.task.auto_model, settings.trust_remote_code)
+        self.options = settings.build(DataOptions)
+        self.source = source = Pretrained(settings.model, settings.trust_remote_code)
+        self.task_name = settings.task or _task_name(source)
+        self.task = TASKS[self.task_name]()
+        source.opened_by(self.task.auto_model)
         self.synthetic: Tensor | None = None
         """What the model made up, if there is no data."""
 
@@ -56,9 +61,14 @@ class Subject:
     def processor(self) -> "PreTrainedTokenizerBase":
         return self.source.processor(self.task.auto_processor, self.settings.tokenizer)
 
+    def check_data(self) -> None:
+        if self.task.needs_data and self.settings.data is None:
+            raise ValueError(f"a model for {self.task_name} needs --data")
+
     def split(self, batch_size: int = 1, steps: int = 0) -> Splits:
         task, store, parts = self.task, self.store, (self.options, self.model, self.processor)
         if self.settings.data is None and self.synthetic is None:
+            self.check_data()
             dtype = torch.bfloat16 if has_bf16(store.device) else torch.float32
             with store.running(self.model, dtype):
                 self.synthetic = task.synthesize(*parts, batch_size)
@@ -68,3 +78,9 @@ class Subject:
 
     def evaluator(self, batches: Sequence[Batch]) -> Evaluator:
         return Evaluator(self.model, batches, self.task, self.store)
+
+
+def _task_name(source: Pretrained) -> str:
+    name = task_name(source.config.architectures or (), source.config)
+    # sentence-transformers keeps the class that its model was made from.
+    return "embeddings" if name in ("causal-lm", "masked-lm") and pooling_of(source.name) else name

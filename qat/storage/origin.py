@@ -51,8 +51,8 @@ class Origin:
 
 
 def renamer(model: "PreTrainedModel", own: Mapping[str, object] | None = None) -> Renamer:
-    """From a stored name to the one that transformers loads it under, and whether it joins or splits
-    the tensor on the way. `own` holds the model's names."""
+    """From a stored name to the one that transformers loads it under, and whether it joins or
+    splits the tensor on the way. `own` holds the model's names."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 

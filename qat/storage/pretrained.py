@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor
@@ -28,13 +28,11 @@ class Pretrained:
     A quantized checkpoint is dequantized, and a PEFT adapter is merged onto its base.
     """
 
-    def __init__(
-        self, name: str, auto_class: str = "AutoModelForCausalLM", trust_remote_code: bool = False
-    ) -> None:
+    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
         import transformers
 
         self.auto, self.remote = (
-            getattr(transformers, auto_class),
+            transformers.AutoModelForCausalLM,
             {"trust_remote_code": trust_remote_code},
         )
         with explaining(name):
@@ -56,6 +54,13 @@ class Pretrained:
             """What the config says that the weights are stored in."""
             self._generation: object = None
             self._state: dict[str, Tensor] | None = None
+
+    def opened_by(self, auto_class: str) -> Self:
+        """Choose the model's head, by one of transformers' `AutoModel` classes."""
+        import transformers
+
+        self.auto = getattr(transformers, auto_class)
+        return self
 
     def outline(self) -> "PreTrainedModel":
         """The model's modules, in fp32, with parameters that have shapes but no values."""

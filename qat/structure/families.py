@@ -37,7 +37,7 @@ class Family:
     placement: Literal["pre", "post", "branch", "sandwich"] = "pre"
     """x + f(norm(x)); norm(x + f(x)); x + norm(f(x)); or x + post_norm(f(norm(x)))."""
     post_norms: tuple[str, ...] = ()
-    norm_style: Literal["layer", "llama", "olmo", "gemma"] = "layer"
+    norm_style: Literal["layer", "llama", "olmo", "gemma", "t5"] = "layer"
     """LayerNorm, or RMSNorm with that family's order of casts."""
     heads: str = "config.num_attention_heads"
     """An attribute path from `attention`. The other sizes follow from the weights."""
@@ -80,6 +80,14 @@ _MEGATRON_LM = Family(
     norms=("input_layernorm", "post_attention_layernorm"),
     interleaved=True,
     heads="num_attention_heads_per_partition",
+)
+_BAICHUAN = replace(
+    _LLAMA,
+    name="baichuan",
+    block="DecoderLayer",
+    qkv=("W_pack",),
+    norm_style="t5",
+    heads="num_heads",
 )
 _POST = ("post_attention_layernorm", "post_feedforward_layernorm")
 
@@ -140,6 +148,9 @@ FAMILIES: list[Family] = [
         norms=("attention.ln", "ln"),
         placement="pre",
     ),
+    replace(_MEGATRON_LM, name="bloom", block="BloomBlock", heads="num_heads"),
+    _BAICHUAN,
+    replace(_BAICHUAN, block="BaichuanLayer", rotary=False),
     _MEGATRON_LM,
     # Its earliest layers call the module `attention`, and stack whole Q, K and V.
     replace(_MEGATRON_LM, attention="attention", out="attention.dense", interleaved=False),

@@ -1,5 +1,6 @@
 """Finds the modules of a model that hold weight matrices, and what each could become."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -20,6 +21,8 @@ from qat.structure import families
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+
+TOWER, ROUTER = "vision or audio tower", "MoE router"
 
 _COUNTERPARTS: dict[type[nn.Module], type[QuantizedLayer]] = {
     nn.Linear: QLinear,
@@ -69,16 +72,18 @@ def survey(model: nn.Module) -> list[Site]:
     for name, module in _modules(model, ""):
         if own_matrices(module):
             names.setdefault(module, []).append(name)
-    roles, head = families.roles(model), _head_modules(model)
+    roles, head, towers = families.roles(model), _head_modules(model), tower_modules(model)
     sites = []
     for module, (name, *aliases) in names.items():
         special = None
         if isinstance(module, nn.Embedding):
             special = "embedding"
+        elif module in towers:
+            special = TOWER
         elif module in head:
             special = "output head"
         elif _is_router(model, name):
-            special = "MoE router"
+            special = ROUTER
         elif any(part.startswith("lora_") for part in name.split(".")):
             special = "adapter"
         role = roles.get(name.removesuffix(".base_layer"))
@@ -93,6 +98,26 @@ def attention_modules(model: nn.Module) -> dict[str, nn.Module]:
         for name, module in model.named_modules()
         if cache_argument(module) and sum(bool(cache_argument(m)) for m in module.modules()) == 1
     }
+
+
+def tower_modules(model: nn.Module) -> set[nn.Module]:
+    """In a language model that also sees or hears, all that is not the language model."""
+    models: list[PreTrainedModel] = [
+        m for m in model.modules() if hasattr(type(m), "base_model_prefix")
+    ]
+    if not models or not models[0].can_generate() or models[0].config.is_encoder_decoder:
+        return set()
+    outer = models[0]
+    if not any(re.search("vision|visual|audio|image", name) for name in outer.config.sub_configs):
+        return set()
+    table = outer.get_input_embeddings()
+    language = next(m for m in reversed(models) if table in m.modules())
+    inside = set(language.modules())
+    nested = {part for m in models if m in inside and m is not language for part in m.modules()}
+    head = set(outer.get_output_embeddings().modules()) if outer.get_output_embeddings() else set()
+    return {
+        m for m in outer.modules() if m not in inside and language not in m.modules()
+    } - head | nested
 
 
 def own_matrices(module: nn.Module) -> list[nn.Parameter]:

@@ -1,28 +1,28 @@
 """Predicting the next token."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from qat.conversion.modes import evaluating
+from qat.data.options import DataOptions
 from qat.data.sampling import plain_generation
 from qat.data.splits import Splits
-from qat.data.text import TextOptions, read_text, sample_text
+from qat.data.text import read_evaluation, read_text, sample_text
 from qat.layers.loss import Logits
-from qat.tasks.base import Prediction, Processor, Task
-from qat.tasks.evaluation import Metrics
+from qat.tasks.base import Processor, Task
 from qat.tasks.heads import has_plain_head, logits_of
-from qat.utils.batches import Batch, Inputs, as_dict, each_batch, longest_sequence, next_tokens
+from qat.utils.batches import Batch, Inputs, as_dict, longest_sequence, next_tokens
 from qat.utils.devices import device_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
-class CausalLM(Task[TextOptions]):
-    auto_model, auto_processor, options = "AutoModelForCausalLM", "AutoTokenizer", TextOptions
+class CausalLM(Task):
+    auto_model, mapping, needs_data = "AutoModelForCausalLM", "FOR_CAUSAL_LM_MAPPING", False
 
     @torch.no_grad()
     def check(self, model: "PreTrainedModel") -> None:
@@ -32,16 +32,18 @@ class CausalLM(Task[TextOptions]):
         rows = (torch.tensor([[5, later]], device=device_of(model)) for later in (6, 7))
         first, second = (model(ids).logits[0, 0] for ids in rows)
         if not torch.allclose(first, second, rtol=1e-4, atol=1e-5):
-            raise ValueError(f"{model.name_or_path} is an encoder, not a causal language model")
+            raise ValueError(
+                f"{model.name_or_path} is an encoder, not a causal language model; see --task"
+            )
 
     def synthesize(
-        self, options: TextOptions, model: "PreTrainedModel", processor: Processor, batch_size: int
+        self, options: DataOptions, model: "PreTrainedModel", processor: Processor, batch_size: int
     ) -> Tensor:
         return sample_text(options, model, processor, batch_size)
 
     def split(
         self,
-        options: TextOptions,
+        options: DataOptions,
         model: "PreTrainedModel",
         processor: Processor,
         batch_size: int = 1,
@@ -49,6 +51,11 @@ class CausalLM(Task[TextOptions]):
         synthetic: Tensor | None = None,
     ) -> Splits:
         return read_text(options, model, processor, batch_size, steps, synthetic)
+
+    def evaluation(
+        self, options: DataOptions, model: "PreTrainedModel", processor: Processor
+    ) -> Sequence[Inputs]:
+        return read_evaluation(options, model, processor)
 
     def labels(self, batch: Inputs) -> Tensor:
         return next_tokens(batch)
@@ -62,7 +69,7 @@ class CausalLM(Task[TextOptions]):
     @torch.no_grad()
     def show(
         self, model: "PreTrainedModel", processor: "PreTrainedTokenizerBase", batch: Inputs
-    ) -> dict[str, str]:
+    ) -> dict[str, str] | None:
         half = longest_sequence(model) // 2
         ids = batch["input_ids"][:, : min(12, half)].to(device_of(model))
         ends = {"eos_token_id": model.generation_config.eos_token_id, "pad_token_id": 0}
@@ -92,33 +99,3 @@ def lm_loss(model: nn.Module, batch: Batch, teacher: nn.Module | None = None) ->
     with torch.no_grad():
         target = None if teacher is None else task.predict(teacher, inputs)
     return task.loss(model, inputs, target) / task.count(inputs).clamp(min=1)
-
-
-@torch.no_grad()
-def evaluate(
-    model: nn.Module, batches: Iterable[Batch], reference: nn.Module | None = None
-) -> Metrics:
-    """Score a causal language model, in eval and fast-forward mode, and change none of its state.
-
-    Args:
-        model: The model to score.
-        batches: `input_ids` tensors, or dicts of model inputs.
-        reference: The float model, which may be on another device.
-
-    Returns:
-        `perplexity`; and given a reference, `kl`, which is KL(reference ‖ model) in nats, and
-        `top1`, how often both favour the same token. Each has an `_error`.
-
-    Raises:
-        ValueError: There is no token to predict, or the vocabularies differ in size.
-    """
-    task = CausalLM()
-
-    def predict(batch: Inputs) -> Prediction:
-        if reference is None:
-            return batch, task.predict(model, batch), None
-        expected = task.predict(reference, as_dict(batch, device_of(reference)))
-        return batch, task.predict(model, batch), expected
-
-    with evaluating(model), evaluating(model if reference is None else reference):
-        return task.score(map(predict, each_batch(batches, device_of(model))))

@@ -1,8 +1,10 @@
 """The metrics of a model's predictions: perplexity, and KL and agreement with a reference."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import repeat
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,11 +17,12 @@ class Metrics:
     """Means over the predicted tokens.
 
     Standard errors treat each sequence as one sample, since its tokens are not independent; they
-    are `None` for a single sequence. `kl` and `top1` are `None` without a reference.
+    are `None` for a single sequence. `kl` and `top1` are `None` without a reference, and
+    `perplexity` without labels.
     """
 
     tokens: int
-    perplexity: float
+    perplexity: float | None
     perplexity_error: float | None
     kl: float | None
     kl_error: float | None
@@ -27,10 +30,17 @@ class Metrics:
     top1_error: float | None
 
 
+def distance(figures: Mapping[str, Any]) -> tuple[str, float | None]:
+    """Of a model's metrics, the name and value of how far it lies from its reference."""
+    if "cosine_distance" in figures:
+        return "cosine distance", figures["cosine_distance"]
+    return "KL", figures["kl"]
+
+
 def sequence_sums(found: Logits, expected: Logits | None, targets: Tensor) -> Tensor:
     """For each sequence: its tokens, and their summed loss, KL and agreement."""
     counted = (targets.flatten() != IGNORED).nonzero()[:, 0]
-    ids, same = targets.flatten()[counted], found is expected
+    ids, same = targets.flatten()[counted].clamp(min=0), found is expected
     found = found.rows(counted)
     expected = None if expected is None else expected.rows(counted.to(expected.hidden.device))
     values = torch.zeros(len(counted), 4, device=counted.device)
@@ -53,7 +63,7 @@ def sequence_sums(found: Logits, expected: Logits | None, targets: Tensor) -> Te
     return sums.index_add_(0, sequence, values.cpu().double())
 
 
-def summarise(sums: Tensor, compared: bool) -> Metrics:
+def summarise(sums: Tensor, compared: bool, labelled: bool = True) -> Metrics:
     sums = sums[sums[:, 0] > 0]
     if not len(sums):
         raise ValueError("the batches hold no token to predict")
@@ -65,4 +75,5 @@ def summarise(sums: Tensor, compared: bool) -> Metrics:
     errors = spread.sqrt() / counts.sum() * torch.tensor([perplexity, 1, 1], dtype=torch.float64)
     error = errors.tolist() if count > 1 else [None] * 3
     against = (kl, error[1], top1, error[2]) if compared else (None, None, None, None)
-    return Metrics(int(counts.sum()), perplexity, error[0], *against)
+    own = (perplexity, error[0]) if labelled else (None, None)
+    return Metrics(int(counts.sum()), *own, *against)

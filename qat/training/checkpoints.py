@@ -32,6 +32,12 @@ class Checkpoints:
     def latest(self) -> Path | None:
         return max(self.folder.glob("step-*"), key=lambda p: int(p.name[5:]), default=None)
 
+    def trained(self) -> set[str]:
+        """The names of the parameters in the latest."""
+        path = self.latest()
+        keys = _Reader(path).read_metadata().state_dict_metadata if path else ()
+        return {key.removeprefix("value/") for key in keys if key.startswith("value/")}
+
     def save(self, step: int, tensors: Mapping[str, Tensor], progress: dict[str, Any]) -> None:
         draft = self.folder / ".checkpoint.partial"
         with _plain_errors(draft):

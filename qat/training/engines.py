@@ -33,7 +33,7 @@ class Objective(nn.Module):
 
     def __init__(
         self,
-        task: Task[Any],
+        task: Task,
         student: nn.Module,
         teacher: nn.Module | TeacherCache | None,
         chunked: bool,
@@ -111,8 +111,14 @@ class Replicated(Engine):
     def __init__(self, objective: Objective, world: World) -> None:
         super().__init__(objective, world)
         self.replicas, self.replica = world.size, world.rank
+        # Looking for unused parameters, such as a pooler's, costs a walk over the graph.
+        plain = objective.task.head(objective.student) is not None
         self.module = nn.parallel.DistributedDataParallel(
-            objective, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True
+            objective,
+            broadcast_buffers=False,
+            init_sync=False,
+            gradient_as_bucket_view=True,
+            find_unused_parameters=not plain,
         )
 
     def _unsynchronised(self) -> AbstractContextManager[object]:

@@ -5,7 +5,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -15,14 +15,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from qat.conversion.modes import set_fastforward
+from qat.conversion.modes import quantized_layers, set_fastforward
 from qat.data.splits import Splits
 from qat.fusion.policies import fuse
 from qat.fusion.replacer import Replacer
 from qat.layers import apex
-from qat.layers.base import QuantizedLayer
 from qat.methods.adapters import add_adapters, learning_rates
 from qat.methods.compaction import compact_frozen
+from qat.structure.sites import ROUTER, survey, tower_modules
 from qat.structure.stacks import stack_of
 from qat.tasks.base import Task
 from qat.training.checkpoints import Checkpoints
@@ -81,12 +81,19 @@ class TrainingOptions:
     """The checkpoint's, in which frozen weights under LoRA are held."""
 
 
-def make_trainable(model: "PreTrainedModel", options: TrainingOptions) -> None:
+def make_trainable(
+    model: "PreTrainedModel", options: TrainingOptions, trained: Collection[str] = ()
+) -> None:
+    """What a checkpoint has `trained` goes on training."""
     tables = [m for m in model.modules() if isinstance(m, nn.Embedding)]
     tables += filter(None, [model.get_output_embeddings()])
-    rounded = {table.weight for table in tables if isinstance(table, QuantizedLayer)}
-    for table in () if options.train_embeddings else tables:
-        table.weight.requires_grad_(table.weight in rounded)
+    routers = [site.module for site in survey(model) if site.special == ROUTER]
+    resting = {table.weight for table in tables}
+    resting |= {p for m in (*routers, *tower_modules(model)) for p in m.parameters(recurse=False)}
+    resting -= {p for layer in quantized_layers(model).values() for p in layer.parameters()}
+    for name, parameter in () if options.train_embeddings else model.named_parameters():
+        if parameter in resting and name not in trained:
+            parameter.requires_grad_(False)
     torch.manual_seed(options.seed)  # every process starts the adapters alike
     add_adapters(model, options.trainable, options.lora_rank)
 
@@ -101,7 +108,7 @@ class Loop:
 
     def __init__(
         self,
-        task: Task[Any],
+        task: Task,
         student: "PreTrainedModel",
         teacher: nn.Module | TeacherCache | None,
         splits: Splits,
@@ -113,7 +120,7 @@ class Loop:
         self.task, self.splits, self.options = task, splits, options
         self.world, self.checkpoints = world, checkpoints
         self.cache = teacher if isinstance(teacher, TeacherCache) else None
-        make_trainable(student, options)
+        make_trainable(student, options, checkpoints.trained() if checkpoints else ())
         rates = learning_rates(student, options.lr)
         compact = not world.splits_model and compact_frozen(
             student, options.frozen_dtype, world.device

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +33,7 @@ class TeacherCache:
 
     def __init__(
         self,
-        task: Task[Any],
+        task: Task,
         teacher: nn.Module,
         store: WeightStore,
         examples: Examples,

@@ -42,7 +42,8 @@ def as_dict(batch: Batch, device: torch.device) -> dict[str, Any]:
 def call(model: nn.Module, batch: Mapping[str, Any]) -> Any:
     """Run `model` without a cache or a loss. A lone tensor is passed by position."""
     config = getattr(model, "config", None)
-    needs_labels = getattr(config, "is_encoder_decoder", False)
+    writes = getattr(config, "is_encoder_decoder", False) and hasattr(model, "generate")
+    needs_labels = writes and "decoder_input_ids" not in batch
     inputs = {k: v for k, v in batch.items() if k != "labels" or needs_labels}
     text = config.get_text_config() if hasattr(config, "sub_configs") and config else None
     options = {"use_cache": False} if any(hasattr(c, "use_cache") for c in (config, text)) else {}
@@ -65,7 +66,7 @@ def unpadded_rows(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """Each sequence of a token batch alone and without padding, so that no statistic depends on
     padding or on how the sequences were batched. Other batches come back whole."""
     ids = batch.get("input_ids")
-    if ids is None or ids.is_floating_point() or ids.ndim != 2:
+    if ids is None or ids.is_floating_point() or ids.ndim != 2 or _has_images(batch):
         yield dict(batch)
         return
     for index in range(len(ids)):
@@ -80,6 +81,11 @@ def unpadded_rows(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
             row[key] = value
         if row["input_ids"].numel():
             yield row
+
+
+def _has_images(batch: Mapping[str, Any]) -> bool:
+    """Their tiles or patches do not go by row."""
+    return any(key.startswith("pixel_values") for key in batch)
 
 
 def longest_sequence(model: "PreTrainedModel") -> int:
@@ -108,7 +114,7 @@ def _merged(rows: Iterable[Mapping[str, Any]], tokens: int) -> Iterator[Mapping[
         }
 
     for row in rows:
-        size = row["input_ids"].numel() if "input_ids" in row else tokens
+        size = row["input_ids"].numel() if "input_ids" in row and not _has_images(row) else tokens
         if pending and (shapes(row) != shapes(pending[0]) or (len(pending) + 1) * size > tokens):
             yield stacked()
             pending = []

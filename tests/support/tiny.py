@@ -34,6 +34,7 @@ CONFIGS = {
     "gpt_neo": _ENDS
     | {"hidden_size": 64, "num_layers": 2, "num_heads": 4, "max_position_embeddings": 128}
     | {"attention_types": [[["global", "local"], 1]], "window_size": 5},
+    "bloom": _ENDS | {"hidden_size": 64, "n_layer": 2, "n_head": 4},
     "gpt_neox": _BERT,
     "bert": _BERT,
     "megatron-bert": _BERT,
@@ -46,7 +47,7 @@ CONFIGS = {
     | {"word_embed_proj_dim": 64},
 }
 CAUSAL = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "olmo2", "glm", "gpt2", "gpt_neo"]
-FAMILIES = [*CAUSAL, "bert", "megatron-bert"]
+FAMILIES = [*CAUSAL, "bert", "megatron-bert", "bloom"]
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"

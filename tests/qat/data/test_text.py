@@ -9,8 +9,9 @@ import qat
 import tiny
 from qat.data import sampling
 from qat.data.corpus import Corpus
+from qat.data.options import DataOptions
 from qat.data.splits import Order
-from qat.data.text import TextOptions, keeps_documents_apart, read_text, sample_text
+from qat.data.text import keeps_documents_apart, read_text, sample_text
 from qat.data.tokens import Piece, flagged
 from qat.runs.settings import DataSettings
 from qat.tasks.causal_lm import CausalLM
@@ -18,7 +19,7 @@ from tiny import close, same
 
 
 def options(**given):
-    return DataSettings(**given).build(TextOptions)
+    return DataSettings(**given).build(DataOptions)
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gpt2", "gpt_neo", "opt"])

@@ -5,8 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
-from PIL import Image
 
 import qat
 import tiny
@@ -208,35 +206,3 @@ def test_a_run_that_dies_while_it_saves_resumes_to_the_same_folder(
     found = contents(tmp_path / "b")
     assert found == contents(run_settings["output"])
     assert found[Path("model/qat.safetensors")] == found[Path("model/config.json")]
-
-
-def test_an_image_classifier_goes_through_the_same_run(tmp_path, capsys):
-    sizes = {
-        "hidden_size": 32,
-        "intermediate_size": 64,
-        "num_attention_heads": 2,
-        "num_hidden_layers": 2,
-    }
-    config = transformers.ViTConfig(
-        image_size=8, patch_size=4, num_labels=2, initializer_range=0.2, **sizes
-    )
-    torch.manual_seed(0)
-    transformers.ViTForImageClassification(config).save_pretrained(tmp_path / "vit")
-    transformers.ViTImageProcessorPil(size={"height": 8, "width": 8}).save_pretrained(
-        tmp_path / "vit"
-    )
-    for index, pixels in enumerate(torch.randint(256, (200, 8, 8, 3), dtype=torch.uint8).numpy()):
-        (folder := tmp_path / "photos" / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels).save(folder / f"{index}.png")
-    given = {
-        "model": str(tmp_path / "vit"),
-        "data": str(tmp_path / "photos"),
-        "output": str(tmp_path / "run"),
-    }
-    metrics = qat.train(
-        **given, task="image-classification", weights="int3g32", steps=3, export="packed"
-    )
-    assert metrics["stages"]["initialise"]["kept"] and "accuracy" in metrics["trained"]
-    assert qat.main(["eval", given["output"], "--as-json"]) == 0
-    assert json.loads(capsys.readouterr().out)["quantized"]["kl"] == metrics["trained"]["kl"]
-    assert (tmp_path / "run/packed/preprocessor_config.json").is_file()

@@ -1,0 +1,42 @@
+"""What a run says about its data."""
+
+from dataclasses import dataclass
+
+from qat.data.sources import Source
+
+FEW_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """As the flags of the same names."""
+
+    data: str | None = None
+    data_config: str | None = None
+    data_split: str | None = None
+    eval_data: str | None = None
+    eval_config: str | None = None
+    eval_split: str | None = None
+    text_column: str | None = None
+    prompt_column: str | None = None
+    learn_prompts: bool = False
+    seq_len: int = 256
+    eval_len: int | None = None
+    eval_windows: int = 16
+    calibration_tokens: int = 16384
+    sample_tokens: int = 32768
+    seed: int = 0
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        for name in (self.data, self.eval_data):  # a missing file fails before a model is loaded
+            if name is not None:
+                Source(name).files()
+
+    def source(self) -> Source:
+        assert self.data is not None
+        return Source(self.data, self.data_config, self.data_split, self.seed)
+
+    def eval_source(self) -> Source:
+        assert self.eval_data is not None
+        return Source(self.eval_data, self.eval_config, self.eval_split, held_out=True)

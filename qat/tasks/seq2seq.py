@@ -1,0 +1,123 @@
+"""Encoder-decoders, from text or from speech."""
+
+import logging
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from qat.conversion.modes import evaluating
+from qat.data.columns import text_columns, text_of
+from qat.data.rows import Example
+from qat.data.sources import naming
+from qat.layers.loss import IGNORED, UNLABELLED
+from qat.tasks.base import Processor
+from qat.tasks.by_example import ByExample, OnAudio, OnText, Reading
+from qat.utils.batches import Inputs, as_dict
+from qat.utils.devices import device_of
+from qat.utils.progress import progress
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+logger = logging.getLogger(__name__)
+
+_WRITTEN, _AT_ONCE = 64, 16  # tokens of a target that the model writes, and how many together
+_TRANSCRIPTS = ("text", "sentence", "transcription", "transcript")
+
+
+class EncoderDecoder(ByExample):
+    """Where the data has no targets, the float model writes them."""
+
+    @classmethod
+    def recognises(cls, classes: Collection[str], config: "PreTrainedConfig") -> bool:
+        return super().recognises(classes, config) and config.is_encoder_decoder
+
+    def with_targets(
+        self, examples: list[Example], targets: Sequence[str] | None, reading: Reading
+    ) -> list[Example]:
+        if targets is None:
+            logger.info("The data has no targets, so the float model writes them.")
+            starts = progress(range(0, len(examples), _AT_ONCE), "Writing targets")
+            batches = (self.inputs(examples[at : at + _AT_ONCE], reading) for at in starts)
+            length = min(_WRITTEN, reading.length // 2)
+            rows = [row for batch in batches for row in _write(reading.model, batch, length)]
+        else:
+            tokenizer = getattr(reading.processor, "tokenizer", reading.processor)
+            configs = reading.model.generation_config, reading.model.config
+            start = next(n for c in configs if (n := c.decoder_start_token_id) is not None)
+            encoded = tokenizer(text_target=list(targets), verbose=False)["input_ids"]
+            rows = [ids if ids[:1] == [start] and ids[1:] else [start, *ids] for ids in encoded]
+        if cut := sum(len(row) > reading.length for row in rows):
+            logger.info("%d targets are cut at %d tokens.", cut, reading.length)
+        pairs = zip(examples, rows, strict=True)
+        return [replace(example, target=tuple(row[: reading.length])) for example, row in pairs]
+
+    def collate(self, examples: Sequence[Example], reading: Reading) -> Inputs:
+        rows = [torch.tensor(example.target) for example in examples]
+        targets = pad_sequence(rows, batch_first=True, padding_value=IGNORED)
+        decoder = {
+            "decoder_input_ids": targets[:, :-1].clamp(min=0),
+            "labels": targets[:, 1:].clone(),
+        }
+        return self.inputs(examples, reading) | decoder
+
+    def labels(self, batch: Inputs) -> Tensor:
+        if "labels" in batch:
+            return batch["labels"]
+        mask = batch.get("decoder_attention_mask", torch.ones_like(batch["decoder_input_ids"]))
+        return torch.where(mask != 0, UNLABELLED, IGNORED)
+
+    def show(self, model: "PreTrainedModel", processor: Processor, batch: Inputs) -> dict[str, str]:
+        given = {k: v[:1] for k, v in batch.items() if k not in ("labels", "decoder_input_ids")}
+        (written,) = _write(model, given, min(24, batch["labels"].shape[1]))
+        rows = batch["input_ids"][0].tolist() if "input_ids" in batch else [], written
+        prompt, rest = (processor.decode(row, skip_special_tokens=True) for row in rows)
+        return {"prompt": f"{prompt} " if prompt else "", "continuation": rest}
+
+
+class Seq2Seq(EncoderDecoder, OnText):
+    auto_model, mapping = "AutoModelForSeq2SeqLM", "FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING"
+    pairs = (
+        *(("source", "target"), ("input", "output"), ("input", "target")),
+        *(("text", "summary"), ("document", "summary"), ("article", "highlights")),
+    )
+
+    def interpret(self, examples: list[Example], reading: Reading) -> list[Example]:
+        found = super().interpret(examples, reading)
+        targets = [example.texts[1] for example in found if example.texts[1:]] or None
+        sources = [replace(example, texts=example.texts[:1]) for example in found]
+        return self.with_targets(sources, targets, reading)
+
+
+class SpeechSeq2Seq(EncoderDecoder, OnAudio):
+    auto_model, mapping = "AutoModelForSpeechSeq2Seq", "FOR_SPEECH_SEQ_2_SEQ_MAPPING"
+    auto_processor = "AutoProcessor"
+
+    def interpret(self, examples: list[Example], reading: Reading) -> list[Example]:
+        examples, rows = super().interpret(examples, reading), [e.cells for e in examples]
+        usual = (name for name in _TRANSCRIPTS if any(name in row for row in rows))
+        if (given := reading.options.text_column or next(usual, None)) is None:
+            return self.with_targets(examples, None, reading)
+        (column,), targets = text_columns(rows, given, None), []
+        for example in examples:
+            with naming(example.place):
+                targets.append(text_of(example.cells, column))
+        return self.with_targets(examples, targets, reading)
+
+
+@torch.no_grad()
+def _write(model: "PreTrainedModel", batch: Inputs, length: int) -> list[list[int]]:
+    """Greedily. Each row has the tokens that it started from, and ends with its first end token."""
+    greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "min_length": 0}
+    greedy |= {"max_new_tokens": length, "return_dict_in_generate": True}
+    with evaluating(model):
+        rows = model.generate(**as_dict(batch, device_of(model)), **greedy).sequences.tolist()
+    given = model.generation_config.eos_token_id
+    ends = given if isinstance(given, list) else [given]
+    return [
+        row[: next((n + 1 for n, t in enumerate(row) if n and t in ends), None)] for row in rows
+    ]
