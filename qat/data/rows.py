@@ -98,7 +98,7 @@ def _rows(
         counts["other files"] = len(files) - len(media)
         for path in media:
             label = {"label": path.parent.name} if path.parent != Path(source.name) else {}
-            yield Row(str(path), str(path), {medium: path.name, **label})
+            yield Row(str(path), str(path), {str(medium): path.name, **label})
         return
     for part in [replace(source, name=str(path)) for path in tables] if media else [source]:
         for item in part.read(known, counts):
@@ -114,7 +114,7 @@ def _rows(
 def _example(row: Row, medium: Medium | None) -> Example:
     cells = cells_of(row)
     found = [cells.pop(name, None) for name in (COLUMNS[medium] if medium else ())]
-    cell = next(filter(None, found), [])
+    cell: object = next(filter(None, found), [])
     with naming(row.place):
         parts = cell if isinstance(cell, list) else [cell]
         return Example(row.place, cells, tuple(located(p, Path(row.origin).parent) for p in parts))

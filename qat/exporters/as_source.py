@@ -15,19 +15,15 @@ if TYPE_CHECKING:
 
 
 def float_tensors(model: "PreTrainedModel", origin: Origin, scratch: Scratch) -> dict[str, Tensor]:
-    """All that is not quantized, and what the model's class does not load."""
-    from transformers.core_model_loading import revert_weight_conversion
+    """All that is not quantized, and what the model's class does not load.
 
-    # Stacks of experts are taken apart again, unless a part of some stored tensor is quantized.
-    whole = all(f"{name}.weight" in origin.names for name in rounded_layers(model))
-    state, found, converted = untied(float_state(model))[0], dict(origin.unused), {}
-    for name, tensor in state.items():
-        tensor = scratch.keep(tensor.to(_dtype(tensor, origin.dtypes.get(name), model.dtype)))
-        if whole and name not in origin.names:
-            converted[name] = tensor
-        else:
-            found[origin.names.get(name, name)] = tensor
-    return found | (revert_weight_conversion(model, converted) if converted else {})
+    Experts that transformers has stacked stay so: beside codes, it cannot stack float ones again.
+    """
+    found = dict(origin.unused)
+    for name, tensor in untied(float_state(model))[0].items():
+        dtype = _dtype(tensor, origin.dtypes.get(name), model.dtype)
+        found[origin.names.get(name, name)] = scratch.keep(tensor.to(dtype))
+    return found
 
 
 def layer_names(model: "PreTrainedModel", origin: Origin) -> dict[str, str]:

@@ -4,7 +4,6 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -45,15 +44,15 @@ class Gptq(Method):
         check_prepared(model)
         tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
         # A weight is fitted once, and not at all if it is an embedding too.
-        self._done: set[Tensor] = {table.weight for table in tables}
+        self._done: dict[object, Matrix | None] = {table.weight: None for table in tables}
         self.notes = Counter[str]()
 
     def apply(self, step: BlockStep) -> None:
         layers = [m for m in quantized_layers(step.block).values() if m.spec != LayerSpec()]
         experts = [layer for layer in layers if isinstance(layer, QExperts)]
-        matrices = [m for m in map(matrix_of, layers) if m and m.module.weight not in self._done]
+        found = list(filter(None, map(matrix_of, layers)))
+        matrices = [m for m in found if self._done.setdefault(m.module.weight, m) is m]
         groups = [group for group in step.groups() if set(group.matrices) <= set(matrices)]
-        self._done |= {cast(Tensor, matrix.module.weight) for matrix in matrices}
 
         exact: Activations = defaultdict(list)
         watched = [g.first.module for g in groups] + [g.residual for g in groups if g.residual]
@@ -72,6 +71,12 @@ class Gptq(Method):
                 if group.first.module in inside and waiting.isdisjoint(inside):
                     step.settle(part)  # attention need not run again for each layer of the MLP
         _solve_unpaired(step, unpaired)
+        for matrix in found:
+            first = self._done[matrix.module.weight]
+            if first and first != matrix and first.quantizer.spec == matrix.quantizer.spec:
+                for name in ("weight_range", "block_ranges"):  # one weight, so one grid
+                    if (ranges := getattr(first.quantizer, name)) is not None:
+                        matrix.freeze(name, ranges.to(device_of(step.block), copy=True))
         for layer in experts:
             self.notes += fit_experts(step, layer, [tokens for tokens, _ in routes.pop(layer)])
 

@@ -34,6 +34,8 @@ class Call(NamedTuple):
         """On copies of the containers, so that a block which fills one can run again."""
         device = device_of(block)
         args, kwargs = map_tensors(lambda t: t.to(device), (self.args, self.kwargs))
+        # Some models hand their blocks a cache whatever they are told.
+        kwargs |= {k: copy.deepcopy(v) for k, v in kwargs.items() if hasattr(v, "get_seq_length")}
         output = block(*args, **kwargs)
         return Result(
             output, [dict(v) if isinstance(v, Mapping) else v for v in _containers(args, kwargs)]
@@ -234,7 +236,8 @@ def _running_order(
     model: nn.Module, store: WeightStore, batch: Batch, parts: Collection[nn.Module]
 ) -> list[str]:
     """The calls of `parts` that lie in no other's."""
-    names, order, inside = {module: name for name, module in model.named_modules()}, [], []
+    names = {module: name for name, module in model.named_modules()}
+    order, inside = list[str](), list[nn.Module]()
 
     def enter(module: nn.Module, args: object) -> None:
         order.extend([] if inside else [names[module]])

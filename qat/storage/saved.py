@@ -1,5 +1,6 @@
 """Saving a prepared model with its master weights, and loading it again."""
 
+import inspect
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -169,7 +170,7 @@ def _build(folder: Path, manifest: dict[str, Any], trust_remote_code: bool) -> n
         raise ValueError(f"{folder} is not a transformers model; pass a float one as `model`")
     import transformers
 
-    cls = getattr(transformers, manifest["class"], None)
+    cls: Any = getattr(transformers, manifest["class"], None)
     if reference := manifest.get("remote_code"):
         from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
@@ -179,7 +180,7 @@ def _build(folder: Path, manifest: dict[str, Any], trust_remote_code: bool) -> n
                 "trust_remote_code=True"
             )
         cls = get_class_from_dynamic_module(reference, str(folder))
-    if not isinstance(cls, type) or not (reference or getattr(cls, "config_class", None)):
+    if not inspect.isclass(cls) or not (reference or getattr(cls, "config_class", None)):
         raise ValueError(f"transformers cannot build {manifest['class']}; pass one as `model`")
     if reference:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)

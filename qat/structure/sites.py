@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
+_SENSES = re.compile("vision|visual|audio|image")
 TOWER, ROUTER = "vision or audio tower", "MoE router"
 
 _COUNTERPARTS: dict[type[nn.Module], type[QuantizedLayer]] = {
@@ -108,16 +109,13 @@ def tower_modules(model: nn.Module) -> set[nn.Module]:
     if not models or not models[0].can_generate() or models[0].config.is_encoder_decoder:
         return set()
     outer = models[0]
-    if not any(re.search("vision|visual|audio|image", name) for name in outer.config.sub_configs):
+    if not any(_SENSES.search(name) for name in outer.config.sub_configs):
         return set()
     table = outer.get_input_embeddings()
     language = next(m for m in reversed(models) if table in m.modules())
-    inside = set(language.modules())
-    nested = {part for m in models if m in inside and m is not language for part in m.modules()}
-    head = set(outer.get_output_embeddings().modules()) if outer.get_output_embeddings() else set()
-    return {
-        m for m in outer.modules() if m not in inside and language not in m.modules()
-    } - head | nested
+    own = {m for name, m in language.named_modules() if not _SENSES.search(name)}
+    own |= {m for m in outer.modules() if language in m.modules()}
+    return set(outer.modules()) - own - {outer.get_output_embeddings()}
 
 
 def own_matrices(module: nn.Module) -> list[nn.Parameter]:

@@ -44,36 +44,82 @@ _SIZES = {
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
 # What the general rules get wrong for a type.
-OWN = {}
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_SHARING = {"layer_types": [_SLIDING, _FULL] * 2, "num_kv_shared_layers": 2, "head_dim": 16}
+_GEMMA4 = _SHARING | {"global_head_dim": 32}
+_INDEXED = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_INDEXED |= {"indexer_budget": 8, "indexer_compress_ratio": 2, "hc_lowrank": 32}
+_INKLING = {"unpadded_vocab_size": tiny.VOCABULARY, "rel_extent": 32}
+_INKLING |= {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4}
+_HYBRID = {"n_mamba_heads": 2, "layers_block_type": ["mamba", "hybrid"] * 2}
+OWN = {
+    **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"), {"head_dim": 16}),  # noqa: RUF024
+    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), _GEMMA4),
+    "cohere_compass_text": {
+        "rope_parameters": {_FULL: {"rope_type": "default", "rope_theta": 1e4}}
+    },
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64},
+    },
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1},
+    "falcon_h1": {"mamba_n_heads": 4},
+    "gemma3n_text": _SHARING | {"intermediate_size": 128},
+    **dict.fromkeys(("inkling2_text", "inkling2_loop_text"), _INKLING),
+    **dict.fromkeys(("qwen4_exp_text", "qwen4_text"), _INDEXED),
+    "kimi_linear": {"linear_head_dim": 16, "linear_num_heads": 4},
+    "fuyu": {"patch_size": 4},
+    "roc_bert": {"shape_vocab_size": 64, "shape_embed_dim": 32, "pronunciation_embed_dim": 32},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "kolibri1_1": {"index_num_heads": 1},
+    "lfm2_moe": {"layer_types": ["conv", _FULL] * 2},
+    "longcat_flash": {"head_dim": 16, "zero_expert_num": 2, "num_layers": 2},
+    "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 48},
+    "nemotron": {"num_key_value_heads": 4},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": _HYBRID | {"attention_hidden_size": 128},
+    "zamba2": _HYBRID,
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def small_config(cls, **own):
     """Each size that the class has is made small, and what it derives is left to it."""
-    usual = cls()
+    usual = vars(cls())
     known = {field.name: field.default for field in dataclasses.fields(cls)}
     given = {name: SIZES[name] for name in known.keys() & SIZES.keys()}
-    given = {k: v for k, v in given.items() if isinstance(getattr(usual, k, None), int)}
+    given = {
+        k: v
+        for k, v in given.items()
+        if isinstance(usual.get(k, usual.get(cls.attribute_map.get(k))), int)
+    }
     if "qk_rope_head_dim" in given:
         given.pop("head_dim", None)
     for name in known:
-        value = getattr(usual, name, None)
+        value = usual.get(name)
         if (
             name.endswith(("token_id", "_index"))
             and isinstance(value, int)
             and value >= tiny.VOCABULARY
         ):
             given[name] = 1 if name[:3] in ("pad", "bos", "eos") else tiny.VOCABULARY - 1
-        elif isinstance(value, transformers.PreTrainedConfig):
+        elif "intermediate_size" in name and isinstance(value, int) and value > 128:
+            given.setdefault(name, 64)
+        elif isinstance(value, transformers.PreTrainedConfig) and name not in own:
             given[name] = small_config(type(value), **OWN.get(value.model_type, {}))
     return cls(**given | ({"is_decoder": True} if "is_decoder" in known else {}) | own)
 
 
-def build(kind, auto=transformers.AutoModelForCausalLM):
-    config = small_config(transformers.CONFIG_MAPPING[kind], **OWN.get(kind, {}))
+def build(kind, **changes):
+    cls, auto = transformers.CONFIG_MAPPING[kind], transformers.AutoModelForCausalLM
+    config = small_config(cls, **OWN.get(kind, {}) | changes)
     with torch.device("meta"):
-        size = sum(p.numel() for p in auto.from_config(copy.deepcopy(config)).parameters())
-    if size > 20e6:
-        raise ValueError(f"it still has {size:,} parameters")
+        largest = max(auto.from_config(copy.deepcopy(config)).parameters(), key=torch.numel)
+    if largest.numel() > 2**21 or max(largest.shape) > 8192:
+        raise ValueError(f"it still has a parameter of {tuple(largest.shape)}")
     torch.manual_seed(0)
     model = auto.from_config(config, dtype=torch.float32).eval()
     with torch.no_grad():  # no branch is silent, and no norm is the identity

@@ -64,8 +64,6 @@ def test_tensors_and_side_files(target, source, run_settings, tmp_path):
         tiny.same(found[name], tensors[name])
     routers = [name for name in tensors if name.endswith("mlp.gate.weight")]
     assert routers and all(found[name].dtype == torch.bfloat16 for name in routers)
-    if target != "packed":
-        assert found.keys() >= {name for name in tensors if ".experts." in name}
     assert all((tmp_path / "out" / name).read_text() == text for name, text in SIDE.items())
     reopened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     expected = census.logits(qat.load(run_settings["output"]))

@@ -21,7 +21,12 @@ SIZES |= {"num_hidden_layers": 2, "initializer_range": 0.15}
 BERT = SIZES | {"vocab_size": tiny.VOCABULARY, "pad_token_id": 0}
 VIT = SIZES | {"image_size": 16, "patch_size": 4}
 WAV = SIZES | {"conv_dim": [16, 16], "conv_stride": [40, 8], "conv_kernel": [40, 8]}
-WAV |= {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+WAV |= {
+    "classifier_proj_size": 32,
+    "num_labels": 8,
+    "num_conv_pos_embeddings": 4,
+    "num_conv_pos_embedding_groups": 2,
+}
 WHISPER = {"vocab_size": tiny.VOCABULARY, "d_model": 32, "max_source_positions": 50}
 WHISPER |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 0, "decoder_start_token_id": 1}
 WHISPER |= {"begin_suppress_tokens": None, "init_std": 0.1}
