@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_WRITTEN, _AT_ONCE = 64, 16  # tokens of a target that the model writes, and how many together
+_WRITTEN = 64  # tokens of a target that the model writes
 _TRANSCRIPTS = ("text", "sentence", "transcription", "transcript")
 
 
@@ -41,8 +41,9 @@ class EncoderDecoder(ByExample):
     ) -> list[Example]:
         if targets is None:
             logger.info("The data has no targets, so the float model writes them.")
-            starts = progress(range(0, len(examples), _AT_ONCE), "Writing targets")
-            batches = (self.inputs(examples[at : at + _AT_ONCE], reading) for at in starts)
+            size = 16 if self.medium else 64
+            starts = progress(range(0, len(examples), size), "Writing targets")
+            batches = (self.inputs(examples[at : at + size], reading) for at in starts)
             length = min(_WRITTEN, reading.length // 2)
             rows = [row for batch in batches for row in _write(reading.model, batch, length)]
         else:

@@ -24,6 +24,7 @@ import qat
 from qat.cli.parsing import set_up_process
 from qat.tasks.evaluation import distance
 
+SETTINGS = {"weights": "int4g32", "calibration_tokens": 4096, "eval_windows": 8, "steps": 0}
 MODELS = {
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "text"),
     "t5": ("google-t5/t5-small", "translation"),
@@ -96,7 +97,7 @@ def main() -> None:
             "images": crops(folder),
             "speech": recordings(args.speech),
         }
-        settings = {"weights": "int4g32", "calibration_tokens": 8192, "eval_windows": 8} | args.set
+        settings = SETTINGS | args.set
         start, data = time.perf_counter(), divide(groups[kind], folder)
         metrics = qat.train(model=model, output=str(folder / "run"), **settings, **data)
         (figure, before), (_, after) = distance(metrics["rounded"]), distance(metrics["trained"])
