@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 
 from pydantic_settings import BaseSettings, CliSettingsSource
 
-from qat.runs.settings import Settings
+from qat.runs.settings import Settings, by_field
 from qat.utils.files import read_settings
 
 S = TypeVar("S", bound=Settings)
@@ -42,13 +42,13 @@ def parse(cls: type[S], command: str, arguments: Sequence[str], positional: str 
     if unknown:
         closest = difflib.get_close_matches(unknown[0], parser._option_string_actions, 1, 0)[0]
         raise ValueError(f"qat {command} takes no {unknown[0]!r}. Did you mean {closest}?")
-    values = {} if parsed.config is None else read_settings(parsed.config)
+    values = {} if parsed.config is None else read_settings(parsed.config, as_text=True)
     if not isinstance(values, dict):
         raise ValueError(f"{parsed.config} must hold settings, such as `steps: 100`")
     given = {
         k: v for k, v in flags(parsed_args=parsed)().items() if k not in ("config", "traceback")
     }
-    return cls.checked({str(k).replace("-", "_"): v for k, v in (*values.items(), *given.items())})
+    return cls.checked(by_field(values) | by_field(given))
 
 
 def set_up_process() -> None:

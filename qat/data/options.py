@@ -14,6 +14,7 @@ class DataOptions:
     data: str | None = None
     data_config: str | None = None
     data_split: str | None = None
+    shuffle: bool = True
     eval_data: str | None = None
     eval_config: str | None = None
     eval_split: str | None = None
@@ -35,7 +36,7 @@ class DataOptions:
 
     def source(self) -> Source:
         assert self.data is not None
-        return Source(self.data, self.data_config, self.data_split, self.seed)
+        return Source(self.data, self.data_config, self.data_split, self.seed, self.shuffle)
 
     def eval_source(self) -> Source:
         assert self.eval_data is not None

@@ -90,10 +90,10 @@ def has_media(source: Source, medium: Medium, known: Collection[str]) -> bool:
 def _rows(
     source: Source, medium: Medium | None, known: Collection[str], counts: Counter[str]
 ) -> Iterator[Row]:
-    """A folder of media is described by its tables called metadata, or else by its subfolders."""
+    """A folder of media is described by the tables in it that name files, or else by its subfolders."""
     files, known = source.files(), {*known, *(COLUMNS[medium] if medium else ())}
     media = [path for path in files if medium and path.suffix.lower() in SUFFIXES[medium]]
-    tables = [path for path in files if path.stem.lower() == "metadata"]
+    tables = [path for path in files if media and medium and _names_files(path, medium, known)]
     if media and not tables:
         counts["other files"] = len(files) - len(media)
         for path in media:
@@ -109,6 +109,13 @@ def _rows(
                 for number, line in enumerate(file, 1):
                     if line.strip():
                         yield Row(str(item.path), f"{item.path}, line {number}", line.strip())
+
+
+def _names_files(path: Path, medium: Medium, known: Collection[str]) -> bool:
+    if path.suffix.lower() not in (".jsonl", ".json", ".csv", ".tsv", ".parquet"):
+        return False
+    first = next(Source(str(path)).read(known, Counter()), None)
+    return isinstance(first, Row) and not cells_of(first).keys().isdisjoint(COLUMNS[medium])
 
 
 def _example(row: Row, medium: Medium | None) -> Example:

@@ -44,7 +44,8 @@ class Source:
     config: str | None = None
     split: str | None = None
     seed: int = 0
-    """Shuffles a hub data set, of which only a part is read."""
+    shuffle: bool = True
+    """For a hub data set, of which only a part is read."""
     held_out: bool = False
     """Whether it is for evaluation, which decides the split if none is named."""
 
@@ -113,9 +114,11 @@ class Source:
                 raise ValueError(f"{self.name} has no split {split!r}, only {', '.join(data)}")
             logger.info("Reading the split %r of %s.", split, self.name)
             data = data[split]
-        data = (
-            data.to_iterable_dataset() if saved else data.shuffle(self.seed, buffer_size=_SHUFFLED)
-        )
+        if saved:
+            data = data.to_iterable_dataset()
+        elif self.shuffle:
+            large = any(hasattr(kind, "decode_example") for kind in (data.features or {}).values())
+            data = data.shuffle(self.seed, buffer_size=_SHUFFLED // (10 if large else 1))
         # Images and sound stay as bytes, since datasets would need a video library to decode sound.
         return data.decode(False) if data.features else data
 

@@ -106,7 +106,8 @@ def new_name(model: str) -> str:
 
 
 def recorded_settings(record: dict[str, Any]) -> TrainSettings:
-    return TrainSettings.checked({"task": "causal-lm"} | record["settings"])  # as version 1 implies
+    implied = {"task": "causal-lm", "shuffle": False}  # by version 1
+    return TrainSettings.checked(implied | record["settings"])
 
 
 def settle(settings: TrainSettings) -> TrainSettings:

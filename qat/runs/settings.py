@@ -5,6 +5,7 @@ This module must not import torch, so that `--help` answers at once.
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Mapping
 from typing import Annotated, Literal, Self, TypeVar
 
@@ -18,15 +19,23 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
     model_validator,
 )
 
 from qat.exporters import EXPORTERS
 from qat.methods import METHODS
 from qat.tasks import TASKS
+from qat.utils.files import unique
 from qat.utils.registry import Registry
 
 T = TypeVar("T")
+_NO = ("no", "false", "off")
+
+
+def by_field(values: Mapping[str, object]) -> dict[str, object]:
+    return unique((str(key).replace("-", "_"), value) for key, value in values.items())
 
 
 def _listed(value: object) -> object:
@@ -62,10 +71,21 @@ class Settings(BaseModel):
         coerce_numbers_to_str=True,
     )
 
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _with_exponent(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        """A count may be typed as 1e4."""
+        try:
+            return validate(value)
+        except ValidationError:
+            if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d+", value):
+                return validate(float(value))
+            raise
+
     @classmethod
     def checked(cls, values: Mapping[str, object]) -> Self:
         """The settings, or a `ValueError` of one line."""
-        values = {str(key).replace("-", "_"): value for key, value in values.items()}
+        values = by_field(values)
         for key in values.keys() - cls.model_fields.keys():
             closest = difflib.get_close_matches(key.lower(), cls.model_fields, 1, 0)[0]
             raise ValueError(f"there is no setting {key!r}. Did you mean {closest!r}?")
@@ -111,6 +131,8 @@ class DataSettings(ModelSettings):
     """The config of a hub data set."""
     data_split: str | None = None
     """The split of a hub data set; by default train."""
+    shuffle: bool = True
+    """Read a hub data set in a seeded random order, and not from its beginning."""
     eval_data: str | None = None
     """Text for the reported figures only; by default a held-out part of the data."""
     eval_config: str | None = None
@@ -215,8 +237,9 @@ class TrainSettings(FormatSettings, DataSettings):
     max_grad_norm: Rate = 1.0
     """Gradients are clipped to this norm."""
     mixed_precision: Annotated[
-        Literal["auto", "no", "bf16", "fp16"], BeforeValidator(lambda value: value or "no")
-    ] = "auto"  # YAML reads a bare `no` as false
+        Literal["auto", "no", "bf16", "fp16"],
+        BeforeValidator(lambda value: value if value and str(value).lower() not in _NO else "no"),
+    ] = "auto"
     """auto takes Accelerate's setting, or else bf16 where the hardware has it."""
     activation_checkpointing: bool = False
     """Recompute each block in backward, to save memory."""

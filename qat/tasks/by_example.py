@@ -22,6 +22,7 @@ from qat.data.splits import Order, Splits
 from qat.layers.loss import IGNORED, UNLABELLED
 from qat.tasks.base import Processor, Task
 from qat.utils.batches import Inputs, longest_sequence
+from qat.utils.progress import progress
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -96,6 +97,8 @@ class ByExample(Task):
         if held_out < wanted:
             logger.warning("The data is small: holding out %d examples.", held_out)
         splits = self.divide(found[held_out:], found[:held_out], reading)
+        if steps:  # a batch that cannot be made, as without a padding token, fails now
+            splits.examples.batch(splits.order.take(0, batch_size))
         about = repr([(Path(e.place).name, e.texts, e.label) for e in found])
         fingerprint = [len(found), zlib.crc32(about.encode())]
         return replace(splits, evaluation=evaluation or splits.validation, fingerprint=fingerprint)
@@ -128,6 +131,8 @@ class ByExample(Task):
         found = self.interpret(read_examples(source, self.medium, known, count), reading)
         if not found:
             raise ValueError(f"{source.name} holds no text")
+        for example in progress(found, "Checking files") if self.medium else ():
+            self.inputs([example], reading)
         return found
 
     def _batches(self, examples: Sequence[Example], reading: Reading) -> Batches:
@@ -176,6 +181,12 @@ class OnImages(ByExample):
 
 class OnAudio(ByExample):
     auto_processor, medium, least_tokens = "AutoFeatureExtractor", "audio", 256
+
+    def interpret(self, examples: list[Example], reading: Reading) -> list[Example]:
+        extractor = getattr(reading.processor, "feature_extractor", reading.processor)
+        if seconds := getattr(extractor, "chunk_length", None):
+            logger.info("This model hears only the first %d seconds of each sound.", seconds)
+        return super().interpret(examples, reading)
 
     def inputs(self, examples: Sequence[Example], reading: Reading) -> Inputs:
         extractor = getattr(reading.processor, "feature_extractor", reading.processor)

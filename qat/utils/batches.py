@@ -47,6 +47,10 @@ def call(model: nn.Module, batch: Mapping[str, Any]) -> Any:
     inputs = {k: v for k, v in batch.items() if k != "labels" or needs_labels}
     text = config.get_text_config() if hasattr(config, "sub_configs") and config else None
     options = {"use_cache": False} if any(hasattr(c, "use_cache") for c in (config, text)) else {}
+    # The config has no public name for its attention.
+    if "flash" in (getattr(text, "_attn_implementation", None) or "") and _is_packed(model, inputs):
+        # Transformers' FlashAttention looks for restarting positions only in a batch of one.
+        inputs = {key: value.flatten(0, 1)[None] for key, value in inputs.items()}
     if inputs.keys() == {"input_ids"}:
         return model(inputs["input_ids"], **options)
     return model(**{**inputs, **options})
@@ -81,6 +85,15 @@ def unpadded_rows(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
             row[key] = value
         if row["input_ids"].numel():
             yield row
+
+
+def _is_packed(model: nn.Module, inputs: Mapping[str, Any]) -> bool:
+    tokens = inputs.get("input_ids", inputs.get("inputs_embeds"))
+    positions = inputs.get("position_ids")
+    if len(inputs) != 2 or tokens is None or positions is None:
+        return False
+    is_decoder = any(getattr(module, "is_causal", False) for module in model.modules())
+    return is_decoder and positions.shape == tokens.shape[:2] and not positions[:, 0].any()
 
 
 def _has_images(batch: Mapping[str, Any]) -> bool:

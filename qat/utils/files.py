@@ -4,21 +4,23 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 16
 
+T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
 
-def read_settings(path: PathLike, max_bytes: int = MAX_BYTES) -> Any:
-    """The contents of a YAML or JSON file of bounded size and nesting."""
+def read_settings(path: PathLike, max_bytes: int = MAX_BYTES, as_text: bool = False) -> Any:
+    """The contents of a YAML or JSON file of bounded size and nesting. With `as_text`, YAML's
+    values stay as they were typed, as a flag's do."""
     path = Path(path)
     if not path.is_file():
         raise ValueError(f"{path}: no such file")
@@ -27,13 +29,22 @@ def read_settings(path: PathLike, max_bytes: int = MAX_BYTES) -> Any:
     raw = path.read_bytes()
     try:
         if path.suffix.lower() == ".json":
-            return json.loads(raw)
+            return json.loads(raw, object_pairs_hook=unique)
         _check_yaml(raw)
-        return yaml.load(raw, _Loader)
+        return yaml.load(raw, _TextLoader if as_text else _Loader)
     except RecursionError:
         raise ValueError(f"{path}: settings nest at most {MAX_DEPTH} deep") from None
     except (ValueError, yaml.YAMLError) as error:
         raise ValueError(f"{path}: {' '.join(str(error).split())}") from None
+
+
+def unique(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+    found: dict[str, T] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"{key!r} is given twice")
+        found[key] = value
+    return found
 
 
 def check_version(contents: object, kind: str, newest: int, path: PathLike) -> None:
@@ -104,6 +115,13 @@ class _Loader(yaml.SafeLoader):
                     raise ValueError(f"line {key.start_mark.line + 1} repeats {key.value!r}")
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+class _TextLoader(_Loader):
+    def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> str:
+        tag = super().resolve(kind, value, implicit)
+        is_value = kind is yaml.ScalarNode and not tag.endswith(":null")
+        return "tag:yaml.org,2002:str" if is_value else tag
 
 
 def _check_yaml(raw: bytes) -> None:

@@ -242,3 +242,27 @@ def test_the_image_recipe_on_a_folder(tmp_path):
     ]
     assert qat.main(["classify", *arguments, "--output", str(tmp_path / "run")]) == 0
     assert qat.load(tmp_path / "run").config.id2label == {0: "a", 1: "b"}
+
+
+@pytest.mark.parametrize(
+    "key, text, value",
+    [
+        ("steps", "0100", 100),
+        ("steps", "1e3", 1000),
+        *(("output", text, text) for text in ("1.10", "2024-01-01", "1e3", "no", "007")),
+    ],
+)
+def test_a_config_means_what_the_flag_does(key, text, value, tmp_path):
+    (tmp_path / "a.yaml").write_text(f"{key}: {text}")
+    for arguments in ([f"--config={tmp_path / 'a.yaml'}"], [f"--{key}={text}"]):
+        assert getattr(parse(TrainSettings, "train", arguments), key) == value
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [("a.yaml", "seq_len: 8\nseq-len: 9"), ("a.json", '{"seq_len": 8, "seq_len": 9}')],
+)
+def test_a_repeated_key_is_refused(name, text, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match="'seq_len' is given twice"):
+        parse(TrainSettings, "train", [f"--config={tmp_path / name}"])

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import socket
 from collections import Counter
 
 import datasets
@@ -69,6 +70,9 @@ SAVED = {
     "titled.csv": "Harbour notes, spring\n,\n" + table() + ",\n\n",
     "CASE.CSV": table(header=("ID", " TEXT ")).encode("utf-8-sig"),
     "other.csv": table(header=("id", "review")),
+    "noted.csv": "Author,Jane\nDate,2024-01-01\n\n" + table(header=("id", "review")),
+    "single.csv": "sep=,\nreview\n"
+    + "".join(f'"{t.replace(chr(34), 2 * chr(34))}"\n' for t in TEXTS),
 }
 
 
@@ -128,6 +132,15 @@ def test_parquet_folders_globs_and_saved_data_sets(tmp_path, tokenizer, expected
         ("a.xlsx", b"PK\3\4...", "not a text file"),
         ("a.txt.gz", gzip.compress(JSONL.encode())[:-20], "damaged gzip"),
         ("a.parquet", b"PAR1", "not a readable parquet"),
+        ("a.csv", "id,product,review\n1,Kettle,\n2,Lamp,Too dim\n", "product, review. Name it"),
+        (
+            "a.jsonl",
+            '{"problem": "Add", "solution": "4"}\n{"problem": "Go", "solution": "No"}',
+            "problem, solution",
+        ),
+        ("a.csv", f"By,Jane\nFor,all\n\nmood,review\ngood,{TEXTS[0][:24]}\n", "line 1 or line 4"),
+        ("a.csv", "messages\n" + "[" * 100_000, "line 2: .* nest less than [\\d,]+ levels"),
+        ("a.jsonl", '{"a":' + "[" * 100_000, "line 1: .* nest less than"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
@@ -191,3 +204,52 @@ def test_late_damage_is_named_with_its_line(
     monkeypatch.setattr("qat.data.decoding._PART", part)
     with pytest.raises(ValueError, match=f"line 1001: {message}"):
         read(written(tmp_path, "a.txt", "a café\n".encode() * 1000 + damage), tokenizer)
+
+
+def test_a_quotation_mark_joins_no_rows_of_a_plain_tsv(tmp_path, tokenizer):
+    path = written(tmp_path, "a.tsv", 'id\ttext\n1\t"Oh, he said\n2\tand left\n3\tall of 5"\n')
+    assert tokenizer.decode(ids(read(path, tokenizer))).count("<eos>") == 3
+
+
+def test_the_chosen_column_is_logged(tmp_path, tokenizer, caplog):
+    caplog.set_level("INFO", "qat")
+    read(written(tmp_path, "a.csv", "id,review\n1,\n2,Too dim\n"), tokenizer)
+    assert "a.csv from 'review'" in caplog.text
+
+
+def test_local_tables_cause_no_request(tmp_path, tokenizer, expected, monkeypatch):
+    datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "a.parquet")
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
+    asked = []
+    for place in ("datasets.config.HF_HUB_OFFLINE", "huggingface_hub.constants.HF_HUB_OFFLINE"):
+        monkeypatch.setattr(place, False)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *given, **_: asked.append(given) or [])
+    for path in (tmp_path / "a.parquet", *tmp_path.glob("saved/*.arrow")):
+        assert ids(read(path, tokenizer)) == expected
+    assert not asked
+
+
+@pytest.mark.parametrize(
+    "splits, held_out, chosen",
+    [
+        ("train validation test", True, "test"),
+        ("train validation", True, "validation"),
+        ("train other", True, "train"),
+        ("train validation test", False, "train"),
+    ],
+)
+def test_a_hub_data_set_is_shuffled_and_its_split_named(
+    splits, held_out, chosen, monkeypatch, caplog
+):
+    def load(*_, **__):
+        rows = {name: {"split": [name] * 400, "place": list(range(400))} for name in splits.split()}
+        return {k: datasets.Dataset.from_dict(v).to_iterable_dataset(8) for k, v in rows.items()}
+
+    def first(seed):
+        rows = Source("someone/sorted", seed=seed, held_out=held_out).read((), Counter())
+        return [row.values for row in rows][:40]
+
+    caplog.set_level("INFO", "qat")
+    monkeypatch.setattr(datasets, "load_dataset", load)
+    assert {row["split"] for row in first(0)} == {chosen} and f"split {chosen!r}" in caplog.text
+    assert len({row["place"] // 50 for row in first(0)}) > 4 and first(0) == first(0) != first(1)

@@ -63,10 +63,14 @@ def test_held_out_text_never_trains_or_calibrates(text_file, tokenizer):
 
 
 def test_a_hub_data_set_is_streamed_only_as_far_as_needed(monkeypatch, tokenizer):
+    def endless():
+        yield from ({"text": text} for text in itertools.cycle(texts))
+
     def load(name, config, streaming):
         assert (name, config, streaming) == ("someone/corpus", "en", True)
-        return {"train": [], "extra": ({"text": t} for t in itertools.cycle(tiny.sentences(50)))}
+        return {"train": [], "extra": datasets.IterableDataset.from_generator(endless)}
 
+    texts = tiny.sentences(50)
     monkeypatch.setattr(datasets, "load_dataset", load)
     given = {"data": "someone/corpus", "data_config": "en", "seq_len": 32, "calibration_tokens": 64}
     assert not read_text(

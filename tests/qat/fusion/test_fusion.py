@@ -5,6 +5,8 @@ import types
 import pytest
 import torch
 from torch import nn
+from transformers import AttentionInterface
+from transformers.modeling_flash_attention_utils import _is_packed_sequence
 
 import qat
 import tiny
@@ -143,7 +145,8 @@ def test_unfuse_keeps_later_conversions():
 
 
 def test_an_unknown_family_gets_a_notice(caplog):
-    assert not qat.fuse(tiny.model("opt")).changed and "runs unfused" in caplog.text
+    assert set(qat.fuse(tiny.model("opt")).changed.values()) == {"FusedLayerNorm"}
+    assert "only norms are fused" in caplog.text
 
 
 class Doubling(nn.Module):
@@ -219,6 +222,11 @@ def fake_apex(monkeypatch):
                 super().__init__(normalized_shape, eps, elementwise_affine)
                 self.register_forward_hook(lambda *_: ran.append("norm"))
 
+            def forward(self, x):  # as apex does
+                return super().forward(
+                    x.bfloat16().float() if torch.is_autocast_enabled("cpu") else x
+                )
+
         return Norm
 
     class FusedAdam(torch.optim.AdamW):
@@ -285,3 +293,34 @@ def test_real_apex():
         (FusedLayerNorm, tiny.model("gpt2").transformer.ln_f),
     ):
         close(cls.from_native_module(norm.cuda(), backend="apex")(x), norm(x))
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_apex_norms_keep_their_input_under_autocast(kind, fake_apex):
+    (ours, _), (theirs, _) = (twins(kind, norms=norms) for norms in ("torch", "apex"))
+    x = torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
+    norms = [
+        next(m for m in n.modules() if isinstance(m, FusedRMSNorm | FusedLayerNorm))
+        for n in (theirs, ours)
+    ]
+    with torch.autocast("cpu"):
+        close(*(norm(x) for norm in norms))
+
+
+def test_packed_documents_stay_apart_under_flash_attention(monkeypatch):
+    """The stand-in looks for documents when transformers' FlashAttention does."""
+
+    def flash(module, query, key, value, mask, position_ids=None, **_):
+        seen = torch.ones(query.shape[2], query.shape[2], dtype=torch.bool).tril()
+        if _is_packed_sequence(position_ids, len(query)):
+            document = (position_ids[0] == 0).cumsum(0)
+            seen &= document[:, None] == document
+        mixed = nn.functional.scaled_dot_product_attention(query, key, value, seen, enable_gqa=True)
+        return mixed.transpose(1, 2), None
+
+    net = tiny.model()
+    batch = {"input_ids": tiny.ids(), "position_ids": torch.arange(16) % torch.tensor([[5], [9]])}
+    expected = qat.lm_loss(net, batch)
+    monkeypatch.setitem(AttentionInterface._global_mapping, "flash_attention_2", flash)
+    net.config._attn_implementation = "flash_attention_2"
+    close(qat.lm_loss(net, batch), expected)

@@ -49,7 +49,7 @@ def test_other_families_train_on_text_that_they_sample(kind, run_settings, token
 def test_an_encoder_is_refused(run_settings, tmp_path):
     tiny.model("bert").save_pretrained(tmp_path / "bert")
     with pytest.raises(ValueError, match="is an encoder"):
-        qat.train(**run_settings | {"model": str(tmp_path / "bert")})
+        qat.train(**run_settings | {"model": str(tmp_path / "bert")}, task="causal-lm")
 
 
 def test_from_scratch(run_settings):

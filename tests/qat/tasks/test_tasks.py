@@ -8,10 +8,14 @@ import soundfile
 import torch
 import transformers as hf
 from PIL import Image
+from safetensors.torch import load_file
 
+import census
 import qat
 import tiny
 from qat.data.options import DataOptions
+from qat.data.rows import read_examples
+from qat.data.sources import Source
 from qat.layers.loss import IGNORED
 from qat.tasks import TASKS
 from qat.tasks.evaluation import distance
@@ -270,6 +274,17 @@ def test_images_reach_calibration_and_the_answer_is_learned(llava, data):
         assert processor.decode(labels[labels != IGNORED]) in answers
 
 
+def test_a_table_beside_the_files_describes_them(tmp_path):
+    (tmp_path / "images").mkdir()
+    for name in "abc":
+        Image.new("L", (4, 4)).save(tmp_path / f"images/{name}.png")
+    (tmp_path / "classes.json").write_text('["cat", "dog"]')
+    assert len(read_examples(Source(str(tmp_path)), "image", (), 9)) == 3
+    (tmp_path / "train.csv").write_text("Image;Label\nimages/b.png;dog\n")
+    (found,) = read_examples(Source(str(tmp_path)), "image", (), 9)
+    assert (found.media, found.cells) == ((tmp_path / "images/b.png",), {"label": "dog"})
+
+
 def test_a_plan_reaches_a_tower_only_by_naming_it(llava):
     net, spec = llava[0], qat.LayerSpec("int8")
     for plan in (spec, qat.Plan([("*", spec)]), qat.Plan([("q_proj", spec)])):
@@ -278,3 +293,30 @@ def test_a_plan_reaches_a_tower_only_by_naming_it(llava):
         )
     changed = qat.prepare(net, qat.Plan([("vision_tower.*.fc1", spec)])).changed
     assert sum("vision" in name for name in changed) == 2
+
+
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", "mistral3", "qwen3_5", "gemma3"])
+def test_multimodal_families_run_on_text_and_ship_their_towers(
+    kind, run_settings, tokenizer, tmp_path
+):
+    config = census.small_config(hf.CONFIG_MAPPING[kind])
+    if kind == "qwen2_5_vl":
+        config.text_config.rope_parameters["mrope_section"] = [2, 3, 3]
+    for name in {"depth", "out_hidden_size"} & vars(config.vision_config).keys():
+        setattr(config.vision_config, name, 2 if name == "depth" else 64)
+    hf.AutoModelForImageTextToText.from_config(config).bfloat16().save_pretrained(tmp_path / kind)
+    tokenizer.save_pretrained(tmp_path / kind)
+    given = {"model": str(tmp_path / kind), "weights": "int3g32", "steps": 1, "export": "packed"}
+    metrics = qat.train(**run_settings | given)
+    assert metrics["trained"]["kl"] < metrics["rounded"]["kl"]
+    source, found = (load_file(tmp_path / f / "model.safetensors") for f in (kind, "run/packed"))
+    tower = {name: tensor for name, tensor in source.items() if "vis" in name}
+    assert tower
+    tiny.same({name: found[name] for name in tower}, tower)
+
+
+def test_compare_takes_other_tasks(data, tmp_path, capsys):
+    saved("vectors", tmp_path / "model")
+    flags = [f"--model={tmp_path / 'model'}", f"--data={data / 'lines.txt'}", "--formats=int8"]
+    assert qat.main(["compare", *flags, f"--output={tmp_path / 'page.html'}"]) == 0
+    assert "cosine distance" in capsys.readouterr().out

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import launching
 import qat
@@ -151,3 +152,13 @@ def test_a_mode_never_silently_becomes_another(run_settings, monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
     with pytest.raises(ValueError, match="not connected"):
         qat.train(**run_settings)
+
+
+def test_ddp_trains_a_model_with_an_unused_pooler(run_settings, tokenizer, tmp_path):
+    torch.manual_seed(0)
+    transformers.BertModel(tiny.model("bert").config).save_pretrained(tmp_path / "bert")
+    tokenizer.save_pretrained(tmp_path / "bert")
+    base = run_settings | {"model": str(tmp_path / "bert"), "batch_size": 3, "stages": "train"}
+    for size in (1, 2):
+        launching.run(size, workers.train_recording, [base | {"output": f"{tmp_path}/{size}"}])
+    close(losses(tmp_path / "2"), losses(tmp_path / "1"), 2e-2)
