@@ -90,7 +90,7 @@ def has_media(source: Source, medium: Medium, known: Collection[str]) -> bool:
 def _rows(
     source: Source, medium: Medium | None, known: Collection[str], counts: Counter[str]
 ) -> Iterator[Row]:
-    """A folder of media is described by the tables in it that name files, or else by its subfolders."""
+    """A folder of media is described by its tables of files, or else by its subfolders."""
     files, known = source.files(), {*known, *(COLUMNS[medium] if medium else ())}
     media = [path for path in files if medium and path.suffix.lower() in SUFFIXES[medium]]
     tables = [path for path in files if media and medium and _names_files(path, medium, known)]

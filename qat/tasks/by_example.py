@@ -87,8 +87,8 @@ class ByExample(Task):
         wanted = _FOR_A_WINDOW * options.eval_windows
         calibrating = -(-options.calibration_tokens // self.least_tokens)
         count = wanted + max(steps, 1) * batch_size + calibrating
-        found = self._read(options.source(), reading, max(count, 5 * wanted))
-        held_out = min(wanted, max(len(found) // 5, 1))
+        drawn = self._draw(options.source(), options, max(count, 5 * wanted))
+        found, held_out = self._ready(drawn[:count], reading), min(wanted, max(len(drawn) // 5, 1))
         if len(found) < batch_size + held_out:
             raise ValueError(
                 f"{options.data} gives {len(found)} examples, but one batch and the held-out data "
@@ -124,13 +124,16 @@ class ByExample(Task):
         self, options: DataOptions, model: "PreTrainedModel", processor: Processor
     ) -> Sequence[Inputs]:
         reading, count = Reading(options, model, processor), _FOR_A_WINDOW * options.eval_windows
-        return self._batches(self._read(options.eval_source(), reading, count), reading)
+        drawn = self._draw(options.eval_source(), options, count)
+        return self._batches(self._ready(drawn, reading), reading)
 
-    def _read(self, source: Source, reading: Reading, count: int) -> list[Example]:
-        known = known_names(reading.options.text_column, reading.options.prompt_column)
-        found = self.interpret(read_examples(source, self.medium, known, count), reading)
-        if not found:
-            raise ValueError(f"{source.name} holds no text")
+    def _draw(self, source: Source, options: DataOptions, count: int) -> list[Example]:
+        known = known_names(options.text_column, options.prompt_column)
+        return read_examples(source, self.medium, known, count)
+
+    def _ready(self, examples: list[Example], reading: Reading) -> list[Example]:
+        if not (found := self.interpret(examples, reading)):
+            raise ValueError(f"{examples[0].place} and all other rows hold no text")
         for example in progress(found, "Checking files") if self.medium else ():
             self.inputs([example], reading)
         return found

@@ -114,9 +114,10 @@ class SpeechSeq2Seq(EncoderDecoder, OnAudio):
 def _write(model: "PreTrainedModel", batch: Inputs, length: int) -> list[list[int]]:
     """Greedily. Each row has the tokens that it started from, and ends with its first end token."""
     greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "min_length": 0}
-    greedy |= {"max_new_tokens": length, "return_dict_in_generate": True}
+    greedy |= {"max_length": 1 + length, "return_dict_in_generate": True}
     with evaluating(model):
-        rows = model.generate(**as_dict(batch, device_of(model)), **greedy).sequences.tolist()
+        inputs = as_dict(batch, device_of(model))
+        rows = model.generate(**inputs, **greedy).sequences.tolist()
     given = model.generation_config.eos_token_id
     ends = given if isinstance(given, list) else [given]
     return [
