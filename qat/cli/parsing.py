@@ -12,8 +12,8 @@ from typing import Any, NoReturn, TypeVar
 
 from pydantic_settings import BaseSettings, CliSettingsSource
 
-from qat.runs.settings import Settings, by_field
-from qat.utils.files import read_settings
+from qat.runs.settings import Settings
+from qat.utils.files import read_settings, unique
 
 S = TypeVar("S", bound=Settings)
 
@@ -48,7 +48,9 @@ def parse(cls: type[S], command: str, arguments: Sequence[str], positional: str 
     given = {
         k: v for k, v in flags(parsed_args=parsed)().items() if k not in ("config", "traceback")
     }
-    return cls.checked(by_field(values) | by_field(given))
+    pairs = (((str(k).replace("-", "_"), v) for k, v in part.items()) for part in (values, given))
+    from_file, from_flags = map(unique, pairs)
+    return cls.checked(from_file | from_flags)
 
 
 def set_up_process() -> None:

@@ -27,15 +27,10 @@ from pydantic import (
 from qat.exporters import EXPORTERS
 from qat.methods import METHODS
 from qat.tasks import TASKS
-from qat.utils.files import unique
 from qat.utils.registry import Registry
 
 T = TypeVar("T")
 _NO = ("no", "false", "off")
-
-
-def by_field(values: Mapping[str, object]) -> dict[str, object]:
-    return unique((str(key).replace("-", "_"), value) for key, value in values.items())
 
 
 def _listed(value: object) -> object:
@@ -85,7 +80,7 @@ class Settings(BaseModel):
     @classmethod
     def checked(cls, values: Mapping[str, object]) -> Self:
         """The settings, or a `ValueError` of one line."""
-        values = by_field(values)
+        values = {str(key).replace("-", "_"): value for key, value in values.items()}
         for key in values.keys() - cls.model_fields.keys():
             closest = difflib.get_close_matches(key.lower(), cls.model_fields, 1, 0)[0]
             raise ValueError(f"there is no setting {key!r}. Did you mean {closest!r}?")

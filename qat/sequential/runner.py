@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.conversion.modes import check_prepared, evaluating, in_float, quantizers
+from qat.layers.base import is_bare
 from qat.sequential.flows import Call, Chain, Flow, Replay, flow_through
 from qat.storage.stores import WeightStore
 from qat.structure.families import find
@@ -102,7 +103,8 @@ class BlockStep:
                 outputs[self._batch] = map_tensors(self.keep, forward(*args, **kwargs))
             return map_tensors(lambda t: t.to(device_of(part), copy=True), outputs[self._batch])
 
-        if isinstance(self.float_flow, Chain):  # elsewhere a part may write to its arguments
+        # Elsewhere a part may write to its arguments, and its hooks may expect it to run.
+        if isinstance(self.float_flow, Chain) and is_bare(part):
             self._settled.enter_context(standing_in({part: remembering}))
 
     def run(self, inputs: Call) -> Tensor:

@@ -210,7 +210,7 @@ def test_a_layer_that_the_model_never_calls_is_found():
     qat.prepare(net, W4A4)
     mlp = net.model.layers[0].mlp
     mlp.forward = lambda x: mlp.down_proj(x @ mlp.up_proj.weight.T * mlp.gate_proj(x))
-    with pytest.raises(ValueError, match=r"never calls model\.layers\.0\.mlp\.up_proj"):
+    with pytest.raises(ValueError, match=r"mlp\.up_proj and never calls it"):
         check_quantizers_run(net, tiny.ids())
 
 
