@@ -42,6 +42,7 @@ class Family:
     heads: str = "config.num_attention_heads"
     """An attribute path from `attention`. The other sizes follow from the weights."""
     rotary: bool = False
+    alibi: bool = False
 
 
 _LLAMA = Family(
@@ -148,9 +149,9 @@ FAMILIES: list[Family] = [
         norms=("attention.ln", "ln"),
         placement="pre",
     ),
-    replace(_MEGATRON_LM, name="bloom", block="BloomBlock", heads="num_heads"),
+    replace(_MEGATRON_LM, name="bloom", block="BloomBlock", heads="num_heads", alibi=True),
     _BAICHUAN,
-    replace(_BAICHUAN, block="BaichuanLayer", rotary=False),
+    replace(_BAICHUAN, block="BaichuanLayer", rotary=False, alibi=True),
     _MEGATRON_LM,
     # Its earliest layers call the module `attention`, and stack whole Q, K and V.
     replace(_MEGATRON_LM, attention="attention", out="attention.dense", interleaved=False),

@@ -13,7 +13,7 @@ import qat
 import tiny
 from tiny import close
 
-ACTIVATIONS = {"gemma2": "tanh", "gpt2": "tanh", "gpt_neo": "tanh"}
+ACTIVATIONS = {"bloom": "tanh", "gemma2": "tanh", "gpt2": "tanh", "gpt_neo": "tanh"}
 
 
 def normalise(x, norm):
@@ -55,6 +55,8 @@ def rebuilt(block, x, causal=True):
         scores = q @ k.mT * a.scale
         scores = scores if a.softcap is None else a.softcap * (scores / a.softcap).tanh()
         back = torch.arange(x.shape[1])[:, None] - torch.arange(x.shape[1])
+        if block.family.alibi:
+            scores = scores - 0.25 ** torch.arange(1, 5)[:, None, None] * back
         if causal:
             scores = scores.masked_fill((back < 0) | (back >= (a.window or 10**6)), -torch.inf)
         return F.linear((scores.softmax(-1) @ v).transpose(1, 2).flatten(2), *a.output)
