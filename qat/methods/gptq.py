@@ -27,6 +27,7 @@ from qat.utils.devices import device_of
 logger = logging.getLogger(__name__)
 
 _FOR_A_WEIGHT = 20_000  # searching and rounding it take about as long as so many operations
+_CLASS_TOKEN = 0.25  # what it counts for, against all the tokens of its image
 
 Activations = dict[nn.Module, list[Tensor]]
 
@@ -46,6 +47,8 @@ class Gptq(Method):
         # A weight is fitted once, and not at all if it is an embedding too.
         self._done: dict[object, Matrix | None] = {table.weight: None for table in tables}
         self.notes = Counter[str]()
+        sees = getattr(model, "main_input_name", None) == "pixel_values"
+        self._class_token = sees and any("cls_token" in n for n, _ in model.named_parameters())
 
     def apply(self, step: BlockStep) -> None:
         layers = [m for m in quantized_layers(step.block).values() if m.spec != LayerSpec()]
@@ -64,7 +67,7 @@ class Gptq(Method):
         unpaired = [m for m in matrices if not any(m in group.matrices for group in groups)]
         waiting = {matrix.module for matrix in matrices}
         for group in groups:
-            _solve(step, group, exact)
+            _solve(step, group, exact, self._class_token)
             waiting -= {matrix.module for matrix in group.matrices}
             for part in step.block.children() if waiting and not (unpaired or experts) else ():
                 inside = set(part.modules())
@@ -126,7 +129,7 @@ def initialise(
     run_sequential(model, WeightStore(device), batches, Gptq())
 
 
-def _solve(step: BlockStep, group: Group, exact: Activations) -> None:
+def _solve(step: BlockStep, group: Group, exact: Activations, class_token: bool) -> None:
     """A layer that adds to the residual stream also repairs the error built up there."""
     matrix, norm, statistics = group.first, group.residual, Statistics(group)
     inputs, residuals = exact.pop(matrix.module), exact.pop(norm) if norm else []
@@ -144,7 +147,7 @@ def _solve(step: BlockStep, group: Group, exact: Activations) -> None:
             continue
         paired = inputs[batch] if len(inputs) == len(step.quantized_inputs) else None
         if norm is None:
-            statistics.add(x, paired)
+            statistics.add(x, paired, _favouring_first(x) if class_token and x.ndim == 3 else None)
             continue
         # What follows is normalised, so an error counts relative to its token's size.
         size = step.float_outputs[batch].flatten(0, -2).float().norm(dim=-1, keepdim=True)
@@ -154,6 +157,13 @@ def _solve(step: BlockStep, group: Group, exact: Activations) -> None:
         )
     del inputs, residuals
     statistics.solve(step)
+
+
+def _favouring_first(x: Tensor) -> Tensor:
+    """A vision transformer answers from its class token, which would be lost among the patches."""
+    weigh = x.new_ones(x.shape[:2])
+    weigh[:, 0] = max(_CLASS_TOKEN * x.shape[1], 1) ** 0.5
+    return weigh.view(-1, 1)
 
 
 def _freeze_input_scale(step: BlockStep, group: Group, inputs: list[Tensor]) -> None:

@@ -22,7 +22,7 @@ from qat.utils.scratch import Scratch
 class Evaluator:
     """Held-out batches with a float model's answers on them, to score others at half the cost.
 
-    Only the head's inputs are remembered. Where that is not possible the answers are recomputed,
+    Only the head's inputs are remembered, or else logits that are few. Others are recomputed,
     so `reference` must not change.
     """
 
@@ -58,12 +58,24 @@ class Evaluator:
     def _expected(self) -> Iterator[tuple[Inputs, Logits]]:
         assert self.reference is not None
         if self.task.head(self.reference) is None:
-            return self._predicted(self.reference)
+            return self._whole(self.reference)
         if not self._answers:
             scratch = Scratch(self.store.activation_bytes // 4)
             answers = (logits for _, logits in self._predicted(self.reference))
             self._answers = [a._replace(hidden=scratch.keep(a.hidden)) for a in answers]
         return self._remembered(cast(nn.Module, self.task.head(self.reference)))
+
+    def _whole(self, reference: nn.Module) -> Iterator[tuple[Inputs, Logits]]:
+        if self._answers:
+            device = self.store.device or device_of(reference)
+            yield from zip((as_dict(b, device) for b in self.batches), self._answers, strict=True)
+            return
+        answers, room = [], self.store.activation_bytes // 2
+        for batch, logits in self._predicted(reference):
+            room -= logits.hidden.nbytes
+            answers = [*answers, logits] if room >= 0 else []
+            yield batch, logits
+        self._answers = answers
 
     def _remembered(self, head: nn.Module) -> Iterator[tuple[Inputs, Logits]]:
         with self.store.loaded(head):

@@ -97,7 +97,7 @@ def main() -> None:
             "images": crops(folder),
             "speech": recordings(args.speech),
         }
-        settings = SETTINGS | args.set
+        settings = SETTINGS | ({"calibration_tokens": 8192} if name == "vit" else {}) | args.set
         start, data = time.perf_counter(), divide(groups[kind], folder)
         metrics = qat.train(model=model, output=str(folder / "run"), **settings, **data)
         (figure, before), (_, after) = distance(metrics["rounded"]), distance(metrics["trained"])

@@ -320,3 +320,17 @@ def test_compare_takes_other_tasks(data, tmp_path, capsys):
     flags = [f"--model={tmp_path / 'model'}", f"--data={data / 'lines.txt'}", "--formats=int8"]
     assert qat.main(["compare", *flags, f"--output={tmp_path / 'page.html'}"]) == 0
     assert "cosine distance" in capsys.readouterr().out
+
+
+def test_initialise_favours_a_class_token(tmp_path, monkeypatch):
+    images = [
+        {"pixel_values": torch.randn(256, 3, 16, 16, generator=torch.Generator().manual_seed(n))}
+        for n in (0, 1)
+    ]
+    original, found = saved("vit", tmp_path), []
+    for share in (4, 0):
+        monkeypatch.setattr("qat.methods.gptq._CLASS_TOKEN", share)
+        qat.prepare(net := saved("vit", tmp_path), qat.Plan([("layers", qat.LayerSpec("int3g32"))]))
+        qat.initialise(net, images[:1])
+        found.append(qat.evaluate(net, images[1:], original).kl)
+    assert found[0] < 0.8 * found[1]
