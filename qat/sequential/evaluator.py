@@ -70,7 +70,7 @@ class Evaluator:
             device = self.store.device or device_of(reference)
             yield from zip((as_dict(b, device) for b in self.batches), self._answers, strict=True)
             return
-        answers, room = [], self.store.activation_bytes // 2
+        answers, room = list[Logits](), self.store.activation_bytes // 2
         for batch, logits in self._predicted(reference):
             room -= logits.hidden.nbytes
             answers = [*answers, logits] if room >= 0 else []

@@ -1,6 +1,5 @@
 """Saving a prepared model with its master weights, and loading it again."""
 
-import inspect
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -180,7 +179,7 @@ def _build(folder: Path, manifest: dict[str, Any], trust_remote_code: bool) -> n
                 "trust_remote_code=True"
             )
         cls = get_class_from_dynamic_module(reference, str(folder))
-    if not inspect.isclass(cls) or not (reference or getattr(cls, "config_class", None)):
+    if not (reference or getattr(cls, "config_class", None)):
         raise ValueError(f"transformers cannot build {manifest['class']}; pass one as `model`")
     if reference:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
