@@ -124,6 +124,7 @@ def in_llama_cpp(label: str, model: Any, args: argparse.Namespace, root: Path) -
     labels = rows.masked_fill(torch.arange(512) <= 256, -100)  # it scores each second half
     batches = [{"input_ids": i[None], "labels": t[None]} for i, t in zip(rows, labels, strict=True)]
     ours = qat.evaluate(model, batches).perplexity
+    assert ours is not None
     prompt = ["-p", "The capital of France is", "-n", 12, "--temp", 0, "-no-cnv"]
     text = llama(args.llama_cpp, "llama-completion", "-m", done.path, *prompt).strip()
     print(
