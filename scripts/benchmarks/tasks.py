@@ -3,9 +3,10 @@
     python scripts/benchmarks/tasks.py --folder scratch/ --speech SOUNDS/
 
 The text is Python's own help topics. The images are crops of scikit-image's and scikit-learn's
-sample photographs, which need those packages. `--speech` is a folder of short recordings, such as
-those of Debian's asterisk-core-sounds-en-wav. Held-out topics, photographs and recordings are
-other ones than those that calibrate and train.
+sample photographs, which need those packages, or else the PNG files under `--images`, such as those
+of Debian's tuxpaint-stamps-default. `--speech` is a folder of short recordings, such as those of
+Debian's asterisk-core-sounds-en-wav. Held-out topics, photographs and recordings are other ones
+than those that calibrate and train.
 """
 
 import argparse
@@ -64,6 +65,16 @@ def crops(folder: Path) -> Iterator[Rows]:
             yield rows
 
 
+def pictures(source: Path, folder: Path) -> Iterator[Rows]:
+    """Cut-outs are laid on white."""
+    for index, file in enumerate(sorted(source.rglob("*.png"))):
+        image = Image.open(file).convert("RGBA")
+        if min(image.size) >= 150 and "mirror" not in file.stem:
+            white = Image.new("RGBA", image.size, "white")
+            Image.alpha_composite(white, image).convert("RGB").save(folder / f"{index}.png")
+            yield [{"image": f"{index}.png"}]
+
+
 def recordings(folder: Path) -> Iterator[Rows]:
     files = sorted(folder.resolve().glob("*.wav"))
     return ([{"audio": str(file)}] for file in files if 3e4 < file.stat().st_size < 2e5)
@@ -83,6 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, required=True)
     parser.add_argument("--speech", type=Path, default=Path("sounds"))
+    parser.add_argument("--images", type=Path)
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--set", type=json.loads, default={}, help="more settings, as JSON")
     args = parser.parse_args()
@@ -94,7 +106,7 @@ def main() -> None:
         groups = {
             "text": paragraphs(""),
             "translation": paragraphs("translate English to German: "),
-            "images": crops(folder),
+            "images": pictures(args.images, folder) if args.images else crops(folder),
             "speech": recordings(args.speech),
         }
         settings = SETTINGS | ({"calibration_tokens": 8192} if name == "vit" else {}) | args.set

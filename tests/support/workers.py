@@ -62,13 +62,16 @@ def train_until_signal(settings, number, at_step, rank=0):
 
 
 def train_until_killed(settings, attempt):
-    """Dies at a random moment after the start of a stage, a step or a checkpoint's write."""
+    """Dies at a random moment after the start of a stage, a step or a checkpoint's write. The third
+    attempt dies for certain between a checkpoint's tensors and its index."""
     rng = random.Random(attempt)
     owner, name, longest = (
         (loop.Loop, "_step", 0.03) if attempt % 2 else (checkpoints.dcp, "save", 0.02)
     )
     if attempt == 0:
         owner, name, longest = gptq.Gptq, "apply", 0.01
+    if attempt == 2:
+        owner, name, longest = checkpoints.dcp.FileSystemWriter, "finish", 0
     original, calls = (
         getattr(owner, name),
         iter(range(1 + (attempt > 0) * rng.randint(1, 2), -999, -1)),
@@ -80,7 +83,10 @@ def train_until_killed(settings, attempt):
 
     def doomed(*args, **kwargs):
         if next(calls) == 1:
-            threading.Thread(target=die, args=(rng.uniform(0, longest) * (attempt != 2),)).start()
+            killer = threading.Thread(target=die, args=(rng.uniform(0, longest),))
+            killer.start()
+            if not longest:
+                killer.join()
         return original(*args, **kwargs)
 
     setattr(owner, name, doomed)
