@@ -31,11 +31,11 @@ class WeightCache:
     """Quantized weights, valid until one of the tensors that they came from may have changed."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[object, list[Tensor], Operand]] = {}
+        self._entries: dict[int | None, tuple[object, list[Tensor], Operand]] = {}
 
     def get(
         self,
-        slot: int,
+        slot: int | None,
         weight: Tensor,
         others: Sequence[Tensor],
         dtype: torch.dtype,

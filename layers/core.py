@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qat.layers.grouped import Grouped
 from qat.layers.products import MATMUL, Cast, Matmul
 from qat.layers.sources import Source
 from qat.layers.spec import LayerSpec
 from qat.qtypes import QType, hadamard
-from qat.qtypes.ops import detached, quantize
+from qat.qtypes.ops import detached, matrix_ranges, quantize
 
 _UNCHANGED = QType("none")
 
@@ -66,6 +67,8 @@ def cast_weight(
     if qtype is None:
         return _unrounded(weight, dtype)
     matrices = product.to_matrices(detached(weight), qtype)
+    if whole is None and isinstance(product, Grouped) and qtype.format.has_tensor_scale:
+        whole = matrix_ranges(matrices, qtype)
     rounded = quantize(matrices, qtype, dim, whole_range=whole, block_ranges=blocks, dtype=dtype)
     return product.from_matrices(rounded, weight.shape, qtype)
 
@@ -78,14 +81,15 @@ def multiply(
     product: Matmul,
     keep: bool = False,
     source: Source | None = None,
+    forward: Matmul | None = None,
 ) -> Tensor:
     """The product of the quantized operands, with the gradients that `spec` describes.
 
     Backward quantizes the operands again, which costs little and saves holding a second copy of
-    each, unless `keep` is set.
+    each, unless `keep` is set. `forward` takes the place of `product` for the output alone.
     """
     if not torch.is_grad_enabled():
-        return _output(x.quantized, weight.quantized, bias, product)
+        return _output(x.quantized, weight.quantized, bias, forward or product)
 
     x_ready = spec.dw_input is None and (keep or _is_random(spec.input))
     w_ready = spec.dx_weight is None and (keep or _is_random(spec.weight))
@@ -105,7 +109,7 @@ def multiply(
     plan = _Backward(spec, product, x_ready, w_ready, rebuild, remade)
     apart = Tensor.detach if torch.compiler.is_compiling() else detached  # it takes no tensor twice
     result: Tensor = _Product.apply(
-        x.value, weight.value, bias, plan, apart(x.quantized), apart(weight.quantized),
+        x.value, weight.value, bias, plan, forward or product, apart(x.quantized), apart(weight.quantized),
         x.whole_range, weight.whole_range, weight.block_ranges, *map(apart, (w_kept, *x_kept)),
     )  # fmt: skip
     return result
@@ -128,13 +132,14 @@ class _Product(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         plan: _Backward,
+        product: Matmul,
         xq: Tensor,
         wq: Tensor,
         *saved: Tensor | None,
     ) -> Tensor:
         ctx.plan, ctx.x_shape = plan, x.shape
         ctx.save_for_backward(*saved)
-        return _output(xq, wq, bias, plan.product)
+        return _output(xq, wq, bias, product)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -168,7 +173,7 @@ class _Product(torch.autograd.Function):
 
         if ctx.needs_input_grad[2]:
             db = product.bias_grad(dy)
-        return dx, dw, db, *[None] * (7 + len(x_kept))
+        return dx, dw, db, *[None] * (8 + len(x_kept))
 
 
 def _unrounded(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,5 +1,6 @@
 """The experts of a mixture-of-experts block, as transformers fuses them into 3-D parameters."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -7,29 +8,35 @@ import torch
 from torch import Tensor, nn
 
 from qat.layers.base import QuantizedLayer
+from qat.layers.grouped import sort_by_expert
+from qat.layers.spec import LayerSpec
+from qat.qtypes import hadamard
 
 
 class QExperts(QuantizedLayer):
-    """Each expert's matrices have their own weight scales. Frozen input scales are shared by all,
-    so an expert that calibration never reached has one too."""
+    """Each expert's matrices have their own weight scales. The tensor scales of inputs and
+    gradients are shared by all, so an expert that calibration never reached has one too."""
 
     has_gate: bool
     has_bias: bool
     is_transposed: bool
     act_fn: Callable[[Tensor], Tensor]
     gating: Callable[[nn.Module, Tensor], Tensor]
+    finishing: Callable[[nn.Module, Tensor, Tensor], Tensor] | None = None
+    down_proj: Tensor
 
     @staticmethod
     def accepts(module: nn.Module) -> bool:
         """Whether `module` follows transformers' experts interface."""
-        known = all(hasattr(module, a) for a in ("has_gate", "is_transposed", "_apply_gate"))
-        return known and not getattr(module, "has_post_expert_norm", False)
+        return all(hasattr(module, a) for a in ("has_gate", "is_transposed", "_apply_gate"))
 
     @classmethod
     def adopt(cls, layer: nn.Module) -> Self:
         new = super().adopt(layer)
         if not isinstance(layer, QExperts):
             new.gating = type(layer)._apply_gate  # type: ignore[attr-defined]
+            if getattr(layer, "has_post_expert_norm", False):
+                new.finishing = type(layer)._apply_post_expert_norm  # type: ignore[attr-defined]
         return new
 
     def weight_names(self) -> tuple[str, ...]:
@@ -37,34 +44,44 @@ class QExperts(QuantizedLayer):
 
     def matrices(self, name: str) -> tuple[Tensor, ...]:
         """Each expert's weight as [out, in]."""
-        stack: Tensor = getattr(self, name)
-        return (stack.mT if self.is_transposed else stack).unbind(0)
+        return self._stack(name).unbind(0)
 
     def from_matrices(self, matrices: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         stack = torch.stack(tuple(matrices))
         return stack.mT if self.is_transposed else stack
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        (tokens, each), count = top_k_index.shape, len(self.down_proj)
+        # Some models mark a token that goes to no expert with the next index.
+        choices, real = (
+            top_k_index.flatten().clamp(max=count - 1).long(),
+            top_k_index.flatten() < count,
+        )
+        y = self._run(hidden_states[:, None].expand(-1, each, -1).flatten(0, 1), choices, real)
+        if self.finishing is not None:
+            y = self.finishing(self, y, choices)
+        y = y.unflatten(0, (tokens, each)) * top_k_weights[..., None]
+        return y.sum(1).to(hidden_states.dtype)
+
+    def _run(self, x: Tensor, choices: Tensor, real: Tensor) -> Tensor:
+        """Each row through its expert. Those that are not `real` reach no range and no gradient."""
         (up_name, up), (down_name, down) = self.quantizers().items()
-        ups, downs = self.matrices(up_name), self.matrices(down_name)
-        total = torch.zeros_like(hidden_states)
-        # An expert without tokens runs too: it then has a gradient, which other processes await.
-        for expert in range(len(ups)):
-            routed = top_k_index == expert
-            share = (top_k_weights * routed).sum(-1, keepdim=True)
-            used = routed.any(-1, keepdim=True)
-            if torch.compiler.is_compiling():  # shapes must not depend on the routing
-                tokens, x = None, hidden_states * used
-            else:
-                tokens = used[:, 0].nonzero()[:, 0]
-                x, share = hidden_states[tokens], share[tokens]
-            x = up(x, ups[expert], self.bias_of(up_name, expert), slot=expert)
-            x = self.activate(x)
-            x = x * used if tokens is None else x
-            x = down(x, downs[expert], self.bias_of(down_name, expert), slot=expert) * share
-            x = x.to(total.dtype)
-            total = total + x if tokens is None else total.index_add_(0, tokens, x)
-        return total
+        product, places = sort_by_expert(choices, len(self.down_proj), _token_block(self.spec))
+        rows = len(product.owners)
+        used = real.new_zeros(rows).index_copy(0, places, real)[:, None]
+        x = x.new_zeros(rows, x.shape[1]).index_copy(0, places, x).where(used, 0)
+        x = self.activate(up(x, self._stack(up_name), self._biases(up_name), product, None))
+        y: Tensor = down(
+            x.where(used, 0), self._stack(down_name), self._biases(down_name), product, None
+        )
+        return y.index_select(0, places).where(real[:, None], 0)
+
+    def _stack(self, name: str) -> Tensor:
+        stack: Tensor = getattr(self, name)
+        return stack.mT if self.is_transposed else stack
+
+    def _biases(self, name: str) -> Tensor | None:
+        return getattr(self, f"{name}_bias") if self.has_bias else None
 
     def activate(self, x: Tensor) -> Tensor:
         """What lies between an expert's two products."""
@@ -97,15 +114,21 @@ class QDenseExperts(QExperts):
         return up * self.act_fn(gate)
 
     def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
-        (up_name, up), (down_name, down) = self.quantizers().items()
-        ups, downs = self.matrices(up_name), self.matrices(down_name)
-        outputs = [
-            down(self.activate(up(x, ups[n], None, slot=n)), downs[n], None, slot=n)
-            for n, x in enumerate(hidden_states.chunk(len(ups)))
-        ]
-        return torch.cat(outputs)
+        rows = torch.arange(len(hidden_states), device=hidden_states.device)
+        choices = rows // max(len(rows) // len(self.down_proj), 1)
+        return self._run(hidden_states, choices, torch.ones_like(rows, dtype=torch.bool))
 
     def routing(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         by_expert = hidden_states.unflatten(0, (len(self.matrices("down_proj")), -1))
         used = by_expert.any(-1).T.to(hidden_states.dtype)
         return by_expert.sum(0) / used.sum(1, keepdim=True).clamp(min=1), used
+
+
+def _token_block(spec: LayerSpec) -> int:
+    """How many rows in a run may share a scale or a rotation."""
+    by_token = [spec.dw_grad or spec.grad, spec.dw_input]
+    by_channel = [spec.input, spec.output, spec.dx_grad or spec.grad]
+    sizes = [q.format.block[1] for q in by_token if q] + [
+        q.format.block[0] for q in by_channel if q
+    ]
+    return math.lcm(*sizes, hadamard.SIZE if spec.hadamard else 1)

@@ -82,10 +82,13 @@ class Logits(NamedTuple):
         return Logits(self.hidden.to(dtype), self.weight.to(dtype), bias, self.softcap)
 
 
-def summed_loss(logits: Logits, target: Tensor | Logits) -> Tensor:
-    """Cross-entropy against token ids, or KL(target ‖ logits), summed over the tokens."""
+def summed_loss(logits: Logits, target: Tensor | Logits, counted: Tensor | None = None) -> Tensor:
+    """Cross-entropy against token ids, or KL(target ‖ logits), summed over the `counted` tokens."""
+    if counted is not None:  # the others may hold anything
+        logits = logits._replace(hidden=logits.hidden.where(counted[:, None], 0))
+        target = target if isinstance(target, Logits) else target.where(counted, 0)
     needs = [t is not None and t.requires_grad and torch.is_grad_enabled() for t in logits[:3]]
-    result: Tensor = _ChunkedLoss.apply(*logits, target, needs)
+    result: Tensor = _ChunkedLoss.apply(*logits, target, counted, needs)
     return result
 
 
@@ -100,6 +103,7 @@ class _ChunkedLoss(torch.autograd.Function):
         bias: Tensor | None,
         softcap: float | None,
         target: Tensor | Logits,
+        counted: Tensor | None,
         needs: list[bool],
     ) -> Tensor:
         whole = Logits(hidden, weight, bias, softcap).cast()
@@ -119,7 +123,13 @@ class _ChunkedLoss(torch.autograd.Function):
             for part in logits.slivers():
                 values = logits.rows(part).compute()
                 loss, slope = _loss_and_gradient(values, wanted, part)
-                total += loss
+                if counted is not None:
+                    ignored = ~counted[rows][part]
+                    loss, slope = (
+                        loss.masked_fill_(ignored, 0),
+                        slope.masked_fill_(ignored[:, None], 0),
+                    )
+                total += loss.sum()
                 if any(needs):
                     grad[part] = slope if softcap is None else slope * (1 - (values / softcap) ** 2)
             if d_bias is not None:
@@ -138,7 +148,7 @@ class _ChunkedLoss(torch.autograd.Function):
         # The head's gradient is often the model's largest tensor: no copy, unless it is used again.
         again = torch.compiler.is_compiling() or _graph_is_kept()
         times = Tensor.mul if again or torch.is_grad_enabled() else Tensor.mul_
-        return *(None if g is None else times(g, scale) for g in ctx.saved_tensors), *[None] * 3
+        return *(None if g is None else times(g, scale) for g in ctx.saved_tensors), *[None] * 4
 
 
 def divergence(log_p: Tensor, log_q: Tensor, p: Tensor) -> Tensor:
@@ -158,8 +168,8 @@ def _loss_and_gradient(
     if isinstance(target, Logits):
         log_p = target.rows(rows).compute().log_softmax(-1)
         p = log_p.exp()
-        loss = divergence(log_p, log_q, p).sum()
+        loss = divergence(log_p, log_q, p)
         return loss, log_q.exp_().sub_(p)
     ids = target[rows, None]
-    loss = -log_q.gather(-1, ids).sum()
+    loss = -log_q.gather(-1, ids)[:, 0]
     return loss, log_q.exp_().scatter_add_(-1, ids, log_q.new_full(ids.shape, -1))

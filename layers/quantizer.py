@@ -6,18 +6,18 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from qat.layers import core
+from qat.layers import core, low_bit
 from qat.layers.adapter import Adapter
 from qat.layers.cache import SharedInput, WeightCache
 from qat.layers.core import Operand
-from qat.layers.products import MATMUL, Matmul
+from qat.layers.products import MATMUL, Convolution, Matmul
 from qat.layers.ranges import RangeKeeper
 from qat.layers.sources import source_of
 from qat.layers.sparsity import sparsify
 from qat.layers.spec import LayerSpec
 from qat.qtypes import PackedTensor, pack
 from qat.qtypes.hadamard import rotate_channels
-from qat.qtypes.ops import detached, straight_through, tensor_range
+from qat.qtypes.ops import detached, matrix_ranges, straight_through, tensor_range
 
 
 class Quantizer(RangeKeeper):
@@ -29,6 +29,8 @@ class Quantizer(RangeKeeper):
     output_range: Tensor | None
     weight_range: Tensor | None
     block_ranges: Tensor | None
+    low_bit = False
+    """Whether the forward product runs on real low-bit operands, where the device can."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,6 +63,7 @@ class Quantizer(RangeKeeper):
             self.history = ()
         if (old.input, old.rotation) != (spec.input, spec.rotation):
             self.input_range = None
+        self.low_bit = self.low_bit and (old.weight, old.input) == (spec.weight, spec.input)
         if old.output != spec.output:
             self.output_range = None
         for quantizer in (self, *(peer.quantizer for peer in self.peers)):
@@ -72,9 +75,10 @@ class Quantizer(RangeKeeper):
         weight: Tensor,
         bias: Tensor | None,
         product: Matmul = MATMUL,
-        slot: int = 0,
+        slot: int | None = 0,
     ) -> Tensor:
-        """`slot` tells apart the matrices of a stack, such as experts, each with its own ranges."""
+        """`slot` tells apart the matrices of a stack, such as experts, each with its own ranges.
+        None stands for the whole stack."""
         spec, device = self.spec, "cpu" if x.is_cpu else x.device.type
         x_dtype, w_dtype = x.dtype, weight.dtype
         if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
@@ -91,7 +95,12 @@ class Quantizer(RangeKeeper):
             x_operand = self.input_operand(x, x_dtype, product, flat)
         w_operand = self.weight_operand(weight, w_dtype, product, slot)
         keep = self.fastforward or self.stored is not None
-        y = core.multiply(x_operand, w_operand, bias, spec, product, keep, source)
+        real = None
+        if self.low_bit and product is MATMUL and spec.weight is not None:
+            cached = w_operand.value is w_operand.quantized
+            latent = w_operand._replace(value=self.latent(weight)[0]) if cached else w_operand
+            real = low_bit.product_for(x_operand, latent, spec)
+        y = core.multiply(x_operand, w_operand, bias, spec, product, keep, source, real)
 
         if spec.output is not None:
             whole = self.activation_range("output_range", y, spec.output)
@@ -104,13 +113,13 @@ class Quantizer(RangeKeeper):
         spec = self.spec
         if flat:
             x = x.flatten(0, -2) if x.ndim > 1 else x[None]
-        if spec.changes_input and type(product) is Matmul:
+        if spec.changes_input and not isinstance(product, Convolution):
             x = rotate_channels(sparsify(x, spec), spec.rotation)
         whole = self.activation_range("input_range", x, spec.input)
         return Operand(x, core.cast_activation(x, spec.input, product, dtype, whole), whole)
 
     def weight_operand(
-        self, weight: Tensor, dtype: torch.dtype, product: Matmul = MATMUL, slot: int = 0
+        self, weight: Tensor, dtype: torch.dtype, product: Matmul = MATMUL, slot: int | None = 0
     ) -> Operand:
         qtype = self.spec.weight
         if self.stored is not None:
@@ -133,7 +142,7 @@ class Quantizer(RangeKeeper):
         cached = self.cache.get(slot, weight, others, dtype, make)
         return cached._replace(value=self.latent(weight)[0]) if torch.is_grad_enabled() else cached
 
-    def latent(self, weight: Tensor, slot: int = 0) -> tuple[Tensor, Tensor | None]:
+    def latent(self, weight: Tensor, slot: int | None = 0) -> tuple[Tensor, Tensor | None]:
         """The float values that are rounded, and their blocks' ranges if those are state."""
         compact = getattr(self.adapter, "compact", None)
         weight = rotate_channels(weight, self.spec.rotation) if compact is None else compact()
@@ -149,14 +158,14 @@ class Quantizer(RangeKeeper):
             latent, self.spec.weight, MATMUL, latent.dtype, whole, self.block_ranges
         )
 
-    def whole_range(self, latent: Tensor, slot: int = 0) -> Tensor | None:
+    def whole_range(self, latent: Tensor, slot: int | None = 0) -> Tensor | None:
         """The range behind the weight's tensor scale, if its format has one."""
         qtype = self.spec.weight
         if qtype is None or not qtype.format.has_tensor_scale:
             return None
         if self.weight_range is not None:
             return _part(self.weight_range, slot, 1)
-        whole = tensor_range(latent, qtype)
+        whole = tensor_range(latent, qtype) if slot is not None else matrix_ranges(latent, qtype)
         for peer in self.peers:
             other = peer.quantizer
             if other is not self and other.spec.weight is not None:
@@ -167,7 +176,7 @@ class Quantizer(RangeKeeper):
         return whole
 
     @torch.no_grad()
-    def pack(self, weight: Tensor, product: Matmul = MATMUL, slot: int = 0) -> PackedTensor:
+    def pack(self, weight: Tensor, product: Matmul = MATMUL, slot: int | None = 0) -> PackedTensor:
         """The codes and scales of the very weight that `forward` multiplies by."""
         qtype = self.spec.weight
         assert qtype is not None
@@ -176,7 +185,7 @@ class Quantizer(RangeKeeper):
         return pack(matrices, qtype, whole_range=self.whole_range(value, slot), block_ranges=blocks)
 
     def _round_weight(
-        self, weight: Tensor, dtype: torch.dtype, product: Matmul, slot: int
+        self, weight: Tensor, dtype: torch.dtype, product: Matmul, slot: int | None
     ) -> Operand:
         value, blocks = self.latent(weight, slot)
         whole = self.whole_range(value, slot)
@@ -186,7 +195,13 @@ class Quantizer(RangeKeeper):
     def _needs_matrix(self, x: Tensor) -> bool:
         """Whether the tokens must be put on one axis, which for a single token costs as much as
         rounding it. Backward needs that, and so do blocks that span tokens."""
-        if torch.is_grad_enabled() or type(x) is not Tensor or x.ndim != 3 or not x.is_contiguous():
+        if (
+            torch.is_grad_enabled()
+            or self.low_bit
+            or type(x) is not Tensor
+            or x.ndim != 3
+            or not x.is_contiguous()
+        ):
             return True
         qtype = self.spec.input
         return self.spec.output is not None or (qtype is not None and qtype.format.block[0] > 1)
@@ -210,9 +225,9 @@ class Quantizer(RangeKeeper):
         return str(self.spec)
 
 
-def _part(ranges: Tensor | None, slot: int, ndim: int) -> Tensor | None:
+def _part(ranges: Tensor | None, slot: int | None, ndim: int) -> Tensor | None:
     """The ranges of a stack of matrices have one more axis than the `ndim` of a single one's."""
-    return ranges[slot] if ranges is not None and ranges.ndim > ndim else ranges
+    return ranges if ranges is None or slot is None or ranges.ndim <= ndim else ranges[slot]
 
 
 def _weight_of(layer: Any) -> Tensor:

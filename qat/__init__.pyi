@@ -1,5 +1,6 @@
 from .cli import main as main
 from .conversion.modes import set_fastforward as set_fastforward
+from .conversion.modes import set_low_bit_products as set_low_bit_products
 from .conversion.plan import Plan as Plan
 from .conversion.prepare import prepare as prepare
 from .conversion.quant_cy import assign_qparams as assign_qparams

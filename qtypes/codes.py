@@ -1,6 +1,7 @@
 """Values as integer codes, and codes as bytes."""
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,22 +10,57 @@ from torch import Tensor
 from qat.qtypes.elements import Element, Grid, levels
 
 
+class Stream(NamedTuple):
+    """Numbers as a packed tensor holds them: floats, or else bytes with codes into a table."""
+
+    data: Tensor
+    table: Tensor | None = None  # an entry for every code
+    per_block: int = 1  # 0: one number for the whole tensor
+
+    @property
+    def bits(self) -> int:
+        return 0 if self.table is None else (len(self.table) - 1).bit_length()
+
+    def read(self, count: int) -> Tensor:
+        if self.table is None:
+            return self.data.float()
+        return self.table.index_select(0, unpack_bits(self.data, self.bits, count))
+
+
+class Scaling(NamedTuple):
+    """value = (element - zero) * product of `factors` - product of `offsets`. In each product, the
+    coarsest stream comes first."""
+
+    factors: tuple[Stream, ...]
+    zero: Stream | None = None
+    offsets: tuple[Stream, ...] = ()
+
+    def slots(self) -> tuple[Stream | None, ...]:
+        """As the kernels take them: three factors, the zero points and two offsets."""
+        return *(*self.factors, None, None)[:3], self.zero, *(*self.offsets, None, None)[:2]
+
+
 def to_codes(values: Tensor, element: Element) -> Tensor:
     """The int32 code of each value. For the standard floats, it is their bit pattern."""
-    if element.grid is Grid.NORMAL:
-        return index_in(values, levels(element))
+    if element.grid is Grid.LISTED:
+        return index_in(values, levels(element, values.device))
     if not element.sign_bit:  # evenly spaced, so there is no need to search
         steps = (values - element.lowest).mul_(2.0 ** (element.mantissa - element.emin))
         return steps.nan_to_num_(len(levels(element))).int()
-    return index_in(values.abs(), levels(element)) | values.signbit().int() << (element.bits - 1)
+    magnitudes = index_in(values.abs(), levels(element, values.device))
+    return magnitudes | values.signbit().int() << (element.bits - 1)
 
 
-def from_codes(codes: Tensor, element: Element) -> Tensor:
-    if not element.sign_bit:
-        return look_up(codes, levels(element))
-    sign = 1 << (element.bits - 1)
-    magnitude = look_up(codes & (sign - 1), levels(element))
-    return torch.where(codes >= sign, -magnitude, magnitude)
+@cache
+def code_values(element: Element, device: torch.device) -> Tensor:
+    """What each code stands for."""
+    values = padded(levels(element, device), element.bits - element.sign_bit)
+    return torch.cat((values, -values)) if element.sign_bit else values
+
+
+def padded(table: Tensor, bits: int) -> Tensor:
+    """Codes past its end stand for NaN."""
+    return F.pad(table, (0, (1 << bits) - len(table)), value=torch.nan)
 
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
@@ -38,27 +74,13 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
 
 
 def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
+    if bits == 8:
+        return packed.int()[:count]
     groups = F.pad(packed.int(), (0, -len(packed) % bits)).view(-1, bits)
     codes = groups.new_zeros(len(groups), 8)
     for index, byte, shift in _overlaps(bits):
         codes[:, index] |= _shift_left(groups[:, byte], -shift) & ((1 << bits) - 1)
     return codes.flatten()[:count]
-
-
-def unpack_elements(packed: Tensor, element: Element, count: int) -> Tensor:
-    if 8 % element.bits:
-        return from_codes(unpack_bits(packed, element.bits, count), element)
-    # Whole codes in a byte: one look-up gives all their values, moved as one wide integer.
-    table = _byte_table(element).to(packed.device)
-    table = table.view(torch.int64)[:, 0] if element.bits == 4 else table.squeeze(1)
-    return table.index_select(0, packed.int()).view(torch.float32).flatten()[:count]
-
-
-@cache
-def _byte_table(element: Element) -> Tensor:
-    every = torch.arange(256, dtype=torch.uint8, device="cpu")
-    codes = unpack_bits(every, element.bits, 256 * 8 // element.bits)
-    return from_codes(codes, element).view(256, -1)
 
 
 def _overlaps(bits: int) -> list[tuple[int, int, int]]:
@@ -76,9 +98,5 @@ def _shift_left(x: Tensor, shift: int) -> Tensor:
 
 def index_in(values: Tensor, table: Tensor) -> Tensor:
     """Positions in an ascending table. NaN takes the position after the last."""
-    index = torch.bucketize(values.contiguous(), table.to(values.device), out_int32=True)
+    index = torch.bucketize(values.contiguous(), table, out_int32=True)
     return index.masked_fill(values.isnan(), len(table))
-
-
-def look_up(index: Tensor, table: Tensor) -> Tensor:
-    return F.pad(table, (0, 1), value=torch.nan).to(index.device)[index.clamp(max=len(table))]

@@ -1,8 +1,10 @@
 """Elements: the values that one code can stand for, and rounding to them."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cache
+from statistics import NormalDist
 
 import torch
 from torch import Tensor
@@ -13,9 +15,9 @@ class Grid(IntEnum):
 
     EVEN = 0
     AWAY = 1  # ties go away from zero
-    UP = 2  # trunc(x + 8.5) - 8, with that sum's fp32 rounding, as llama.cpp's Q4_0 does
+    UP = 2  # trunc(x + (0.5 - lowest)) + lowest, with that sum's fp32 rounding, as in llama.cpp
     TAPERED = 3  # HiFloat8: the mantissa shrinks as the exponent grows; ties go away from zero
-    NORMAL = 4  # the NormalFloat table
+    LISTED = 4  # any levels; ties go down
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Element:
     highest: float
     grid: Grid = Grid.EVEN
     sign_bit: bool = True  # codes are sign and magnitude, or else count up from `lowest`
+    listed: tuple[float, ...] = ()
 
 
 def minifloat(exponent: int, mantissa: int) -> Element:
@@ -47,6 +50,29 @@ def integer(bits: int, *, symmetric: bool = False, grid: Grid = Grid.EVEN) -> El
     """A signed integer; a symmetric one leaves its most negative code unused."""
     half = 2.0 ** (bits - 1)
     return Element(bits, bits - 1, bits - 1, -half + symmetric, half - 1, grid, sign_bit=False)
+
+
+def unsigned(bits: int) -> Element:
+    return Element(bits, bits, bits, 0.0, 2.0**bits - 1, sign_bit=False)
+
+
+def listing(values: Iterable[float]) -> Element:
+    """Any levels, rounded to fp32."""
+    ascending = tuple(
+        torch.tensor(list(values), dtype=torch.float32, device="cpu").unique().tolist()
+    )
+    bits = (len(ascending) - 1).bit_length()
+    return Element(bits, 0, 0, ascending[0], ascending[-1], Grid.LISTED, False, ascending)
+
+
+def scale_float(exponent: int, mantissa: int) -> Element:
+    """A minifloat for scales. Its highest code is left for NaN, and only E4M3 and E5M2 keep their
+    sign bit."""
+    element = minifloat(exponent, mantissa)
+    if (exponent, mantissa) in _STANDARD_TOPS:
+        return element
+    top = levels(element)[-2].item()
+    return replace(element, bits=exponent + mantissa, lowest=-top, highest=top)
 
 
 def hifloat(bits: int) -> Element:
@@ -68,7 +94,6 @@ FP16, BF16 = minifloat(5, 10), minifloat(8, 7)
 E6M2 = Element(8, 2, -48, -49152.0, 49152.0)
 MXINT8 = Element(8, 6, 0, -2.0, 127 / 64, sign_bit=False)
 HIF8 = Element(8, 3, -22, -32768.0, 32768.0, Grid.TAPERED)
-NF4 = Element(4, 0, 0, -1.0, 1.0, Grid.NORMAL, sign_bit=False)
 
 # The quantiles of a normal distribution that QLoRA (Dettmers et al., 2023) defines.
 NF4_LEVELS = (
@@ -77,6 +102,20 @@ NF4_LEVELS = (
     0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
+NF4 = listing(NF4_LEVELS)
+IQ4 = listing((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+_OUTERMOST = 0.9677083  # the quantile that NormalFloat maps to 1
+_CPU = torch.device("cpu")
+
+
+def normal_float(bits: int) -> Element:
+    """NF4's construction, for another number of bits."""
+    quantile, half = NormalDist().inv_cdf, 2 ** (bits - 1)
+    return listing(
+        sign * quantile(0.5 + (_OUTERMOST - 0.5) * step / count) / quantile(_OUTERMOST) + 0.0
+        for sign, count in ((1, half), (-1, half - 1))
+        for step in range(count + 1)
+    )
 
 
 def power_of_two(exponent: Tensor) -> Tensor:
@@ -90,10 +129,10 @@ def round_to(x: Tensor, element: Element, noise: Tensor | None = None) -> Tensor
     With `noise`, uniform in [0, 1), each value goes to a neighbour at random and without bias.
     """
     x = x.clamp(element.lowest, element.highest)
-    if element.grid is Grid.NORMAL:
-        return _round_to_table(x, x.new_tensor(NF4_LEVELS), noise)
+    if element.grid is Grid.LISTED:
+        return _round_to_table(x, levels(element, x.device), noise)
     if element.grid is Grid.UP and noise is None:
-        return (x + 8.5).trunc() - 8
+        return (x + (0.5 - element.lowest)).trunc() + element.lowest
 
     magnitude = x.abs()
     exponent = ((magnitude.view(torch.int32) >> 23) - 127).clamp(min=element.emin)
@@ -124,10 +163,12 @@ def _round_to_table(x: Tensor, table: Tensor, noise: Tensor | None) -> Tensor:
 
 
 @cache
-def levels(element: Element) -> Tensor:
+def levels(element: Element, device: torch.device = _CPU) -> Tensor:
     """The ascending values (magnitudes, with a sign bit) that codes 0, 1, ... stand for."""
-    if element.grid is Grid.NORMAL:
-        return torch.tensor(NF4_LEVELS, device="cpu")
+    if device != _CPU:
+        return levels(element).to(device)
+    if element.grid is Grid.LISTED:
+        return torch.tensor(element.listed, dtype=torch.float32, device="cpu")
     step = 2.0 ** (element.emin - element.mantissa)
     if not element.sign_bit:
         count = round((element.highest - element.lowest) / step) + 1
@@ -139,3 +180,17 @@ def levels(element: Element) -> Tensor:
         if values[-1] >= element.highest:
             break
     return round_to(torch.tensor(values, dtype=torch.float32, device="cpu"), element).unique()
+
+
+@cache
+def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Made once, since a copy from the host waits for the device."""
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=torch.float32, device=device)
+
+
+@cache
+def signed_levels(element: Element, device: torch.device = _CPU) -> Tensor:
+    """All of its values, ascending."""
+    values = levels(element, device)
+    return torch.cat((-values[1:].flip(0), values)) if element.sign_bit else values

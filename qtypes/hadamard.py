@@ -1,8 +1,11 @@
 """Hadamard rotations, which spread an outlier over its neighbours."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
+from qat.qtypes.elements import constant
 from qat.qtypes.sharding import is_sharded, locally
 
 SIZE = 16
@@ -14,9 +17,9 @@ def rotate(x: Tensor, dim: int) -> Tensor:
 
     The length must be a multiple of 16. The kernels add in the order used here.
     """
-    signs = [-0.25 if SIGNS >> i & 1 else 0.25 for i in range(SIZE)]
+    signs = tuple(-0.25 if SIGNS >> i & 1 else 0.25 for i in range(SIZE))
     x = x.float().movedim(dim, -1)
-    y = x.reshape(-1, SIZE) * x.new_tensor(signs)
+    y = x.reshape(-1, SIZE) * constant(signs, x.device)
     for stride in (1, 2, 4, 8):
         a, b = y.reshape(-1, 2, stride).unbind(1)
         y = torch.stack((a + b, a - b), 1)
@@ -30,9 +33,22 @@ def rotate_channels(x: Tensor, size: int) -> Tensor:
         return x
     if is_sharded(x):
         return locally(x, {-1: size}, lambda part, _: rotate_channels(part, size))
-    matrix = x.new_ones(1, 1, dtype=torch.promote_types(x.dtype, torch.float32))
+    plain = type(x) in (Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
+    make = _kept_sylvester if plain else _sylvester
+    matrix = make(size, torch.promote_types(x.dtype, torch.float32), x.device)
+    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+        rotated = x.reshape(-1, size).to(matrix.dtype) @ matrix
+    return rotated.to(x.dtype).reshape(x.shape)
+
+
+def _sylvester(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    matrix = torch.ones(1, 1, dtype=dtype, device=device)
     while len(matrix) < size:
         matrix = torch.cat((torch.cat((matrix, matrix), 1), torch.cat((matrix, -matrix), 1)))
-    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
-        rotated = x.reshape(-1, size).to(matrix.dtype) @ (matrix * size**-0.5)
-    return rotated.to(x.dtype).reshape(x.shape)
+    return matrix * size**-0.5
+
+
+@cache
+def _kept_sylvester(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # backward may have to save it
+        return _sylvester(size, dtype, device)

@@ -24,3 +24,8 @@ def uniform(shape: Sequence[int], seed: Tensor) -> Tensor:
     h = ((h ^ (h >> 16)) * 0x21F0AAAD) & _MASK
     h = ((h ^ (h >> 15) ^ seed[1]) * 0x735A2D97) & _MASK
     return (((h ^ (h >> 15)) >> 8).float() * 2.0**-24).reshape(shape)
+
+
+def advanced(seed: Tensor, count: int) -> Tensor:
+    """The seed whose noise is that of `seed` from position `count` on."""
+    return torch.stack(((seed[0] + count) & _MASK, seed[1]))

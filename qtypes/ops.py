@@ -20,18 +20,19 @@ _library.define(
     " Tensor? seed, bool rotate, ScalarType dtype, str? backend) -> Tensor"
 )
 _library.define("tensor_range(Tensor x, str desc) -> Tensor")
+_library.define("matrix_ranges(Tensor stack, str desc) -> Tensor")
 _library.define("keep_mask(Tensor x, int drop) -> Tensor")
 
 
 def fake_quantize(
-    x: Tensor, qtype: QType | str, dim: int = -1, *, backend: str | None = None
+    x: Tensor, qtype: QType | str, dim: int | None = None, *, backend: str | None = None
 ) -> Tensor:
     """Round `x` to a format. Gradients pass straight through.
 
     Args:
         x: A floating-point tensor.
         qtype: A format, or its descriptor.
-        dim: The axis along which blocks run.
+        dim: The axis along which blocks run; by default the last, or that of `QType.dim`.
         backend: By default chosen by the device.
 
     Returns:
@@ -42,6 +43,7 @@ def fake_quantize(
         ValueError: The format is unknown, `x` or `dim` does not suit, or the given backend cannot
             run.
     """
+    dim = getattr(qtype, "axis", -1) if dim is None else dim
     check_operand(x, dim)
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}")
@@ -67,13 +69,13 @@ def quantize(
 ) -> Tensor:
     """`fake_quantize` for the layers: no gradient, and control over the scales.
 
-    `whole_range` and `block_ranges` replace the ranges that would be measured on `x`. `rotate`
-    applies the Hadamard rotation along `dim` first, and leaves the result rotated.
+    `whole_range` and `block_ranges` replace the ranges that would be measured on `x`; for a stack
+    of matrices, the first may have a row for each. `rotate` applies the Hadamard rotation along `dim` first, and leaves the result rotated.
     """
     if is_sharded(x):
         return _quantize_sharded(x.detach(), qtype, dim, whole_range, block_ranges, rotate, dtype)
     x, seed = detached(x), noise.new_seed(x.device) if qtype.format.stochastic else None
-    run = torch.ops.qat.quantize if _is_watched(x) else _quantize
+    run = torch.ops.qat.quantize if is_watched(x) else _quantize
     result: Tensor = run(
         x, qtype.desc, dim, whole_range, block_ranges, seed, rotate, dtype or x.dtype, None
     )
@@ -86,14 +88,20 @@ def tensor_range(x: Tensor, qtype: QType) -> Tensor:
         if qtype.format.rule.measure(qtype.format) is Measure.MEAN:
             return tensor_range(x.detach().full_tensor(), qtype)  # type: ignore[attr-defined]
         return largest_of_parts(x.detach(), lambda part: tensor_range(part, qtype))
-    run = torch.ops.qat.tensor_range if _is_watched(x) else _tensor_range
+    run = torch.ops.qat.tensor_range if is_watched(x) else _tensor_range
     result: Tensor = run(detached(x), qtype.desc)
+    return result
+
+
+def matrix_ranges(stack: Tensor, qtype: QType) -> Tensor:
+    """`tensor_range` of each matrix of a stack."""
+    result: Tensor = torch.ops.qat.matrix_ranges(detached(stack), qtype.desc)
     return result
 
 
 def keep_mask(x: Tensor, drop: int) -> Tensor:
     """False at the `drop` smallest magnitudes along the last axis; among equals, at the first."""
-    run = torch.ops.qat.keep_mask if _is_watched(x) else _keep_mask
+    run = torch.ops.qat.keep_mask if is_watched(x) else _keep_mask
     result: Tensor = run(detached(x), drop)
     return result
 
@@ -128,7 +136,7 @@ class _StraightThrough(torch.autograd.Function):
         return grad, None
 
 
-def _is_watched(x: Tensor) -> bool:
+def is_watched(x: Tensor) -> bool:
     """Whether a compiler, tracer or transform must see the operator. If none must, its dispatch
     is skipped, which for one token costs as much as the rounding. Torch has no public
     question for the last four."""
@@ -205,6 +213,11 @@ def _tensor_range(x: Tensor, desc: str) -> Tensor:
     return result
 
 
+def _matrix_ranges(stack: Tensor, desc: str) -> Tensor:
+    result: Tensor = backend_for(_device(stack), None).matrix_ranges(stack, parse(desc)[1])
+    return result
+
+
 def _keep_mask(x: Tensor, drop: int) -> Tensor:
     result: Tensor = backend_for(_device(x), None).keep_mask(x, drop)
     return result
@@ -227,5 +240,9 @@ _library.impl("quantize", _quantize, "CompositeExplicitAutograd")
 _library.impl("tensor_range", _tensor_range, "CompositeExplicitAutograd")
 _library.impl("quantize", _quantize_shape, "Meta")
 _library.impl("tensor_range", _tensor_range_shape, "Meta")
+_library.impl("matrix_ranges", _matrix_ranges, "CompositeExplicitAutograd")
+_library.impl(
+    "matrix_ranges", lambda x, desc: _tensor_range_shape(x, desc).repeat(len(x), 1), "Meta"
+)
 _library.impl("keep_mask", _keep_mask, "CompositeExplicitAutograd")
 _library.impl("keep_mask", lambda x, drop: x.new_empty(x.shape, dtype=torch.bool), "Meta")

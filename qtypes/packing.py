@@ -1,17 +1,17 @@
 """Tensors stored at their format's true size."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from qat.qtypes import noise, reference
-from qat.qtypes.blocks import layout_of
-from qat.qtypes.codes import pack_bits, to_codes, unpack_elements
+from qat.qtypes.backends import backend_for
+from qat.qtypes.blocks import Layout, layout_of, runs
+from qat.qtypes.codes import Scaling, Stream, code_values, pack_bits, to_codes
 from qat.qtypes.descriptor import QType
 from qat.qtypes.elements import levels
-from qat.qtypes.ops import check_operand, tensor_range
+from qat.qtypes.ops import check_operand, is_watched, tensor_range
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,20 +31,32 @@ class PackedTensor:
 
     def unpack(self) -> Tensor:
         """The values that `fake_quantize` gives."""
-        fmt, parts = self.qtype.format, self.parts
-        if fmt.element is None:
-            return parts["values"].clone()
+        if self.qtype.format.element is None:
+            return self.parts["values"].clone()
+        codes = self.parts["codes"]
+        kernels = (
+            reference
+            if is_watched(codes) or not codes.numel()
+            else backend_for(codes.device.type, None)
+        )
+        values: Tensor = kernels.unpack(*self.streams(), self.dtype)
+        return values.view(self.shape)
+
+    def streams(self) -> tuple[Stream, Scaling, Layout]:
+        """What the kernels read."""
+        fmt, codes = self.qtype.format, self.parts["codes"]
+        assert fmt.element is not None
         layout = layout_of(self.shape, fmt, self.dim)
-        elements = layout.split(unpack_elements(parts["codes"], fmt.element, math.prod(self.shape)))
-        scales = fmt.rule.load(parts, (1, 1, 1) if fmt.elementwise else layout.counts, fmt)
-        encoded = reference.Encoded(elements, scales, scales.stored.isnan())
-        return layout.join(reference.decode(encoded, fmt, self.dtype), self.shape)
+        if fmt.elementwise:  # any blocks serve
+            layout = runs(self.shape, -1, max((1, *self.shape[-1:])))
+        elements = Stream(codes, code_values(fmt.element, codes.device))
+        return elements, fmt.rule.streams(self.parts, fmt), layout
 
 
 def pack(
     x: Tensor,
     qtype: QType | str,
-    dim: int = -1,
+    dim: int | None = None,
     *,
     whole_range: Tensor | None = None,
     block_ranges: Tensor | None = None,
@@ -54,7 +66,7 @@ def pack(
     Args:
         x: A floating-point tensor.
         qtype: A format, or its descriptor.
-        dim: The axis along which blocks run.
+        dim: The axis along which blocks run; by default the last, or that of `QType.dim`.
         whole_range: Replaces the measured range behind a tensor scale.
         block_ranges: Replace the measured ranges of the blocks.
 
@@ -64,6 +76,7 @@ def pack(
     Raises:
         ValueError: The format is unknown, or has no way to store a NaN that `x` holds.
     """
+    dim = getattr(qtype, "axis", -1) if dim is None else dim
     check_operand(x, dim)
     qtype, x = QType(qtype), x.detach()
     fmt = qtype.format

@@ -2,16 +2,18 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from qat.qtypes.codes import from_codes, index_in, look_up, pack_bits, to_codes, unpack_bits
-from qat.qtypes.elements import BF16, E4M3, E6M2, FP16, levels, power_of_two, round_to
+from qat.qtypes.codes import Scaling, Stream, code_values, index_in, pack_bits, padded, to_codes
+from qat.qtypes.elements import BF16, E2M1, E6M2, FP16, constant, levels, power_of_two, round_to
 from qat.qtypes.scales import FP32_MAX, Measure, ScaleRule, Scales, divide
+from qat.qtypes.sums import folded_sum, mean_magnitude
 
 if TYPE_CHECKING:
     from qat.qtypes.table import Format
@@ -34,9 +36,8 @@ class Unscaled(ScaleRule):
     def store(self, scales: Scales, fmt: "Format") -> dict[str, Tensor]:
         return {}
 
-    def load(self, parts: Parts, counts: Sequence[int], fmt: "Format") -> Scales:
-        one = parts["codes"].new_ones((), dtype=torch.float32)
-        return Scales(one, one)
+    def streams(self, parts: Parts, fmt: "Format") -> Scaling:
+        return Scaling((Stream(constant((1.0,), parts["codes"].device), per_block=0),))
 
 
 class _Coded(ScaleRule):
@@ -49,11 +50,11 @@ class _Coded(ScaleRule):
         return fmt.scale_bits
 
     def store(self, scales: Scales, fmt: "Format") -> dict[str, Tensor]:
-        return {"scales": pack_bits(index_in(scales.stored, self.table(fmt)), self.code_bits(fmt))}
+        table = self.table(fmt).to(scales.stored.device)
+        return {"scales": pack_bits(index_in(scales.stored, table), self.code_bits(fmt))}
 
-    def load(self, parts: Parts, counts: Sequence[int], fmt: "Format") -> Scales:
-        step = look_up(_by_block(parts["scales"], self.code_bits(fmt), counts), self.table(fmt))
-        return Scales(step, step)
+    def streams(self, parts: Parts, fmt: "Format") -> Scaling:
+        return Scaling((Stream(parts["scales"], _scale_table(self, fmt, parts["scales"].device)),))
 
 
 class PowerOfTwo(_Coded):
@@ -63,33 +64,33 @@ class PowerOfTwo(_Coded):
 
     def scales(self, ranges: Tensor, fmt: "Format", whole: Tensor | None = None) -> Scales:
         assert fmt.element is not None
-        carry, offset, limit = exponent_constants(fmt)
+        carry, offset, lowest, highest = exponent_constants(fmt)
         if fmt.exponent_rule == "rceil":
             ranges = divide(ranges, fmt.element.highest)
         bits = ranges.contiguous().view(torch.int32)
         biased = torch.where(bits <= 1 << 22, 0, (bits + carry) >> 23)
-        step = power_of_two((biased - 127 - offset).clamp(-limit, limit))
+        step = power_of_two((biased - 127 - offset).clamp(lowest, highest))
         return Scales(step, step)
 
     def multiplies(self, fmt: "Format") -> bool:
         return True
 
     def table(self, fmt: "Format") -> Tensor:
-        limit = exponent_constants(fmt)[2]
-        return torch.tensor([2.0**e for e in range(-limit, limit + 1)], dtype=torch.float32)
+        lowest, highest = exponent_constants(fmt)[2:]
+        return torch.tensor([2.0**e for e in range(lowest, highest + 1)], dtype=torch.float32)
 
     def search_factors(self, fmt: "Format") -> list[float]:
         return [1, 2, 0.5]
 
 
 class Nvfp4(_Coded):
-    """E4M3, under an optional tensor scale."""
+    """A minifloat such as E4M3, under an optional tensor scale."""
 
     kernel, takes_tiles = 2, True
 
     def scales(self, ranges: Tensor, fmt: "Format", whole: Tensor | None = None) -> Scales:
         gain = ranges.new_ones(()) if whole is None else self.gain(whole, fmt)
-        stored = round_to(gain * divide(ranges, fmt.divisor), E4M3)
+        stored = round_to(gain * divide(ranges, fmt.divisor), fmt.scale_element)
         return Scales(stored, stored / gain, second_level=() if whole is None else (gain,))
 
     @staticmethod
@@ -104,9 +105,12 @@ class Nvfp4(_Coded):
             return six
         four = self.scales(ranges, replace(fmt, divisor=4), whole)
 
+        # Relative to a power of two near the block's range, so that no square overflows.
+        unit = power_of_two((127 - (ranges.abs().view(torch.int32) >> 23)).clamp(min=-126))
+
         def error(scales: Scales) -> Tensor:
             values = self.decode(self.encode(blocks, scales, fmt), scales)
-            return (values - blocks).double().square().sum(-1, keepdim=True)
+            return folded_sum(((values - blocks) * unit).square())
 
         better = error(four) < error(six)
         return six._replace(
@@ -114,16 +118,21 @@ class Nvfp4(_Coded):
         )
 
     def table(self, fmt: "Format") -> Tensor:
-        return levels(E4M3)
+        return levels(fmt.scale_element)
 
     def store(self, scales: Scales, fmt: "Format") -> dict[str, Tensor]:
         return super().store(scales, fmt) | dict(zip(["gain"], scales.second_level, strict=False))
 
-    def load(self, parts: Parts, counts: Sequence[int], fmt: "Format") -> Scales:
-        scales = super().load(parts, counts, fmt)
-        return scales._replace(step=scales.stored / parts["gain"]) if "gain" in parts else scales
+    def streams(self, parts: Parts, fmt: "Format") -> Scaling:
+        (scales,) = super().streams(parts, fmt).factors
+        assert scales.table is not None
+        return Scaling(
+            (scales._replace(table=scales.table / parts["gain"]) if "gain" in parts else scales,)
+        )
 
     def search_factors(self, fmt: "Format") -> list[float]:
+        if fmt.element != E2M1:
+            return super().search_factors(fmt)
         # Mapping the largest value to 4 or 5 often fits better than to 6.
         return [2 ** (n / 9) for n in (0, -2, -1, 1, 2, 3, 4, 5, 6)]
 
@@ -162,12 +171,10 @@ class HiFloat(_Coded):
         by_eight, by_four = (pack_bits(flags, 1) for flags in scales.second_level)
         return super().store(scales, fmt) | {"by_eight": by_eight, "by_four": by_four}
 
-    def load(self, parts: Parts, counts: Sequence[int], fmt: "Format") -> Scales:
-        flags = (
-            _by_block(parts["by_eight"], 1, counts, 8),
-            _by_block(parts["by_four"], 1, counts, 16),
-        )
-        return self._doubled(super().load(parts, counts, fmt), *flags)
+    def streams(self, parts: Parts, fmt: "Format") -> Scaling:
+        doubling = constant((1.0, 2.0), parts["scales"].device)
+        flags = Stream(parts["by_eight"], doubling, 8), Stream(parts["by_four"], doubling, 16)
+        return Scaling((*super().streams(parts, fmt).factors, *flags))
 
     def search_factors(self, fmt: "Format") -> list[float]:
         return [2 ** (n / 5) for n in (0, -2, -1, 1, 2, 3)]
@@ -195,16 +202,15 @@ class _Float(ScaleRule):
     def store(self, scales: Scales, fmt: "Format") -> dict[str, Tensor]:
         return {"scales": scales.stored.flatten().to(_DTYPES[fmt.scale_type])}
 
-    def load(self, parts: Parts, counts: Sequence[int], fmt: "Format") -> Scales:
-        step = parts["scales"].float().view(*counts, 1)
-        return Scales(step, step)
+    def streams(self, parts: Parts, fmt: "Format") -> Scaling:
+        return Scaling((Stream(parts["scales"], per_block=int(not fmt.elementwise)),))
 
 
 class Ggml(_Float):
     """llama.cpp: codes from the exact scale, values from its fp16 rounding. With a negative
     divisor, the scale takes the sign of the block's extreme."""
 
-    kernel, on_triton = 4, False
+    kernel = 4
 
     def measure(self, fmt: "Format") -> Measure:
         return Measure.SIGNED if fmt.divisor < 0 else Measure.LARGEST
@@ -221,6 +227,12 @@ class Ggml(_Float):
 
     def multiplies(self, fmt: "Format") -> bool:
         return not fmt.stochastic
+
+    def search_factors(self, fmt: "Format") -> list[float]:
+        """With a signed scale, the extreme may go to either end of the levels."""
+        assert fmt.element is not None
+        factors, turned = super().search_factors(fmt), fmt.divisor / fmt.element.highest
+        return factors + [turned * factor for factor in factors[1::2] if fmt.divisor < 0]
 
 
 class AbsMax(_Float):
@@ -259,29 +271,51 @@ class MinMax(AbsMax):
         zeros = pack_bits(to_codes(scales.zero, fmt.element), fmt.element.bits)
         return super().store(scales, fmt) | {"zeros": zeros}
 
-    def load(self, parts: Parts, counts: Sequence[int], fmt: "Format") -> Scales:
+    def streams(self, parts: Parts, fmt: "Format") -> Scaling:
         assert fmt.element is not None
-        zero = from_codes(_by_block(parts["zeros"], fmt.element.bits, counts), fmt.element)
-        return super().load(parts, counts, fmt)._replace(zero=zero)
+        table = code_values(fmt.element, parts["zeros"].device)
+        zero = Stream(parts["zeros"], table, int(not fmt.elementwise))
+        return super().streams(parts, fmt)._replace(zero=zero)
+
+
+class Affine(_Float):
+    """A range that includes 0, whose lower end is subtracted after scaling, as in Q4_1."""
+
+    kernel, has_offset = 6, True
+    measure, ranges = MinMax.measure, MinMax.ranges  # type: ignore[assignment]
+
+    def scales(self, ranges: Tensor, fmt: "Format", whole: Tensor | None = None) -> Scales:
+        step, offset = AbsMax().scales(ranges, fmt).step, ranges[..., 1:]
+        if scale_type := SCALE_TYPES[fmt.scale_type]:
+            offset = round_to(offset, scale_type)
+        return Scales(step, step, offset=offset)
+
+    def bits(self, fmt: "Format") -> int:
+        return 2 * super().bits(fmt)
+
+    def store(self, scales: Scales, fmt: "Format") -> dict[str, Tensor]:
+        assert scales.offset is not None
+        offsets = scales.offset.flatten().to(_DTYPES[fmt.scale_type])
+        return super().store(scales, fmt) | {"offsets": offsets}
+
+    def streams(self, parts: Parts, fmt: "Format") -> Scaling:
+        return super().streams(parts, fmt)._replace(offsets=(Stream(parts["offsets"]),))
 
 
 class AbsMean(AbsMax):
     """The mean magnitude, as in BitNet."""
 
-    on_triton = False
-
     def measure(self, fmt: "Format") -> Measure:
         return Measure.MEAN
 
     def ranges(self, blocks: Tensor, fmt: "Format") -> Tensor:
-        # A sum in fp64 cannot overflow, and its order does not show in fp32.
-        total = blocks.abs().sum(-1, keepdim=True, dtype=torch.float64)
-        return divide(total, blocks.shape[-1]).float()
+        return mean_magnitude(blocks)
 
 
-def exponent_constants(fmt: "Format") -> tuple[int, int, int]:
+def exponent_constants(fmt: "Format") -> tuple[int, int, int, int]:
     """For a power of two: what to add to the bits of an fp32 range so that its exponent is rounded
-    by the rule; the element's `emax`, unless the range was divided; and the largest exponent."""
+    by the rule; the element's `emax`, unless the range was divided; and the lowest and
+    highest exponent."""
     assert fmt.element is not None
     carry = {
         "floor": 0,
@@ -291,8 +325,11 @@ def exponent_constants(fmt: "Format") -> tuple[int, int, int]:
         "nearest": 0x800000 - 0x3504F4,  # the first mantissa above sqrt(2)
     }[fmt.exponent_rule]
     offset = 0 if fmt.exponent_rule == "rceil" else math.floor(math.log2(fmt.element.highest))
-    return carry, offset, (1 << (fmt.scale_bits - 1)) - 1
+    reach = (1 << (fmt.scale_bits - 1)) - 1
+    lowest = -reach if fmt.lowest_exponent is None else fmt.lowest_exponent
+    return carry, offset, max(lowest, -127), min(lowest + 2 * reach, 127)
 
 
-def _by_block(packed: Tensor, bits: int, counts: Sequence[int], each: int = 1) -> Tensor:
-    return unpack_bits(packed, bits, math.prod(counts) * each).view(*counts, each)
+@cache
+def _scale_table(rule: _Coded, fmt: "Format", device: torch.device) -> Tensor:
+    return padded(rule.table(fmt), rule.code_bits(fmt)).to(device)

@@ -6,7 +6,7 @@ and learned scales are kept as ranges, so they pass through the same rule and ar
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from qat.qtypes.codes import Scaling
 from qat.qtypes.elements import round_to
 
 if TYPE_CHECKING:
@@ -32,13 +33,14 @@ class Measure(IntEnum):
 
 
 class Scales(NamedTuple):
-    """value = (element - zero) * step."""
+    """value = (element - zero) * step - offset."""
 
     stored: Tensor  # what a file holds for each block; a second level makes `step` differ from it
     step: Tensor
     inverse: Tensor | None = None  # formats that encode with x * inverse, not x / step
     zero: Tensor | None = None
     second_level: tuple[Tensor, ...] = ()  # above the blocks or within them; the rule's own
+    offset: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,6 @@ class ScaleRule(ABC):
 
     kernel: ClassVar[int]
     """Its case in the `scales_of` of the C++ kernel, and in the Triton kernel."""
-    on_triton: ClassVar[bool] = True
     is_free: ClassVar[bool] = False
     """Whether a descriptor may choose the scale's span and type."""
     takes_tiles: ClassVar[bool] = False
@@ -55,6 +56,7 @@ class ScaleRule(ABC):
     is_float: ClassVar[bool] = False
     """Whether the scale is stored as a float, and so is fine enough to be learned."""
     has_doublings: ClassVar[bool] = False
+    has_offset: ClassVar[bool] = False
 
     def measure(self, fmt: "Format") -> Measure:
         return Measure.LARGEST
@@ -85,6 +87,7 @@ class ScaleRule(ABC):
         assert fmt.element is not None
         # An inverse is only close to 1 / step, which would bias stochastic rounding.
         inverse = scales.inverse if dither is None else None
+        x = x if scales.offset is None else x + scales.offset
         scaled = x / scales.step if inverse is None else x * inverse
         scaled = torch.where(scales.step == 0, 0.0, scaled)
         if scales.zero is not None:
@@ -92,7 +95,8 @@ class ScaleRule(ABC):
         return round_to(scaled, fmt.element, dither)
 
     def decode(self, elements: Tensor, scales: Scales) -> Tensor:
-        return (elements if scales.zero is None else elements - scales.zero) * scales.step
+        values = (elements if scales.zero is None else elements - scales.zero) * scales.step
+        return values if scales.offset is None else values - scales.offset
 
     def bits(self, fmt: "Format") -> int:
         """What `store` takes for each block."""
@@ -103,14 +107,14 @@ class ScaleRule(ABC):
         """The parts of a packed tensor, beside its codes."""
 
     @abstractmethod
-    def load(self, parts: Mapping[str, Tensor], counts: Sequence[int], fmt: "Format") -> Scales:
-        """The inverse of `store`, for `counts` blocks along each axis."""
+    def streams(self, parts: Mapping[str, Tensor], fmt: "Format") -> Scaling:
+        """How to read what `store` gave."""
 
     def search_factors(self, fmt: "Format") -> list[float]:
         """Multiples of a block's own range for a search to try. 1 comes first, and wins ties."""
         assert fmt.element is not None
         lowest = 0.4 if fmt.element.bits <= 3 else 0.7
-        return [1, *torch.linspace(lowest, 1.15, 16).tolist()]
+        return [1, *(lowest + (1.15 - lowest) * n / 15 for n in range(16))]
 
     def latent(self, rounded: Tensor, nearby: Tensor, fmt: "Format") -> Tensor:
         """Values that give `rounded` under given ranges. `nearby` lie in the same cells, and serve

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from qat.cli.parsing import parse, set_up_process
-from qat.runs.settings import Settings, Target
+from qat.runs.settings import DeviceSettings, Target
 
 
-class ExportSettings(Settings):
+class ExportSettings(DeviceSettings):
     """Write a trained model's codes and scales for a runtime, and check them on disk."""
 
     model: str
@@ -29,9 +29,12 @@ def run(arguments: Sequence[str]) -> None:
     from qat.exporters.exporting import export, exporter_for
     from qat.storage.pretrained import load_processor
     from qat.storage.saved import model_folder, open_saved
+    from qat.utils.devices import choose_device, move_if_it_fits
 
+    device = choose_device(settings.device)
     exporter_for(settings.format)
     trusted, overwrite = settings.trust_remote_code, settings.overwrite
     tokenizer = settings.tokenizer and load_processor(settings.tokenizer, "AutoTokenizer", trusted)
     model = open_saved(model_folder(settings.model), None, True, trusted)
+    move_if_it_fits(model, device)
     print(export(model, settings.output, settings.format, tokenizer=tokenizer, overwrite=overwrite))

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from qat.cli.parsing import parse
-from qat.runs.settings import Names, Settings
+from qat.runs.settings import DeviceSettings, Names
 from qat.utils.tables import table
 
 _EXAMPLES = ("int4g32", "int4g128", "uint4g128", "nvfp4:4over6", "mxfp4:rceil", "e2m1k8b16c")
 
 
-class FormatsSettings(Settings):
+class FormatsSettings(DeviceSettings):
     """List number formats, with their bits, range and error on Gaussian data."""
 
     formats: Names = []
@@ -24,8 +24,10 @@ def run(arguments: Sequence[str]) -> None:
     from qat.qtypes import QType, fake_quantize
     from qat.qtypes.elements import levels
     from qat.qtypes.table import FORMATS
+    from qat.utils.devices import choose_device
 
     x = torch.randn(1024, 1024, generator=torch.Generator().manual_seed(0))
+    x = x.to(choose_device(settings.device))
     rows = []
     for qtype in map(QType, settings.formats or [*FORMATS, *_EXAMPLES]):
         fmt, reach = qtype.format, "-"

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from qat.layers import LayerSpec
+from qat.layers import LayerSpec, low_bit
 from qat.layers.base import QuantizedLayer
 from qat.layers.keyvalue import KeyValueQuantizer
+from qat.layers.linear import Projection
 from qat.layers.quantizer import Quantizer
 from qat.layers.ranges import RangeKeeper
 
@@ -34,6 +35,32 @@ def set_fastforward(module: nn.Module, value: bool = True) -> None:
     for quantizer in quantizers(module):
         quantizer.fastforward = value
         quantizer.cache.clear()
+
+
+def set_low_bit_products(model: nn.Module, value: bool = True) -> None:
+    """Run each linear layer's forward product on real FP8, MXFP8 or NVFP4 operands.
+
+    On its first use, each kind is compared with the simulation. If the device lacks it or it
+    differs, a warning says so and the simulation goes on.
+
+    Args:
+        model: A prepared model, or a part of one. A layer that gets new formats forgets this.
+        value: Whether to.
+
+    Raises:
+        ValueError: No layer has formats and widths that such a product takes.
+    """
+    layers = [
+        m for m in model.modules() if isinstance(m, Projection) and m.quantizer.stored is None
+    ]
+    layers = [layer for layer in layers if low_bit.suits(layer.spec, layer.weight)]
+    if value and not layers:
+        raise ValueError(
+            "low-bit products need weights and inputs both in fp8, fp8:tensor, mxfp8 or nvfp4, in "
+            "unpacked layers whose widths are multiples of 32; this model has none"
+        )
+    for layer in layers:
+        layer.quantizer.low_bit = value
 
 
 @contextmanager

@@ -4,13 +4,14 @@ import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from qat.data.tokens import opening
+from qat.data.openings import openings
 from qat.utils.devices import device_of
 from qat.utils.progress import progress
 from qat.utils.tensors import fingerprint, read_tensors, write_tensors
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
-VERSION = 1
+VERSION = 2
 _TOKENS_AT_ONCE, _CACHE_BYTES = 2**14, 2**30
 
 
@@ -31,7 +32,10 @@ def sampled_text(
     seed: int,
 ) -> Tensor:
     """`rows` documents of `length` tokens, from the cache if they were sampled before."""
-    path = cache_folder() / f"samples-{_fingerprint(model, rows, length, seed)}.safetensors"
+    path = (
+        cache_folder()
+        / f"samples-{_fingerprint(model, rows, length, seed, tokenizer.chat_template)}.safetensors"
+    )
     try:
         ids = read_tensors(path)["input_ids"]
     except ValueError:
@@ -56,38 +60,37 @@ def _sample(
     length: int,
     seed: int,
 ) -> Tensor:
-    from transformers import GenerationConfig
-
-    device, special = device_of(model), sorted(set(tokenizer.all_special_ids))
-    # Varied first tokens give varied topics. Low ids are the common tokens of most vocabularies.
-    common = sorted(set(range(min(len(tokenizer), 8192))) - set(special))
-    words = [i for i in common if tokenizer.decode([i]).strip().isalpha()] or common
-    start = opening(tokenizer)
-    # Plain sampling: a model's own settings, such as top-k, would narrow the text.
-    config = GenerationConfig(
-        do_sample=True,
-        top_k=0,
-        top_p=1.0,
-        temperature=1.0,
-        repetition_penalty=1.0,
-        max_length=length,
-        suppress_tokens=special or None,
-        pad_token_id=(special or [0])[0],
-        use_cache=True,
+    device, starts = device_of(model), list(islice(openings(tokenizer, seed), rows))
+    given = torch.tensor(
+        [[*start.ids[: max(length // 2, 1)], *[-1] * length][:length] for start in starts]
     )
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), plain_generation(model):
-        torch.manual_seed(seed)
-        picks = torch.randint(len(words), (rows,)).tolist()
-        prompts = torch.tensor([[*start, words[pick]] for pick in picks], device=device)
-        if prompts.shape[1] >= length:
-            return prompts.cpu()
-        at_once = cache_bytes(model, model.dtype) // _token_bytes(model, model.dtype)
-        count = min(max(round(rows * length / at_once), 1), rows)  # equal parts
-        parts = [
-            model.generate(part, attention_mask=torch.ones_like(part), generation_config=config)
-            for part in progress(prompts.tensor_split(count), "Sampling text")
-        ]
-    return torch.cat(parts).cpu()
+    is_chat = torch.tensor([start.is_chat for start in starts])
+    chances = torch.rand(rows, length, generator=torch.Generator().manual_seed(seed))
+    special = torch.tensor(sorted(set(tokenizer.all_special_ids)), dtype=torch.long, device=device)
+    at_once = cache_bytes(model, model.dtype) // _token_bytes(model, model.dtype)
+    count = min(max(round(rows * length / at_once), 1), rows)  # equal parts
+
+    def write(part: Tensor) -> Tensor:
+        fixed, draws, may_end = (x[part].to(device) for x in (given, chances, is_chat))
+
+        def choose(ids: Tensor, scores: Tensor) -> Tensor:
+            """Plain sampling, by a search in the running sum: `multinomial` is several times slower."""
+            place = ids.shape[1]
+            scores[:, special] = scores[:, special].where(may_end[:, None], -torch.inf)
+            sums = scores[:, : len(tokenizer)].softmax(-1).cumsum_(-1)
+            drawn = torch.searchsorted(sums, draws[:, place, None] * sums[:, -1:])
+            token = fixed[:, place, None].where(fixed[:, place, None] >= 0, drawn)
+            return scores.zero_().scatter_(1, token.clamp(max=sums.shape[1] - 1), 1.0)
+
+        options = {"max_length": length, "logits_processor": [choose], "use_cache": True}
+        first = fixed[:, :1]
+        with plain_generation(model):
+            made: Tensor = model.generate(first, attention_mask=torch.ones_like(first), **options)
+        return made.cpu()
+
+    return torch.cat(
+        [write(p) for p in progress(torch.arange(rows).tensor_split(count), "Sampling text")]
+    )
 
 
 @contextmanager
@@ -117,7 +120,7 @@ def _token_bytes(model: "PreTrainedModel", dtype: torch.dtype) -> int:
     return max(int(2 * share * width * dtype.itemsize), 1)
 
 
-def _fingerprint(model: nn.Module, *settings: int) -> str:
+def _fingerprint(model: nn.Module, *settings: object) -> str:
     digest = hashlib.sha256(repr((VERSION, type(model).__name__, settings)).encode())
     digest.update(fingerprint(model))
     return digest.hexdigest()[:24]

@@ -2,7 +2,8 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -26,10 +27,20 @@ from qat.utils.devices import device_of
 
 logger = logging.getLogger(__name__)
 
-_FOR_A_WEIGHT = 20_000  # searching and rounding it take about as long as so many operations
+_FOR_A_WEIGHT = 6_000  # searching and rounding it take about as long as so many operations
 _CLASS_TOKEN = 0.25  # what it counts for, against all the tokens of its image
 
 Activations = dict[nn.Module, list[Tensor]]
+
+
+@dataclass
+class _Aim:
+    """What the float model did at a group."""
+
+    values: list[Tensor] = field(default_factory=list)
+    """For each batch: its inputs; or, if it adds to the residual stream, the sum without a bias."""
+    ranges: list[Tensor] = field(default_factory=list)
+    """Of its inputs, if they have a tensor scale."""
 
 
 @dataclass
@@ -57,22 +68,22 @@ class Gptq(Method):
         matrices = [m for m in found if self._done.setdefault(m.module.weight, m) is m]
         groups = [group for group in step.groups() if set(group.matrices) <= set(matrices)]
 
-        exact: Activations = defaultdict(list)
-        watched = [g.first.module for g in groups] + [g.residual for g in groups if g.residual]
-        with (
-            watching(watched, lambda m, x: exact[m].append(step.keep(x))),
-            routed(step, experts) as routes,
-        ):
+        with ExitStack() as hooks, routed(step, experts) as routes:
+            aims = [hooks.enter_context(_aiming(step, group)) for group in groups]
             step.run_float()
         unpaired = [m for m in matrices if not any(m in group.matrices for group in groups)]
         waiting = {matrix.module for matrix in matrices}
         for group in groups:
-            _solve(step, group, exact, self._class_token)
             waiting -= {matrix.module for matrix in group.matrices}
-            for part in step.block.children() if waiting and not (unpaired or experts) else ():
-                inside = set(part.modules())
-                if group.first.module in inside and waiting.isdisjoint(inside):
-                    step.settle(part)  # attention need not run again for each layer of the MLP
+            # Attention need not run again for each layer of the MLP, nor the MLP for the next block.
+            part = next(
+                (p for p in step.block.children() if group.first.module in p.modules()), None
+            )
+            if unpaired or experts or part is None or not waiting.isdisjoint(part.modules()):
+                part = None
+            inputs = _solve(step, group, aims.pop(0), self._class_token, part is not None)
+            if part is not None:
+                step.settle(part, group.first.module, inputs)
         _solve_unpaired(step, unpaired)
         for matrix in found:
             first = self._done[matrix.module.weight]
@@ -86,7 +97,7 @@ class Gptq(Method):
     def cost(self, sizes: Sizes, tokens: int) -> Cost:
         widths = {inputs for _, inputs in sizes.matrices}
         factoring = max(rounding.peak_bytes(*shape) for shape in sizes.matrices)
-        products = (12 * sizes.block + 8 * sum(width**2 for width in widths)) * tokens
+        products = (6 * sizes.block + 4 * sum(width**2 for width in widths)) * tokens
         solving = 4 * sum(width**3 for width in widths) + 8 * sizes.block * max(widths)
         running = super().cost(sizes, tokens).memory
         return Cost(max(factoring, running), products + solving + _FOR_A_WEIGHT * sizes.block)
@@ -129,12 +140,39 @@ def initialise(
     run_sequential(model, WeightStore(device), batches, Gptq())
 
 
-def _solve(step: BlockStep, group: Group, exact: Activations, class_token: bool) -> None:
-    """A layer that adds to the residual stream also repairs the error built up there."""
+@contextmanager
+def _aiming(step: BlockStep, group: Group) -> Iterator[_Aim]:
+    aim, matrix, spec, residuals = _Aim(), group.first, group.first.quantizer.spec, list[Tensor]()
+
+    def see(module: nn.Module, x: Tensor) -> None:
+        if module is group.residual:
+            return residuals.append(x)
+        if spec.input is not None and spec.input.format.has_tensor_scale:
+            aim.ranges.append(tensor_range(rotate_channels(x, spec.rotation), spec.input))
+        if group.residual is None:
+            aim.values.append(step.keep(x))
+
+    def see_output(module: nn.Module, args: object, y: Tensor) -> None:
+        if group.residual is not None:
+            total = residuals.pop().float() + y
+            aim.values.append(step.keep(total if matrix.bias is None else total - matrix.bias))
+
+    modules = filter(None, (group.residual, matrix.module))
+    with watching(modules, see), matrix.module.register_forward_hook(see_output):
+        yield aim
+
+
+def _solve(
+    step: BlockStep, group: Group, aim: _Aim, class_token: bool, keep: bool
+) -> dict[int, Tensor]:
+    """A layer that adds to the residual stream also repairs the error built up there. With `keep`,
+    returns its input for each batch."""
     matrix, norm, statistics = group.first, group.residual, Statistics(group)
-    inputs, residuals = exact.pop(matrix.module), exact.pop(norm) if norm else []
-    _freeze_input_scale(step, group, inputs)
-    seen: dict[nn.Module, Tensor] = {}
+    if aim.ranges:
+        largest = step.processes.max(torch.stack(aim.ranges).amax(0))
+        for member in group.matrices:
+            member.quantizer.input_range = largest.clone()
+    seen, inputs = dict[nn.Module, Tensor](), dict[int, Tensor]()
 
     def see(module: nn.Module, x: Tensor) -> bool:
         seen[module] = x
@@ -145,18 +183,19 @@ def _solve(step: BlockStep, group: Group, exact: Activations, class_token: bool)
             step.run(given)
         if (x := seen.pop(matrix.module, None)) is None:
             continue
-        paired = inputs[batch] if len(inputs) == len(step.quantized_inputs) else None
+        if keep:
+            inputs[batch] = step.keep(x)
         if norm is None:
+            paired = aim.values[batch] if len(aim.values) == len(step.quantized_inputs) else None
             statistics.add(x, paired, _favouring_first(x) if class_token and x.ndim == 3 else None)
             continue
         # What follows is normalised, so an error counts relative to its token's size.
-        size = step.float_outputs[batch].flatten(0, -2).float().norm(dim=-1, keepdim=True)
+        size = step.float_outputs[batch].to(x.device).flatten(0, -2).float().norm(dim=-1)[:, None]
         weigh = (size.median() / size.clamp(min=1e-12)).clamp(max=4)
-        statistics.add(
-            x, paired, weigh, (residuals[batch].to(x.device) - seen[norm]).flatten(0, -2)
-        )
-    del inputs, residuals
+        statistics.add(x, None, weigh, (aim.values[batch].to(x.device) - seen[norm]).flatten(0, -2))
+    aim.values.clear()
     statistics.solve(step)
+    return inputs
 
 
 def _favouring_first(x: Tensor) -> Tensor:
@@ -164,16 +203,6 @@ def _favouring_first(x: Tensor) -> Tensor:
     weigh = x.new_ones(x.shape[:2])
     weigh[:, 0] = max(_CLASS_TOKEN * x.shape[1], 1) ** 0.5
     return weigh.view(-1, 1)
-
-
-def _freeze_input_scale(step: BlockStep, group: Group, inputs: list[Tensor]) -> None:
-    spec, device = group.first.quantizer.spec, device_of(step.block)
-    if spec.input is not None and spec.input.format.has_tensor_scale:
-        turned = (rotate_channels(x.to(device), spec.rotation) for x in inputs)
-        largest = torch.stack([tensor_range(x, spec.input) for x in turned]).amax(0)
-        largest = step.processes.max(largest)
-        for matrix in group.matrices:
-            matrix.quantizer.input_range = largest.clone()
 
 
 def _solve_unpaired(step: BlockStep, matrices: Sequence[Matrix]) -> None:

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from qat.methods import rounding
 from qat.qtypes import QType
+from qat.qtypes.fitting import search_ranges
 from qat.qtypes.hadamard import rotate_channels
 from qat.qtypes.ops import tensor_range
 from qat.qtypes.scales import Scales
 from qat.sequential.runner import BlockStep
 from qat.structure.matrices import Group, Matrix
+from qat.utils.devices import full_precision
 
 # (a, b) adds a + b / tokens times the diagonal. Far more than GPTQ's usual 1% is needed: each layer
 # also repairs its predecessors' error, and would otherwise learn the calibration text by heart.
@@ -20,72 +22,81 @@ _FIT_DAMPING, _ROUNDING_DAMPING = (0.25, 10240), (0.1, 1024)
 
 
 class Statistics:
-    """XᵀX and (float outputs - X Wᵀ)ᵀ X, summed over a group's quantized inputs X."""
+    """XᵀX and (wanted outputs - X Wᵀ)ᵀ X, summed in fp32 over a group's quantized inputs X."""
 
     def __init__(self, group: Group) -> None:
         self.group, self.rotation, self.tokens = group, group.first.quantizer.spec.rotation, 0
         parts = [rotate_channels(matrix.weight(), self.rotation) for matrix in group.matrices]
         self.weight = weight = torch.cat(parts).float()
-        self.hessian, self.cross = (
-            weight.new_zeros(weight.shape[1], weight.shape[1]) for _ in range(2)
-        )
-        self.drift = torch.zeros_like(weight)
+        self.hessian = weight.new_zeros(weight.shape[1], weight.shape[1])
+        # XᵀX is symmetric, so each strip of it is summed only up to the diagonal.
+        self._strip = max(-(-weight.shape[1] // 8), 144)
+        self._misses: Tensor | None = None  # (float inputs - X)ᵀ X
+        self._outputs: Tensor | None = None  # (wanted outputs)ᵀ X
 
     def add(
         self,
         quantized: Tensor,
         exact: Tensor | None = None,
         weigh: Tensor | None = None,
-        residual: Tensor | None = None,
+        outputs: Tensor | None = None,
     ) -> None:
-        """The inputs of one call in the rounded model and in the float one; how much each token
-        counts; and the error of what the output is added to."""
+        """The inputs of one call in the rounded model and in the float one, and how much each token
+        counts. In place of the float inputs, all calls may give the `outputs` to aim at."""
         matrix = self.group.first
-        x = matrix.quantized_rows(quantized)
-        paired = exact is not None and exact.shape == quantized.shape
-        exact = matrix.rows(cast(Tensor, exact).to(x.device) if paired else quantized)
-        miss = rotate_channels(exact, self.rotation) - x
-        if weigh is not None:
-            weigh = weigh.to(x)
-            x, miss = x * weigh, miss * weigh
-            if residual is not None:
-                self.drift += (residual * weigh).T @ x
-        self.cross += miss.T @ x
-        self.hessian += x.T @ x
+        x = matrix.quantized_rows(quantized).float()
+        if outputs is None:
+            paired = exact is not None and exact.shape == quantized.shape
+            rows = matrix.rows(cast(Tensor, exact).to(x.device) if paired else quantized)
+            miss = rotate_channels(rows, self.rotation) - x
+        with full_precision(x.device):
+            weighed = x if weigh is None else x * weigh.to(x).square()
+            if outputs is None:
+                self._misses = _summed(self._misses, miss, weighed)
+            else:
+                self._outputs = _summed(self._outputs, outputs.float(), weighed)
+            for start in range(0, x.shape[1], self._strip):
+                end = start + self._strip
+                self.hessian[start:end, :end].addmm_(x[:, start:end].T, weighed[:, :end])
         self.tokens += len(x)
 
     def solve(self, step: BlockStep) -> None:
         """Aim at the float outputs, round, and store the result. With no input, all columns
         count alike."""
-        weight, hessian = self.weight, step.sum(self.hessian)
+        weight, hessian = self.weight, self.hessian
         tokens = int(step.sum(torch.tensor(self.tokens, device=weight.device)))
-        with torch.autocast(weight.device.type, enabled=False):
-            drift = step.sum(self.drift.add_(weight @ self.cross))
-            del self.drift, self.cross
-            if not (hessian.sum().isfinite() and drift.sum().isfinite()):
-                raise ValueError(f"{step.name} has non-finite activations or weights")
+        with full_precision(weight.device):
+            for end in range(self._strip, len(hessian), self._strip):
+                strip = slice(end, end + self._strip)
+                hessian[:end, strip] = hessian[strip, :end].T
+            if self._outputs is not None:
+                drift = self._outputs.addmm_(weight, hessian, alpha=-1)
+            else:
+                drift = torch.zeros_like(weight) if self._misses is None else weight @ self._misses
+            self._misses = self._outputs = None
+            if not (step.sum(hessian).sum() + step.sum(drift).sum()).isfinite():
+                narrow = self.group.first.weight().dtype == torch.float16
+                advice = ", as fp16 overflows at 65504; load it in bf16 or fp32" * narrow
+                raise ValueError(f"{step.name} has non-finite activations or weights{advice}")
             if not tokens:
                 tokens = 1
                 hessian.diagonal().fill_(1)
             diagonal = hessian.diagonal().clone()
-            weight += torch.cholesky_solve(
-                drift.T, _damp(hessian, diagonal, _FIT_DAMPING, tokens)
-            ).T
+            _damp(hessian, diagonal, _FIT_DAMPING, tokens)
+            weight += torch.cholesky_solve(drift.T, torch.linalg.cholesky(hessian)).T
             del drift
             _damp(hessian, diagonal, _ROUNDING_DAMPING, tokens)
             _round_group(self.group, weight, hessian)
 
 
-def _damp(hessian: Tensor, diagonal: Tensor, damping: tuple[float, int], tokens: int) -> Tensor:
-    """Give `hessian` a diagonal heavier than its own, and enough so to make it positive definite
-    even if it was summed in bf16. Returns its Cholesky factor."""
+def _summed(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    return a.T @ b if total is None else total.addmm_(a.T, b)
+
+
+def _damp(hessian: Tensor, diagonal: Tensor, damping: tuple[float, int], tokens: int) -> None:
+    """Give `hessian` a diagonal heavier than its own, which also makes it positive definite."""
     share = damping[0] + min(damping[1] / tokens, 4)
-    while True:
-        hessian.diagonal().copy_(diagonal + share * (diagonal + diagonal.median() + 1e-12))
-        factor, failed = torch.linalg.cholesky_ex(hessian)
-        if not failed:
-            return cast(Tensor, factor)
-        share *= 2
+    hessian.diagonal().copy_(diagonal + share * (diagonal + diagonal.median() + 1e-12))
 
 
 def _round_group(group: Group, weight: Tensor, hessian: Tensor) -> None:
@@ -113,7 +124,7 @@ def _grid(parts: Mapping[Matrix, Tensor], qtype: QType, importance: Tensor) -> S
             whole = next((r.clone() for r in settled if r is not None), largest)
             matrix.freeze("weight_range", whole)
         if not fmt.elementwise:
-            ranges = rounding.search_ranges(blocked, qtype, whole, matrix.blocked(importance))
+            ranges = search_ranges(blocked, qtype, whole, matrix.blocked(importance))
             matrix.freeze("block_ranges", ranges)
         grid = rounding.grid_of(blocked, fmt, whole, ranges)
         steps.append(matrix.unblocked(grid.step))

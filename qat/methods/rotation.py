@@ -11,6 +11,7 @@ from qat.methods.smoothing import wants_even
 from qat.sequential.runner import BlockStep
 from qat.structure.folds import Fold
 from qat.structure.trace import watching
+from qat.utils.devices import full_precision
 
 
 def rotate_values(fold: Fold, step: BlockStep, specs: Mapping[nn.Module, LayerSpec]) -> None:
@@ -21,14 +22,15 @@ def rotate_values(fold: Fold, step: BlockStep, specs: Mapping[nn.Module, LayerSp
         fold.turn(fold.hadamard())
     elif not spec.threshold:
         heads, width = cast(Tensor, fold.rows).shape
-        moments = out.weight().new_zeros(heads, width, width, dtype=torch.float64)
+        moments = out.weight().new_zeros(heads, width, width, dtype=torch.float32)
 
         def add_moments(module: nn.Module, x: Tensor) -> bool:
-            x = x.double().unflatten(-1, (heads, -1, width)).movedim(-3, 0).flatten(1, -2)
-            moments.add_(x.mT @ x)
+            x = x.float().unflatten(-1, (heads, -1, width)).movedim(-3, 0).flatten(1, -2)
+            with full_precision(x.device):
+                moments.add_(x.mT @ x)
             return True
 
         for inputs in step.float_inputs:
             with watching([out.module], add_moments):
                 step.run(inputs)
-        fold.turn(torch.linalg.eigh(step.sum(moments).cpu())[1])
+        fold.turn(torch.linalg.eigh(step.sum(moments).cpu().double())[1])

@@ -118,21 +118,21 @@ class _Tally:
     ) -> None:
         self.candidates = candidates
         self.costs = {
-            name: torch.zeros(2, len(candidates[name]), dtype=torch.float64, device=device)
+            name: torch.zeros(2, len(candidates[name]), dtype=torch.float32, device=device)
             for name in layers
         }
         self.energy: dict[str, Tensor] = {}
 
     def steady(self) -> dict[str, Tensor]:
-        return {name: sums[0].cpu() for name, sums in self.costs.items()}
+        return {name: sums[0].cpu().double() for name, sums in self.costs.items()}
 
     def combined(self, sequences: int) -> dict[str, Tensor]:
         pooled: dict[str, Any] = defaultdict(int)
         for name, sums in self.costs.items():
-            pooled[generic_name(name)] += sums.cpu()
+            pooled[generic_name(name)] += sums.cpu().double()
         trust, found = sequences / (sequences + _SEQUENCES_TO_TRUST), {}
         for name, sums in self.costs.items():
-            (steady, noisy), kind = sums.cpu(), pooled[generic_name(name)]
+            (steady, noisy), kind = sums.cpu().double(), pooled[generic_name(name)]
             found[name] = (steady * kind[1] / kind[0].clamp(min=1e-300)).lerp(noisy, trust)
         return found
 

@@ -22,6 +22,7 @@ from qat.tasks.by_example import Reading
 from qat.tasks.classification import ImageClassification
 from qat.training.loop import Loop, TrainingOptions
 from qat.training.world import World
+from qat.utils.devices import device_name
 from qat.utils.files import write_json
 
 if TYPE_CHECKING:
@@ -37,12 +38,13 @@ def train_classifier(settings: ClassifySettings) -> dict[str, Any]:
     """Returns what `metrics.json` holds."""
     formats = settings.weights, settings.inputs, settings.grads
     plan = LayerSpec(*formats) if settings.plan is None else resolve(settings.plan)
-    world, task = World(settings.parallel), ImageClassification()
+    world, task = World(settings.parallel, device=settings.device), ImageClassification()
     folder = RunFolder(world.first(lambda: settings.output or new_name(settings.model or "resnet")))
     world.first(folder.check_unused)
     train, held_out, classes = read_images(settings.data, settings.seed)
     if not 2 * world.size <= settings.batch_size <= len(train):
         raise ValueError(f"--batch-size must lie between {2 * world.size} and {len(train)}")
+    logger.info("Working on %s.", device_name(world.device))
     torch.manual_seed(settings.seed)
     teacher = _classifier(settings.model, classes).to(world.device)
     processor = _processor(settings, teacher)

@@ -26,10 +26,20 @@ _LASTING = {
     "micro_batch_size",
     "activation_checkpointing",
     "policies",
+    "low_bit_products",
     "cache_teacher",
     "max_memory",
 }
-_FREE = _LASTING | {"output", "resume", "stop_after", "backend", "parallel", "tp_size", "dry_run"}
+_FREE = _LASTING | {
+    "device",
+    "output",
+    "resume",
+    "stop_after",
+    "backend",
+    "parallel",
+    "tp_size",
+    "dry_run",
+}
 
 
 class RunFolder:

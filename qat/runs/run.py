@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from qat.conversion.manifest import describe, restore
-from qat.conversion.modes import quantized_layers, set_fastforward
+from qat.conversion.modes import quantized_layers, set_fastforward, set_low_bit_products
 from qat.conversion.prepare import report
 from qat.conversion.probing import check_quantizers_run
 from qat.exporters import exporting
@@ -29,17 +29,18 @@ from qat.runs.pages import write_run_page
 from qat.runs.planning import Planning
 from qat.runs.settings import TrainSettings
 from qat.runs.stages import Stages
-from qat.runs.subject import Subject, store_for
+from qat.runs.subject import Subject
 from qat.storage.saved import RUN_SUBFOLDER, save
-from qat.storage.stores import widen
+from qat.storage.stores import FileStore, widen
 from qat.training.checkpoints import Checkpoints
-from qat.training.loop import Loop, TrainingOptions, make_trainable
+from qat.training.loop import FP16_OVERFLOW, Loop, TrainingOptions, make_trainable
 from qat.training.optimizers import AdamW8bit
 from qat.training.pipeline import check_pipeline
 from qat.training.teacher import TeacherCache
 from qat.training.tensor_parallel import check_split
 from qat.training.world import World, fsdp_options, precision_of
-from qat.utils.devices import release_memory
+from qat.utils.batches import as_dict
+from qat.utils.devices import autocast, device_name, release_memory
 from qat.utils.files import read_settings, write_json
 from qat.utils.scratch import scratch_near
 from qat.utils.tensors import fingerprint, read_tensors, write_tensors
@@ -75,7 +76,9 @@ class Run:
     """All processes treat and train the model. The first alone keeps the folder, and finishes."""
 
     def __init__(self, settings: TrainSettings) -> None:
-        self.world = world = World(settings.parallel, settings.tp_size, settings.log_with)
+        self.world = world = World(
+            settings.parallel, settings.tp_size, settings.log_with, settings.device
+        )
         settings = world.first(lambda: settle(settings))
         precision = precision_of(settings.mixed_precision, world.device)
         self.settings = settings.model_copy(update={"mixed_precision": precision})
@@ -117,13 +120,17 @@ class Run:
         """All that can be checked and chosen from the config. Returns the converted outline."""
         settings, world = self.settings, self.world
         memory = world.first(lambda: settings.max_memory or world.memory_of_each())
-        self.subject = Subject(settings, store_for(memory, world.device))
+        self.subject = Subject(settings, FileStore(world.device, memory))
         self.subject.check_data()
         outline = self.subject.source.outline()
         left = self.planning.apply(outline).left
         if settings.export is not None:
             exporting.adapt(outline, settings.export, settings.share_scales)
         logger.info("%s", report(outline, left))
+        if settings.low_bit_products:
+            if world.tp_size > 1:
+                raise ValueError("--low-bit-products takes whole layers; use --parallel fsdp")
+            set_low_bit_products(outline)
         if world.tp_size > 1:
             check_split(outline, world.tp_size)
         if world.mode == "shard":
@@ -160,6 +167,8 @@ class Run:
             restore(model := subject.source.open(), describe(outline))
             with subject.store.running(model):
                 check_quantizers_run(model, self.splits.few[0])
+            if settings.mixed_precision == "fp16" and settings.training_steps:
+                self._check_fp16()
             folder.claim()
             folder.update(settings=settings.model_dump(), **found)
             folder.work.mkdir(exist_ok=True)
@@ -172,9 +181,17 @@ class Run:
         logger.info(
             "Working in %s with %d process%s (%s) on %s, %d threads; mixed precision: %s.",
             *(folder.path, world.size, "es" * (world.size > 1), world.mode or "not parallel"),
-            *(world.device.type, torch.get_num_threads(), settings.mixed_precision),
+            *(device_name(world.device), torch.get_num_threads(), settings.mixed_precision),
         )
         self.stages = Stages(settings, subject, self.splits, folder, world)
+
+    @torch.no_grad()
+    def _check_fp16(self) -> None:
+        subject, device = self.subject, self.world.device
+        with subject.store.running(subject.model), autocast(device, "fp16"):
+            found = subject.task.predict(subject.model, as_dict(self.splits.few[0], device))
+        if not found.hidden.isfinite().all():
+            raise ValueError(FP16_OVERFLOW)
 
     def _train(self, clock: Clock) -> tuple["PreTrainedModel", list[float], float]:
         settings, world, student = self.settings, self.world, self.stages.open()
@@ -185,6 +202,7 @@ class Run:
         teacher, options = self._teacher(), training_options(settings, self.subject.source.dtype)
         caching = time.perf_counter() - start
         release_memory()
+        set_low_bit_products(student, settings.low_bit_products)
         loop = Loop(
             self.subject.task, student, teacher, self.splits, options, world, self.checkpoints
         )
@@ -231,6 +249,7 @@ class Run:
         release_memory()  # the optimizer's state
         unfuse(model)
         set_fastforward(model, False)
+        set_low_bit_products(model, False)
         merge_adapters(model)
         widen(model.eval())
         release_memory()

@@ -53,7 +53,7 @@ def _saved(settings: EvalSettings) -> Scoring:
     original = recorded_settings(folder.read() or {}) if folder else None
     if data is None and folder is None:
         raise ValueError(f"{path} is not a run's folder, so name the text with --eval-data")
-    store, trusted = store_for(settings.max_memory), settings.trust_remote_code
+    store, trusted = store_for(settings), settings.trust_remote_code
     options = settings.build(DataOptions, eval_data=data)
     model = open_saved(model_folder(path), None, True, trusted)
     named = (original or settings).task

@@ -106,7 +106,12 @@ class Settings(BaseModel):
         )
 
 
-class ModelSettings(Settings):
+class DeviceSettings(Settings):
+    device: str = "auto"
+    """Such as cuda, cuda:1, mps or cpu; auto takes the machine's accelerator, if it has one."""
+
+
+class ModelSettings(DeviceSettings):
     model: str = "HuggingFaceTB/SmolLM2-135M"
     """The hub name or folder of a model, or of a PEFT adapter."""
     task: Annotated[str, AfterValidator(TASKS.name_of)] | None = None
@@ -240,6 +245,8 @@ class TrainSettings(FormatSettings, DataSettings):
     """Recompute each block in backward, to save memory."""
     policies: bool = True
     """Train with fused norms, attention, MLPs and loss."""
+    low_bit_products: bool = False
+    """Train with real FP8, MXFP8 or NVFP4 forward products, where the device has them."""
     backend: Literal["auto", "torch", "apex"] = "auto"
     """Who provides the norms and the optimizer."""
     parallel: Literal["ddp", "fsdp", "tp", "fsdp+tp", "shard"] | None = None
@@ -302,7 +309,7 @@ class EvalSettings(FormatSettings, DataSettings):
     """Print JSON in place of a table."""
 
 
-class ClassifySettings(Settings):
+class ClassifySettings(DeviceSettings):
     """Quantize an image classifier, and train it to follow the float model."""
 
     model: str | None = None

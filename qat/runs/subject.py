@@ -1,5 +1,6 @@
 """What a command works on: a float model in its files, its task, and its data."""
 
+import logging
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from qat.data.options import DataOptions
 from qat.data.splits import Splits
-from qat.runs.settings import DataSettings
+from qat.runs.settings import DataSettings, ModelSettings
 from qat.sequential.evaluator import Evaluator
 from qat.storage.pretrained import Pretrained
 from qat.storage.stores import FileStore
@@ -18,27 +19,34 @@ from qat.tasks import TASKS
 from qat.tasks.choosing import task_name
 from qat.tasks.embeddings import pooling_of
 from qat.utils.batches import Batch
-from qat.utils.devices import best_device, free_memory, has_bf16, keep_heap_small, release_memory
-from qat.utils.processes import ALONE, Processes
+from qat.utils.devices import (
+    choose_device,
+    device_name,
+    free_memory,
+    has_bf16,
+    keep_heap_small,
+    release_memory,
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+logger = logging.getLogger(__name__)
+
 _LARGE_BLOCK = 2**23
 
 
-def store_for(
-    max_memory: int | None, device: torch.device | None = None, processes: Processes = ALONE
-) -> FileStore:
-    device = device or best_device()
-    return FileStore(device, max_memory or free_memory(device), processes=processes)
+def store_for(settings: ModelSettings) -> FileStore:
+    device = choose_device(settings.device)
+    logger.info("Working on %s.", device_name(device))
+    return FileStore(device, settings.max_memory or free_memory(device))
 
 
 class Subject:
     """Making one checks the flags and reads the config. The rest is opened when it is needed."""
 
     def __init__(self, settings: DataSettings, store: FileStore | None = None) -> None:
-        self.settings, self.store = settings, store or store_for(settings.max_memory)
+        self.settings, self.store = settings, store or store_for(settings)
         self.options = settings.build(DataOptions)
         self.source = source = Pretrained(settings.model, settings.trust_remote_code)
         self.task_name = settings.task or _task_name(source)

@@ -92,15 +92,32 @@ class BlockStep:
             yield given
         self._batch = None
 
-    def settle(self, part: nn.Module) -> None:
-        """Promise that neither `part`, which runs once a call, nor what precedes it will change."""
-        forward, outputs = part.forward, dict[int, object]()
+    def settle(self, part: nn.Module, last: nn.Module, inputs: dict[int, Tensor]) -> None:
+        """Promise that neither `part`, which runs once a call, nor what precedes it will change.
+
+        `inputs` are those of its layer `last`, by batch. If the part turns out to return just what
+        that layer gives, only the layer runs on the other batches.
+        """
+        forward, outputs, rest = part.forward, dict[int, object](), list[tuple[None, ...] | None]()
+
+        def run_once(batch: int, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+            if rest and batch in inputs:
+                y = last(inputs.pop(batch).to(device_of(part)))
+                return y if rest[0] is None else (y, *rest[0])
+            own: list[Tensor] = []
+            with last.register_forward_hook(lambda _, __, y: own.append(y.clone())):
+                output = forward(*args, **kwargs)
+            first, *others = output if type(output) is tuple else (output,)
+            alone = own and isinstance(first, Tensor) and all(other is None for other in others)
+            if alone and part is not last and torch.equal(first, own[0]) and first.any():
+                rest.append(tuple(others) if type(output) is tuple else None)
+            return output
 
         def remembering(*args: object, **kwargs: object) -> object:
             if self._batch is None:
                 return forward(*args, **kwargs)
             if self._batch not in outputs:
-                outputs[self._batch] = map_tensors(self.keep, forward(*args, **kwargs))
+                outputs[self._batch] = map_tensors(self.keep, run_once(self._batch, args, kwargs))
             return map_tensors(lambda t: t.to(device_of(part), copy=True), outputs[self._batch])
 
         # Elsewhere a part may write to its arguments, and its hooks may expect it to run.

@@ -15,7 +15,7 @@ from qat.structure.accessors import Block
 from qat.structure.matrices import Matrix, matrix_of
 from qat.structure.sites import own_matrices
 from qat.structure.trace import inputs_of, unrouted
-from qat.utils.devices import autocast, device_of
+from qat.utils.devices import device_of, full_precision
 from qat.utils.processes import Processes
 from qat.utils.tensors import map_tensors
 
@@ -64,14 +64,16 @@ class Fold:
     def turn(self, axes: Tensor) -> None:
         """The columns of `axes`, an orthogonal matrix for each head, become its channels."""
         assert isinstance(self.source, Matrix) and self.rows is not None
-        axes, (heads, width) = axes.to(self.source.weight().device), self.rows.shape
-        self.source.edit_rows(
-            self.rows.flatten(),
-            lambda v: (axes.mT @ v.double().reshape(heads, width, -1)).view(v.shape),
-        )
-        for weight in (reader.weight() for reader in self.readers):
-            by_head = weight.double().unflatten(1, (heads, -1, width))
-            weight.copy_(torch.einsum("ogqd,gde->ogqe", by_head, axes).flatten(1))
+        like, (heads, width) = self.source.weight(), self.rows.shape
+        axes = axes.to(torch.promote_types(like.dtype, torch.float32)).to(like.device)
+        with full_precision(like.device):
+            self.source.edit_rows(
+                self.rows.flatten(),
+                lambda v: (axes.mT @ v.to(axes).reshape(heads, width, -1)).view(v.shape),
+            )
+            for weight in (reader.weight() for reader in self.readers):
+                by_head = weight.to(axes).unflatten(1, (heads, -1, width))
+                weight.copy_(torch.einsum("ogqd,gde->ogqe", by_head, axes).flatten(1))
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -139,7 +141,7 @@ class Witness:
 
             map_tensors(sketch, output)
 
-        with ExitStack() as stack, autocast(device_of(self.block), "no"):
+        with ExitStack() as stack, full_precision(device_of(self.block)):
             for layer in self._layers:
                 stack.enter_context(layer.register_forward_hook(note))
             note(None, (), self._run())

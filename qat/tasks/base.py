@@ -92,9 +92,14 @@ class Task(ABC):
         """KL(target ‖ model), or else cross-entropy with the labels; summed, not averaged."""
         found, given = self.predict(model, batch, chunked), self.labels(batch)
         labels = _for_each(found, given).flatten()
-        counted = (labels != IGNORED).nonzero()[:, 0]
-        wanted = labels[counted] if target is None else target.rows(counted)
-        return summed_loss(found.rows(counted), wanted) * (given.numel() / len(labels))
+        counted, share = labels != IGNORED, given.numel() / len(labels)
+        if not labels.is_cpu:  # to leave rows out, the host would have to wait for their number
+            return summed_loss(found, labels if target is None else target, counted) * share
+        rows = counted.nonzero()[:, 0]
+        return (
+            summed_loss(found.rows(rows), labels[rows] if target is None else target.rows(rows))
+            * share
+        )
 
     def drawn_loss(self, found: Logits, generator: torch.Generator) -> Tensor:
         """Against answers drawn from the model itself. Along any change to the model, half its

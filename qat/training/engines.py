@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from qat.layers.loss import Logits
-from qat.qtypes.sharding import is_sharded
 from qat.structure.stacks import stack_of
 from qat.tasks.base import Task
 from qat.training.teacher import CACHED, TeacherCache
@@ -98,7 +97,7 @@ class Engine:
     def gradient_norm(self, parameters: Sequence[nn.Parameter]) -> Tensor:
         grads = by_layout(p.grad for p in parameters if p.grad is not None)
         norms = [torch.nn.utils.get_total_norm(group) for group in grads]
-        whole = [(n.full_tensor() if is_sharded(n) else n).to(self.world.device) for n in norms]  # type: ignore[attr-defined]
+        whole = [_whole_on(self.world.device, norm) for norm in norms]
         return (
             torch.stack([torch.zeros((), device=self.world.device), *whole]).square().sum().sqrt()
         )
@@ -149,6 +148,14 @@ class Sharded(Engine):
         if self.replicas > 1:
             options["reshard_after_forward"] = False  # backward needs the head at once
             fully_shard(objective, **options)
+
+
+def _whole_on(device: torch.device, norm: Tensor) -> Tensor:
+    """Offloaded gradients are on the CPU, where a GPU's process group cannot sum their norms."""
+    if not isinstance(norm, DTensor):
+        return norm.to(device)
+    ours = norm.to_local().to(device)
+    return DTensor.from_local(ours, norm.device_mesh, norm.placements).full_tensor()
 
 
 def materialise(module: nn.Module, device: torch.device, skip: Iterable[nn.Module] = ()) -> None:

@@ -42,6 +42,10 @@ logger = logging.getLogger(__name__)
 
 _ENGINES = {None: Engine, "ddp": Replicated, "shard": Pipeline}
 _TOKENS_AT_ONCE = 2048
+FP16_OVERFLOW = (
+    "this model's activations overflow fp16, as those of models trained in bf16 often do; pass "
+    "--mixed-precision bf16, or no"
+)
 
 
 class Stopped(Exception):
@@ -202,22 +206,25 @@ class Loop:
         if self.scaler.is_enabled():
             self.scaler.unscale_(self.optimizer.inner)
         parameters = list(self.parameters.values())
-        norm = engine.gradient_norm(parameters)
-        signals = [float(number in caught) for number in (signal.SIGINT, signal.SIGTERM)]
-        loss, interrupted, terminated = self.world.sum(
-            torch.cat((ours[None], ours.new_tensor(signals)))
-        ).tolist()
-        if not math.isfinite(loss) or not (norm.isfinite() or self.scaler.is_enabled()):
+        length = engine.gradient_norm(parameters)
+        signals = [
+            ours.new_full((), number in caught) for number in (signal.SIGINT, signal.SIGTERM)
+        ]
+        summed = self.world.sum(torch.stack((ours, *signals)))
+        # The step's one wait for the device.
+        loss, interrupted, terminated, norm = torch.cat((summed, length[None])).tolist()
+        if not math.isfinite(loss) or not (math.isfinite(norm) or self.scaler.is_enabled()):
             last = self.checkpoints and self.checkpoints.latest()
             kept = f"{last} is the last good checkpoint" if last else "finished stages are kept"
+            advice = "Try a lower --lr or --lr-scale"
+            advice += f"; or {FP16_OVERFLOW}" * self.scaler.is_enabled()
             raise ValueError(
-                f"the loss or its gradient is not finite at step {step + 1}; "
-                f"{kept}. Try a lower --lr or --lr-scale"
+                f"the loss or its gradient is not finite at step {step + 1}; {kept}. {advice}"
             )
         if norm > options.max_grad_norm:
             for grads in by_layout(p.grad for p in parameters if p.grad is not None):
                 # The public `clip_grads_with_norm_` cannot take a plain norm for sharded gradients.
-                torch._foreach_mul_(grads, options.max_grad_norm / float(norm))
+                torch._foreach_mul_(grads, options.max_grad_norm / norm)
 
         warmup = int(options.warmup * options.steps)
         factor = min(
@@ -226,12 +233,10 @@ class Loop:
         self.optimizer.set_rates(factor)
         self.optimizer.step(self.scaler)
         self.losses.append(loss)
-        self.world.accelerator.log(
-            {"loss": loss, "grad_norm": float(norm), "lr_factor": factor}, step
-        )
+        self.world.accelerator.log({"loss": loss, "grad_norm": norm, "lr_factor": factor}, step)
         return signal.SIGTERM if terminated else signal.SIGINT if interrupted else 0
 
-    def _micro_batches(self, step: int) -> tuple[list[MicroBatch], int]:
+    def _micro_batches(self, step: int) -> tuple[list[MicroBatch], Tensor]:
         """Ours, and the number of predictions that count in the whole batch."""
         size, examples = self.options.batch_size, self.splits.examples
         rows = self.splits.order.take(step * size, size)
@@ -247,7 +252,7 @@ class Loop:
             batches.append(MicroBatch(examples.batch(part) | cached, int(seed)))
         ours = torch.stack([self.task.count(batch.inputs) for batch in batches]).sum()
         copies = self.world.size // self.engine.replicas
-        return batches, int(self.world.sum(ours.to(self.world.device))) // copies
+        return batches, self.world.sum(ours.to(self.world.device)) // copies
 
     def _groups(self, rates: dict[str, float]) -> list[dict[str, Any]]:
         options, kinds = self.options, dict[tuple[float, float], list[nn.Parameter]]()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from qat.utils.devices import free_memory, has_bf16
+from qat.utils.devices import choose_device, free_memory, has_bf16
 from qat.utils.processes import Processes
 
 if TYPE_CHECKING:
@@ -23,14 +23,20 @@ _TRUE = ("1", "true", "yes")
 
 class World(Processes):
     def __init__(
-        self, parallel: str | None, tp_size: int | None = None, trackers: Sequence[str] = ()
+        self,
+        parallel: str | None,
+        tp_size: int | None = None,
+        trackers: Sequence[str] = (),
+        device: str | None = None,
     ) -> None:
         asked_for_fsdp = _flag("ACCELERATE_USE_FSDP")
         for other in ("DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
             if _flag(f"ACCELERATE_USE_{other}"):
                 raise ValueError(f"Accelerate's {other.lower()} is not supported; use --parallel")
-        self.accelerator = _accelerator(trackers)
-        self.device: torch.device = self.accelerator.device
+        self.device = choose_device(device)
+        self.accelerator = _accelerator(trackers, self.device)
+        if self.device.index:
+            torch.accelerator.set_device_index(self.device)
         self.rank, self.size = self.accelerator.process_index, self.accelerator.num_processes
         started = max(int(os.environ.get(name) or 1) for name in _LAUNCHERS)
         started = max(started, _check_accelerate_launch(self.size, self.device))
@@ -111,7 +117,7 @@ def asks_for_checkpointing() -> bool:
     return _flag("ACCELERATE_USE_FSDP") and _flag("FSDP_ACTIVATION_CHECKPOINTING")
 
 
-def _accelerator(trackers: Sequence[str]) -> "Accelerator":
+def _accelerator(trackers: Sequence[str], device: torch.device) -> "Accelerator":
     from accelerate import Accelerator
     from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
@@ -122,7 +128,9 @@ def _accelerator(trackers: Sequence[str]) -> "Accelerator":
     hidden = {k: os.environ.pop(k) for k in ("ACCELERATE_USE_FSDP",) if k in os.environ}
     threads = torch.get_num_threads()
     try:
-        cpu = _flag("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
+        # Accelerate only connects the processes, and remembers this choice for good.
+        several = any(int(os.environ.get(name) or 1) > 1 for name in _LAUNCHERS)
+        cpu = (device if several else choose_device()).type == "cpu"
         return Accelerator(
             cpu=cpu, mixed_precision="no", log_with=list(trackers) or None, project_dir="."
         )

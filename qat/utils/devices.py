@@ -2,17 +2,57 @@
 
 import ctypes
 import gc
+import logging
 import os
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import psutil
 import torch
 from torch import nn
 
+logger = logging.getLogger(__name__)
 
-def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+def choose_device(name: str | None = None) -> torch.device:
+    """The one place that picks: the named device, or else the machine's accelerator. Each process
+    that a launcher has started takes its own."""
+    usual = torch.accelerator.current_accelerator(check_available=True)
+    if usual is None or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes"):
+        default = "cpu"
+    else:
+        default = usual.type
+    choices = "cpu" if usual is None else f"cpu or {usual.type}"
+    try:
+        device = torch.device(default if name in (None, "auto") else str(name).strip().lower())
+    except RuntimeError:
+        raise ValueError(f"there is no device {name!r}; this machine has {choices}") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if usual is None or device.type != usual.type:
+        raise ValueError(f"torch finds no {device.type} device here; this machine has {choices}")
+    if device.index is not None and int(os.environ.get("LOCAL_WORLD_SIZE") or 1) > 1:
+        raise ValueError(f"each process takes a device of its own, so pass --device {device.type}")
+    index = int(os.environ.get("LOCAL_RANK") or 0) if device.index is None else device.index
+    if index >= (count := torch.accelerator.device_count()):
+        raise ValueError(f"there is no {device.type}:{index}; this machine has {count} of them")
+    return torch.device(device.type, index)
+
+
+def device_name(device: torch.device) -> str:
+    name = getattr(torch.get_device_module(device), "get_device_name", None)
+    return str(device) if name is None else f"{device} ({name(device)})"
+
+
+def move_if_it_fits(model: nn.Module, device: torch.device) -> None:
+    """For work that the CPU can do too, if more slowly."""
+    size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    fits = device.type == "cpu" or size < free_memory(device) / 2
+    where = device_name(device) if fits else f"cpu, since the model would not fit on {device}"
+    logger.info("Working on %s.", where)
+    model.to(device if fits else "cpu")
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -33,10 +73,28 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[obj
     return torch.autocast(device.type, dtype, enabled=precision != "no", cache_enabled=False)
 
 
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Products of fp32 tensors are fp32, whatever autocast and TF32 say."""
+    libraries: tuple[Any, ...] = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = [library.fp32_precision for library in libraries]
+    try:
+        for library in libraries:
+            library.fp32_precision = "ieee"
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for library, precision in zip(libraries, before, strict=True):
+            library.fp32_precision = precision
+
+
 def free_memory(device: torch.device) -> int:
     """The bytes that this process could use there, counting those that it holds already."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    module = torch.get_device_module(device)
+    if hasattr(module, "mem_get_info"):
+        return int(module.mem_get_info(device)[0] + module.memory_reserved(device))
+    if device.type == "mps":  # it shares the host's memory, but may not take all of it
+        return min(torch.mps.recommended_max_memory(), psutil.virtual_memory().available)
     return psutil.virtual_memory().available + own_memory()
 
 
@@ -50,7 +108,7 @@ def release_memory() -> None:
     """Between two kinds of work: what one has freed would otherwise stay in the allocators' pools,
     in pieces that the next cannot use."""
     gc.collect()
-    torch.cuda.empty_cache()
+    getattr(torch.get_device_module(), "empty_cache", lambda: None)()
     if sys.platform == "linux":
         getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(0)
 

@@ -205,6 +205,18 @@ def test_experts():
     close(tiny.gradients(experts, found), tiny.gradients(experts, expected))
 
 
+def test_no_block_along_the_tokens_holds_two_experts_rows():
+    net = tiny.model("mixtral")
+    qat.prepare(net, qat.LayerSpec("int8", grad="mxfp4", dw_input="int4g8", hadamard=True))
+    experts, routes = net.model.layers[0].mlp.experts, torch.randint(3, (50, 1))
+    x, dy, shares = torch.randn(50, 64), torch.randn(50, 64), torch.rand(50, 1)
+    (together,) = grads(experts(x, routes, shares), dy, experts.gate_up_proj)
+    for expert, own in enumerate(routes[:, 0] == n for n in range(3)):
+        (alone,) = grads(experts(x[own], routes[own], shares[own]), dy[own], experts.gate_up_proj)
+        close(together[expert], alone[expert])
+    assert not together[3].any()
+
+
 def test_embedding():
     layer, ids = (
         converted(nn.Embedding(10, 64, padding_idx=0), qat.LayerSpec("hif4")),

@@ -1,5 +1,6 @@
 """What holds for every format, and that the C++ kernel gives the reference's bits."""
 
+import dataclasses
 import itertools
 import pickle
 
@@ -11,10 +12,11 @@ from hypothesis import strategies as st
 import qat
 from qat.qtypes import backends, hadamard, reference
 from qat.qtypes.blocks import layout_of
-from qat.qtypes.kernels import cpu
+from qat.qtypes.kernels import cpu, trials
 from qat.qtypes.ops import keep_mask
-from samples import DESCRIPTORS, DTYPES, KINDS, assert_same_bits, awkward
-from tiny import same
+from qat.qtypes.sums import mean_magnitude
+from samples import DESCRIPTORS, DTYPES, KINDS, SEARCHED, assert_same_bits, awkward
+from tiny import close, same
 
 SHAPES = st.lists(st.sampled_from([0, 1, 2, 7, 16, 33, 64, 130]), max_size=3).filter(
     lambda shape: torch.Size(shape).numel() < 20000
@@ -87,6 +89,40 @@ def test_whole_blocks_with_and_without_a_few_awkward_ones(build, kind, monkeypat
         seed = torch.tensor([5, 6]) if fmt.stochastic else None
         arguments = (given, fmt, dim, whole, None, seed, False, target)
         assert_same_bits(cpu.quantize(*arguments), reference.quantize(*arguments))
+
+
+@pytest.mark.parametrize("build", cpu.builds())
+def test_every_build_unpacks_multiplies_searches_and_compensates(build, monkeypatch):
+    monkeypatch.setattr(cpu, "extension", lambda: cpu.builds()[build])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+
+    def agree(name, arguments):
+        assert trials.problem(getattr(cpu, name), name, arguments, torch.device("cpu")) is None
+
+    for desc, width in itertools.product(DESCRIPTORS, (512, 333)):
+        weight, x = awkward("normal", (130, width)), awkward("normal", (3, width), seed=1)
+        packed = qat.pack(weight, desc)
+        agree("unpack", (*packed.streams(), torch.bfloat16))
+        close(cpu.multiplier(*packed.streams())(x), x @ packed.unpack().T)
+    for desc in SEARCHED:
+        x, fmt = trials.values(150), qat.QType(desc).format
+        agree("best_factors", trials.for_best_factors(x, fmt))
+        agree("round_panel", trials.for_round_panel(x, fmt, 128, "u" in desc))
+
+
+def test_parts_that_are_too_short_are_refused():
+    packed = qat.pack(awkward("normal", (8, 256)), "q4_k")
+    for name, part in packed.parts.items():
+        with pytest.raises(ValueError, match="do not fit"):
+            dataclasses.replace(packed, parts=packed.parts | {name: part[:-1]}).unpack()
+
+
+@pytest.mark.parametrize("kind", KINDS[:-1])
+@pytest.mark.parametrize("width", [1, 32, 77, 4096])
+def test_the_mean_magnitude_is_that_of_float64(kind, width):
+    x = awkward(kind, (64, width))
+    expected = x.abs().double().mean(-1, keepdim=True).float()
+    torch.testing.assert_close(mean_magnitude(x), expected, rtol=0, atol=2e-45)
 
 
 @pytest.mark.parametrize("desc", DESCRIPTORS)

@@ -1,4 +1,4 @@
-"""The Triton kernel: on a GPU where there is one, in the interpreter, and through the compiler.
+"""The Triton kernels: on a GPU where there is one, in the interpreter, and through the compiler.
 
 The interpreter is chosen when Triton is imported, so this file runs itself in a new process.
 """
@@ -13,62 +13,147 @@ import torch
 
 import qat
 from qat.qtypes import reference
-from qat.qtypes.blocks import kernel_layout, layout_of
-from samples import DESCRIPTORS, DTYPES, KINDS, assert_same_bits, awkward
+from qat.qtypes.blocks import layout_of
+from qat.qtypes.kernels import trials
+from samples import DESCRIPTORS, DTYPES, KINDS, SEARCHED, assert_same_bits, awkward
+from tiny import same
 
 triton = pytest.importorskip("triton")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 
-def compare_with_reference(device):
-    from qat.qtypes.kernels import triton as kernels
+def agree(name, arguments, device):
+    from qat.qtypes.kernels import triton_launch
 
-    count = 0
+    problem = trials.problem(getattr(triton_launch, name), name, arguments, torch.device(device))
+    assert problem is None, (name, problem, arguments)
+
+
+def check_quantizing(device):
+    from qat.qtypes.kernels import triton_launch
+
     for number, desc in enumerate(DESCRIPTORS):
         fmt = qat.QType(desc).format
-        if not kernels.covers(torch.ones(1, 1), fmt, -1, torch.float32):
-            assert desc.startswith(("nf4", "q4_0", "q8_0", "ternary", "nvfp4:4over6"))
-            continue
         for index, kind in enumerate(KINDS):
             dtype, dim, rotate = DTYPES[(index + number) % 3], -1 - index % 2, index in (0, 1)
-            x = awkward(kind, (32, 80) if rotate else (2, 35, 70), dtype)
+            x = awkward(
+                kind, (16, 80) if rotate else (2, 9, 70) if dim == -1 else (2, 35, 9), dtype
+            )
             whole = reference.tensor_range(x, fmt, dim, rotate) if fmt.has_tensor_scale else None
             ranges = None
             if kind == "wide" and not fmt.elementwise:
                 ranges = 0.9 * fmt.rule.ranges(layout_of(x.shape, fmt, dim).split(x.float()), fmt)
             seed = torch.tensor([2**31 - 9, 6]) if fmt.stochastic else None
             arguments = (x, fmt, dim, whole, ranges, seed, rotate, dtype)
-            moved = [a.to(device) if isinstance(a, torch.Tensor) else a for a in arguments]
+            found = triton_launch.quantize(*trials.moved(arguments, device)).cpu()
             try:
-                assert_same_bits(kernels.launch(*moved).cpu(), reference.quantize(*arguments))
-                if desc == "nvfp4":
-                    assert_same_bits(kernels.measure(moved[0], dim, rotate).cpu(), whole)
+                assert_same_bits(found, reference.quantize(*arguments))
             except AssertionError as error:
                 raise AssertionError(f"{desc} on {kind} {dtype} along {dim}") from error
-            count += 1
+            if desc == "nvfp4":
+                agree("tensor_range", (x, fmt, dim, rotate), device)
     x = awkward("normal", (40, 40))
-    assert_same_bits(
+    same(
         qat.fake_quantize(x.to(device), "nvfp4", backend="triton").cpu(),
         qat.fake_quantize(x, "nvfp4"),
     )
-    return count
+
+
+def check_stacks(device):
+    stack = awkward("normal", (3, 20, 40)) * torch.tensor([1, 30, 0.01])[:, None, None]
+    agree("matrix_ranges", (stack, qat.QType("nvfp4").format), device)
+    for desc, dim in (("nvfp4:sr", -1), ("nvfp4", -2), ("uint3:tensor", -1)):
+        fmt, seed = qat.QType(desc).format, torch.tensor([3, 4]) if "sr" in desc else None
+        whole = reference.matrix_ranges(stack, fmt)
+        ranges = torch.rand(3, 20, 3) * whole[:, None] if "sr" in desc else None
+        agree("quantize", (stack, fmt, dim, whole, ranges, seed, False, torch.float32), device)
+
+
+def check_unpacking(device):
+    for number, desc in enumerate(DESCRIPTORS):
+        x = awkward("broken" if number % 2 and "tensor" not in desc else "wide", (3, 300))
+        packed = qat.pack(x[:, : 300 - number], desc, int(number % 5 > 0))
+        agree("unpack", (*packed.streams(), DTYPES[number % 3]), device)
+
+
+def check_fitting(device):
+    for desc in SEARCHED:
+        agree(
+            "best_factors",
+            trials.for_best_factors(trials.values(40), qat.QType(desc).format),
+            device,
+        )
+    for desc, columns, zero in (
+        ("int4", 33, False),
+        ("nvfp4", 8, False),
+        ("q4_k", 20, True),
+        ("fp8", 5, False),
+    ):
+        given = trials.for_round_panel(trials.values(40), qat.QType(desc).format, columns, zero)
+        agree("round_panel", given, device)
+
+
+def check_selection(device):
+    for number, kind in enumerate(KINDS):
+        for width, drop in ((4, 2), (70, 33)):
+            agree("keep_mask", (awkward(kind, (5, width), DTYPES[number % 3]), drop), device)
 
 
 def check_the_fallback():
     from qat.qtypes.kernels import triton as kernels
+    from qat.qtypes.kernels import triton_launch
 
-    x, cases = awkward("normal", (8, 64)), (("mxfp4", False), ("hif4", True))
-    records = []
+    x, records, own = awkward("normal", (8, 64)), [], triton_launch.quantize
     logging.getLogger(kernels.__name__).addFilter(records.append)
-    for desc, broken in cases:
+    packed = qat.pack(x, "q4_k")
+    same(kernels.unpack(*packed.streams(), x.dtype)[0], packed.unpack())
+    same(kernels.keep_mask(x, 9), reference.keep_mask(x, 9))
+    same(kernels.tensor_range(x, qat.QType("nvfp4").format), x.abs().max()[None])
+    for desc, broken in (("mxfp4", False), ("hif4", True)):
         if broken:
-            kernels.launch = lambda x, *_: x
+            triton_launch.quantize = lambda x, *_: x
         for _ in range(2):
             found = kernels.quantize(
                 x, qat.QType(desc).format, -1, None, None, None, False, x.dtype
             )
             assert_same_bits(found, qat.fake_quantize(x, desc))
         assert len(records) == broken
+    triton_launch.quantize = own
+
+
+def check_offsets_past_two_to_the_31():
+    """Only the last program runs, so only the last pages of these tensors ever exist."""
+    from triton.runtime.interpreter import interpreter_builder as interpreter
+
+    from qat.qtypes.kernels import triton_launch
+
+    run, place = triton_launch.run, interpreter.set_grid_idx
+
+    def last_only(kernel, grid, *arguments, **constants):
+        interpreter.set_grid_idx = lambda *_: setattr(interpreter, "grid_idx", (grid[0] - 1, 0, 0))
+        run(kernel, (1,), *arguments, **constants)
+
+    triton_launch.run = last_only
+    x, fmt = torch.empty(2**20 + 1, 2048, dtype=torch.bfloat16), qat.QType("mxfp4").format
+    x[-1] = row = awkward("normal", (2048,), x.dtype)
+    same(
+        triton_launch.quantize(x, fmt, -1, None, None, None, False, x.dtype)[-1],
+        qat.fake_quantize(row, "mxfp4"),
+    )
+    same(triton_launch.tensor_range(x, fmt), row.abs().max().float()[None])
+    same(triton_launch.keep_mask(x, 9)[-1], reference.keep_mask(row, 9))
+    small = qat.pack(row, "mxfp4")
+    parts = {
+        k: torch.empty(len(x) * len(part), dtype=part.dtype) for k, part in small.parts.items()
+    }
+    for name, part in small.parts.items():
+        parts[name][-len(part) :] = part
+    large = qat.PackedTensor(small.qtype, x.shape, x.dtype, -1, parts)
+    same(triton_launch.unpack(*large.streams(), x.dtype)[0, -1, -64:], small.unpack()[-64:])
+    triton_launch.run, interpreter.set_grid_idx = run, place
+
+
+CHECKS = [check_quantizing, check_stacks, check_unpacking, check_fitting, check_selection]
 
 
 def test_equal_bits_in_the_interpreter_and_fallback_on_a_mismatch():
@@ -77,48 +162,75 @@ def test_equal_bits_in_the_interpreter_and_fallback_on_a_mismatch():
         [sys.executable, __file__], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    assert int(done.stdout) > 250
+    assert done.stdout == "checked"
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize(
-    "desc, dim, rotate, pointer",
-    [
-        ("mxfp4", -1, False, "*i16"),
-        ("nvfp4:sr", 0, True, "*i16"),
-        ("nvfp4:16x16", -1, False, "*fp32"),
-        ("hif4", -1, False, "*fp16"),
-        ("hif8:tensor", 0, False, "*fp32"),
-        ("uint4g32", 0, False, "*fp32"),
-        ("fp8", -1, False, "*i16"),
-    ],
-)
-def test_compiles_to_exact_instructions(architecture, desc, dim, rotate, pointer):
+def launches(number):
+    """A third of them, so that each architecture gets every kernel."""
+    x, formats = trials.values(128), lambda *descs: (qat.QType(d).format for d in descs[number::3])
+    quantized = (
+        "mxfp4",
+        "nvfp4:sr",
+        "nvfp4:16x16",
+        "hif4",
+        "hif8:tensor",
+        "uint4g32",
+        "fp8",
+        "q4_0",
+        "q4_k",
+        "nf4:sr",
+        "ternary",
+        "nvfp4:4over6",
+    )
+    for index, fmt in enumerate(formats(*quantized)):
+        dtype = DTYPES[index % 3]
+        yield "quantize", trials.for_quantize(x.to(dtype), fmt, -(index % 2), fmt.stochastic, dtype)
+    for fmt in formats("q4_k", "hif4", "uint3g32"):
+        yield "unpack", trials.for_unpack(x, fmt, torch.bfloat16)
+        yield "best_factors", trials.for_best_factors(x, fmt)
+        yield "round_panel", trials.for_round_panel(x, fmt, 128, bool(number))
+        yield "tensor_range", (x, fmt)
+    yield "keep_mask", (x, 9)
+
+
+@pytest.mark.parametrize("number, architecture", list(enumerate([80, 90, 100])))
+def test_compiles_to_exact_instructions(number, architecture, monkeypatch):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from qat.qtypes.kernels import triton as kernels
+    from qat.qtypes.kernels import triton_launch
 
-    fmt = qat.QType(desc).format
-    layout = kernel_layout((1024, 1024), fmt, dim, rotate)[0]
-    constants = kernels.constants(fmt, layout, rotate, torch.bfloat16) | {"block_ranges": None}
-    constants |= {} if fmt.has_tensor_scale else {"whole_range": None}
-    constants |= {} if fmt.stochastic else {"seed": None}
-    types = {"source": pointer, "target": pointer, "whole_range": "*fp32", "seed": "*i64"}
-    names = kernels.quantize_kernel.arg_names
-    signature = {
-        name: "constexpr" if name in constants else types.get(name, "i64") for name in names
-    }
-    source = ASTSource(kernels.quantize_kernel, signature, constants)
-    compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), kernels.OPTIONS)
-    assert compiled.asm["cubin"]
-    for inexact in (".ftz", "div.full", "div.approx", "fma.rn.f32", "e4m3", "e2m1"):
-        assert inexact not in compiled.asm["ptx"]
+    kinds = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*i16"}
+    kinds |= {torch.uint8: "*u8", torch.int32: "*i32", torch.int64: "*i64"}
+    compiled = []
+
+    def compile_only(kernel, grid, *arguments, **constants):
+        given = dict(zip(kernel.arg_names, arguments, strict=False))
+        constants |= {name: None for name, value in given.items() if value is None}
+        signature = {
+            name: "constexpr"
+            if name in constants
+            else kinds.get(getattr(given[name], "dtype", 0), "i32")
+            for name in kernel.arg_names
+        }
+        target = GPUTarget("cuda", architecture, 32)
+        compiled.append(
+            triton.compile(ASTSource(kernel, signature, constants), target, triton_launch.OPTIONS)
+        )
+
+    monkeypatch.setattr(triton_launch, "run", compile_only)
+    for name, arguments in launches(number):
+        getattr(triton_launch, name)(*arguments)
+        assert compiled[-1].asm["cubin"]
+        for inexact in (".ftz", "div.full", "div.approx", "fma.rn.f32", "e4m3", "e2m1x2", ".f64"):
+            assert inexact not in compiled[-1].asm["ptx"], (name, inexact)
+    assert len(compiled) == 9
 
 
 @needs_gpu
-def test_equal_bits_on_a_gpu():
-    assert compare_with_reference("cuda") > 250
+@pytest.mark.parametrize("check", CHECKS)
+def test_equal_bits_on_a_gpu(check):
+    check("cuda")
 
 
 @needs_gpu
@@ -134,5 +246,8 @@ def test_nothing_waits_for_the_gpu():
 
 
 if __name__ == "__main__":
-    sys.stdout.write(str(compare_with_reference("cpu")))
+    for check in CHECKS:
+        check("cpu")
     check_the_fallback()
+    check_offsets_past_two_to_the_31()
+    sys.stdout.write("checked")

@@ -11,6 +11,25 @@ DESCRIPTORS = [
     *("e2m1k8b32c", "e3m2k6b16C", "e0m3k4b8", "mxfp4:rceil", "mxfp4:ceil", "mxfp4:even"),
     *("mxfp4:32x32", "nvfp4:16x16", "nvfp4:4over6"),
     *("nvfp4:sr", "mxfp4:rceil:sr", "hif4:sr", "hif8:sr", "int4g32:sr", "nf4:sr", "q4_0:sr"),
+    *(
+        "q5_0",
+        "q4_1",
+        "q5_1",
+        "iq4_nl",
+        "iq4_xs",
+        "q2_k",
+        "q3_k",
+        "q4_k",
+        "q5_k",
+        "q6_k",
+        "q4_k:sr",
+    ),
+    *("int1", "int1g32", "nf3", "nvfp4:e5m3", "int4g16:e4m3", "int4g32:e8m0", "ternary:tensor"),
+    *("e2m1K5k2B4b8c", "e0m3K8k1B8b2Coff38"),
+]
+SEARCHED = [
+    *("int4g32", "int5g20:fp16", "uint4g32", "int8", "ternary", "nf4", "mxfp4", "nvfp4", "hif4"),
+    *("nvfp4:4over6", "fp8:8x8", "q4_0", "iq4_nl", "q4_k", "q3_k", "int4g32:sr"),
 ]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 KINDS = ["normal", "ties", "wide", "tiny", "huge", "zeros", "broken"]

@@ -3,8 +3,8 @@
 
 #include "simd.h"
 
-enum Grid : int32_t { kEven, kAway, kUp, kTapered, kNormal };
-enum Rule : int32_t { kNone, kPow2, kNvfp4, kHifx, kGgml, kFree };  // `ScaleRule.kernel`
+enum Grid : int32_t { kEven, kAway, kUp, kTapered, kListed };
+enum Rule : int32_t { kNone, kPow2, kNvfp4, kHifx, kGgml, kFree, kAffine, kGiven };  // `ScaleRule.kernel`
 enum Measure : int32_t { kLargest, kSigned, kBothEnds, kMean };
 enum ScaleType : int32_t { kScaleFp32, kScaleBf16, kScaleFp16 };
 
@@ -14,27 +14,33 @@ struct Element {
   float lowest, highest;
 };
 
+struct Listed {
+  int32_t count;
+  float values[256];
+};
+
 // Filled by cpu.py.
 struct Format {
   int32_t quantizes;  // 0: rotate only
   Rule rule;          // only `scales_of` asks for it; all else goes by the next three
   Measure measure;
-  int32_t multiplies, has_doublings, elementwise, stochastic, four_over_six;
+  int32_t multiplies, has_doublings, has_offset, elementwise, stochastic, four_over_six;
   ScaleType scale_type;
-  int32_t rceil, exponent_carry, exponent_offset, exponent_limit;
-  Element element;
-  float divisor, tensor_top, table[16];
+  int32_t rceil, exponent_carry, exponent_offset, exponent_lowest, exponent_highest;
+  Element element, scale_element;
+  float divisor, tensor_top;
+  Listed listed;
 };
 
 constexpr float kBelowHalf = 0x1.fffffep-2f;  // adding 0.5 would round the float below 0.5 up
-constexpr Element kE4M3{kEven, 1, 3, -6, -448.0f, 448.0f};
 constexpr Element kE6M2{kEven, 1, 2, -48, -49152.0f, 49152.0f};
 constexpr Element kFp16{kEven, 1, 10, -14, -kFp16Max, kFp16Max};
 constexpr Element kBf16{kEven, 1, 7, -126, -kBf16Max, kBf16Max};
 
-template <bool Stochastic> INLINE Floats round_to_table(Floats x, const float* table, Floats noise) {
+template <bool Stochastic> INLINE Floats round_to_table(Floats x, const Listed& listed, Floats noise) {
+  const float* table = listed.values;
   Floats below = splat(table[0]), above = splat(table[1]);
-  for (int i = 1; i < 15; ++i) {
+  for (int i = 1; i < listed.count - 1; ++i) {
     below = x >= table[i] ? splat(table[i]) : below;
     above = x >= table[i] ? splat(table[i + 1]) : above;
   }
@@ -44,10 +50,10 @@ template <bool Stochastic> INLINE Floats round_to_table(Floats x, const float* t
 
 template <Grid G = kEven, bool Stochastic = false>
 INLINE Floats round_to(Floats x, const Element& e, Floats noise = Floats{},
-                       const float* table = nullptr) {
+                       const Listed* listed = nullptr) {
   x = clamp(x, e.lowest, e.highest);
-  if (G == kNormal) return round_to_table<Stochastic>(x, table, noise);
-  if (G == kUp && !Stochastic) return truncate(x + 8.5f) - 8.0f;
+  if constexpr (G == kListed) return round_to_table<Stochastic>(x, *listed, noise);
+  if (G == kUp && !Stochastic) return truncate(x + (0.5f - e.lowest)) + e.lowest;
 
   Ints binade = greater((Ints)x & kInfinityBits, splat((e.emin + 127) << 23));
   Ints mantissa = splat(e.mantissa);

@@ -7,7 +7,9 @@
 #include <memory>
 #include <vector>
 
+#include "decode.h"
 #include "direct.h"
+#include "fitting.h"
 #include "quantize.h"
 #include "select.h"
 #include "threads.h"
@@ -48,14 +50,20 @@ void for_each_tile(Buffer source, const Buffer* target, const Layout& layout, in
   walk<RowTiles>(source, target, layout, signs, threads, fs...);
 }
 
-void quantize(Buffer source, Buffer target, const Layout& layout, Job job, int signs, int threads) {
+// Completes `job`. The result must outlive it.
+std::vector<uint32_t> set_up(Job& job, const Layout& layout, float top) {
   std::vector<uint32_t> offsets(layout.block_size());
   for (size_t k = 0; job.format.stochastic && k < offsets.size(); ++k) {
     offsets[k] = uint32_t(k / layout.block_cols * layout.cols + k % layout.block_cols);
   }
-  job.size = layout.block_size(), job.offsets = offsets.data(), job.top = target.top();
+  job.size = layout.block_size(), job.offsets = offsets.data(), job.top = top;
   job.gain = job.whole_range ? 1.0f / job.whole_range[0] * job.format.tensor_top : 1.0f;
   if (!std::isfinite(job.gain)) job.gain = 1.0f;
+  return offsets;
+}
+
+void quantize(Buffer source, Buffer target, const Layout& layout, Job job, int signs, int threads) {
+  const auto offsets = set_up(job, layout, target.top());
   const Direct direct = signs ? nullptr : direct_function(source, target, job, layout);
   for_each_tile(source, &target, layout, signs, threads, TileQuantizer(job),
                 [&](const Span& span) { return direct && direct(source, target, job, span); });
@@ -101,6 +109,47 @@ float largest(Buffer source, const Layout& layout, int signs, int threads) {
   return ((Floats)splat(result.load()))[0];
 }
 
+// Calls f(decoder, first row, rows) over all rows. `make` gives each thread its f.
+template <class Make> void for_rows(const Coded& coded, int threads, Make make) {
+  const Layout& l = coded.layout;
+  const int64_t at_once = Decoder::rows_at_once(l);
+  parallel_for(l.batch * l.rows, l.cols, threads, [&](int64_t begin, int64_t end) {
+    Decoder decoder(coded);
+    auto f = make(at_once);
+    for (int64_t row = begin; row < end; row += at_once) f(decoder, row, std::min(at_once, end - row));
+  });
+}
+
+void unpack(const Coded& coded, Buffer target, int threads) {
+  for_rows(coded, threads, [&](int64_t) {
+    return [&](Decoder& decoder, int64_t row, int64_t rows) {
+      target.visit([&](auto type, auto* to) {
+        decoder.decode<decltype(type)>(row, rows, to + row * coded.layout.cols, target.top());
+      });
+    };
+  });
+}
+
+void multiply(const Coded& coded, const float* x, float* y, int64_t tokens, int threads) {
+  const Layout& l = coded.layout;
+  for_rows(coded, threads, [&](int64_t at_once) {
+    std::unique_ptr<Floats[]> room(new Floats[at_once * l.cols / kLanes + 1]);
+    return [&, room = std::move(room)](Decoder& decoder, int64_t row, int64_t rows) {
+      float* weights = reinterpret_cast<float*>(room.get());
+      decoder.decode<Fp32>(row, rows, weights, kFp32Max);
+      for (int64_t t = 0; t < tokens; ++t) {
+        for (int64_t r = 0; r < rows; ++r) y[t * l.rows + row + r] = dot(weights + r * l.cols, x + t * l.cols, l.cols);
+      }
+    };
+  });
+}
+
+// Copies a struct that cpu.py has packed. Returns false with an error set if it is another.
+template <class T> bool take(T& target, const char* bytes, Py_ssize_t size) {
+  if (size == sizeof target) return std::memcpy(&target, bytes, sizeof target);
+  return PyErr_Format(PyExc_RuntimeError, "the CPU kernel is out of date; reinstall qat-toolkit");
+}
+
 // Runs `work` without the interpreter lock. Returns false with MemoryError set if it ran out.
 template <class F> bool unlocked(F work) {
   bool done = true;
@@ -132,10 +181,7 @@ PyObject* py_quantize(PyObject*, PyObject* args) {
                         &job.keys[0], &job.keys[1], &signs, &threads)) {
     return nullptr;
   }
-  if (format_size != sizeof job.format) {
-    return PyErr_Format(PyExc_RuntimeError, "the CPU kernel is out of date; reinstall qat-toolkit");
-  }
-  std::memcpy(&job.format, format, sizeof job.format);
+  if (!take(job.format, format, format_size)) return nullptr;
   job.whole_range = reinterpret_cast<const float*>(whole_range);
   job.block_ranges = reinterpret_cast<const float*>(block_ranges);
   if (!unlocked([&] { quantize(source, target, layout, job, signs, threads); })) return nullptr;
@@ -169,9 +215,69 @@ PyObject* py_keep_mask(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
+PyObject* py_unpack(PyObject*, PyObject* args) {
+  Coded coded;
+  Buffer target;
+  const char* bytes;
+  Py_ssize_t size;
+  int threads;
+  if (!PyArg_ParseTuple(args, "y#(Ki)i", &bytes, &size, BUFFER(target), &threads)) return nullptr;
+  if (!take(coded, bytes, size) || !unlocked([&] { unpack(coded, target, threads); })) return nullptr;
+  Py_RETURN_NONE;
+}
+
+PyObject* py_multiply(PyObject*, PyObject* args) {
+  Coded coded;
+  const char* bytes;
+  Py_ssize_t size;
+  float *x, *y;
+  long long tokens;
+  int threads;
+  if (!PyArg_ParseTuple(args, "y#KKLi", &bytes, &size, &x, &y, &tokens, &threads)) return nullptr;
+  if (!take(coded, bytes, size) || !unlocked([&] { multiply(coded, x, y, tokens, threads); })) return nullptr;
+  Py_RETURN_NONE;
+}
+
+PyObject* py_best_factors(PyObject*, PyObject* args) {
+  Search s;
+  Job job{};
+  const char* format;
+  Py_ssize_t format_size;
+  int threads;
+  if (!PyArg_ParseTuple(args, "KKKKKKLLLy#i", &s.blocks, &s.importance, &job.whole_range, &job.block_ranges,
+                        &s.factors, &s.best, &s.count, &job.size, &s.trials, &format, &format_size, &threads) ||
+      !take(job.format, format, format_size)) {
+    return nullptr;
+  }
+  auto search = [&] {
+    const auto offsets = set_up(job, Layout{1, s.count, job.size, 1, job.size}, kFp32Max);
+    parallel_for((s.count + kLanes - 1) / kLanes, kLanes * job.size * s.trials, threads,
+                 [&](int64_t begin, int64_t end) { best_factors(s, job, begin, end); });
+  };
+  if (!unlocked(search)) return nullptr;
+  Py_RETURN_NONE;
+}
+
+PyObject* py_round_panel(PyObject*, PyObject* args) {
+  Panel p;
+  int threads;
+  if (!PyArg_ParseTuple(args, "KKKKKKLLLi", &p.wanted, &p.rounded, &p.pulls, &p.step, &p.zero, &p.levels,
+                        &p.columns, &p.rows, &p.level_count, &threads)) {
+    return nullptr;
+  }
+  auto round = [&](int64_t begin, int64_t end) { round_panel(p, begin, end); };
+  const int64_t vectors = (p.rows + kLanes - 1) / kLanes;
+  if (!unlocked([&] { parallel_for(vectors, kLanes * p.columns * 8, threads, round); })) return nullptr;
+  Py_RETURN_NONE;
+}
+
 PyMethodDef methods[] = {{"quantize", py_quantize, METH_VARARGS, nullptr},
                          {"largest", py_largest, METH_VARARGS, nullptr},
                          {"keep_mask", py_keep_mask, METH_VARARGS, nullptr},
+                         {"unpack", py_unpack, METH_VARARGS, nullptr},
+                         {"multiply", py_multiply, METH_VARARGS, nullptr},
+                         {"best_factors", py_best_factors, METH_VARARGS, nullptr},
+                         {"round_panel", py_round_panel, METH_VARARGS, nullptr},
                          {}};
 
 #define QUOTE_(x) #x

@@ -11,7 +11,11 @@ void round_with_care(Floats* __restrict tile, const Job& job, const Place& place
   const Element element = f.element;
   const bool elementwise = f.elementwise;
   const bool multiply = f.multiplies;
-  const Floats zero_in = scales.zero, zero_out = f.measure == kBothEnds ? scales.zero : Floats{};
+  // Adding -0 and subtracting +0 change nothing.
+  const bool has_zero = f.measure == kBothEnds && !f.has_offset;
+  const Floats zero_in = has_zero ? scales.shift : splat(-0.0f), zero_out = has_zero ? scales.shift : Floats{};
+  const Floats offset_in = f.has_offset ? scales.shift : splat(-0.0f);
+  const Floats offset_out = f.has_offset ? scales.shift : Floats{};
   const Ints live = scales.step != 0.0f, broken_block = ranges.broken;
   const float top = job.top;
   const Words counter = Stochastic ? place.starts() + job.keys[0] : Words{};
@@ -20,9 +24,10 @@ void round_with_care(Floats* __restrict tile, const Job& job, const Place& place
   auto round_run = [&](int64_t begin, int64_t end, Floats step, Floats inverse) FLATTENED {
     for (int64_t k = begin; k < end; ++k) {
       Floats x = tile[k], noise = Stochastic ? uniform(counter + offsets[k], key) : Floats{};
-      Floats scaled = (Floats)((Ints)(multiply ? x * inverse : x / step) & live) + zero_in;
-      Floats rounded = round_to<G, Stochastic>(scaled, element, noise, f.table);
-      Floats y = clamp((rounded - zero_out) * step, -top, top);
+      Floats shifted = x + offset_in;
+      Floats scaled = (Floats)((Ints)(multiply ? shifted * inverse : shifted / step) & live) + zero_in;
+      Floats rounded = round_to<G, Stochastic>(scaled, element, noise, &f.listed);
+      Floats y = clamp((rounded - zero_out) * step - offset_out, -top, top);
       Ints broken = elementwise ? magnitude_bits(x) >= kInfinityBits : broken_block;
       tile[k] = (Floats)(((Ints)y & ~broken) | (kNanBits & broken));
     }
@@ -55,7 +60,10 @@ class TileQuantizer {
 
   void operator()(Floats* tile, const Place& place) const {
     if (!job_.format.quantizes) return;
-    const Ranges ranges = ranges_of(tile, job_, place);
+    (*this)(tile, place, ranges_of(tile, job_, place));
+  }
+
+  void operator()(Floats* tile, const Place& place, const Ranges& ranges) const {
     const Scales scales = scales_of(tile, job_, ranges);
     const bool ordinary = ordinary_ && is_ordinary(ranges, scales, job_);
     (ordinary ? ordinary_ : careful_)(tile, job_, place, ranges, scales);
@@ -67,7 +75,7 @@ class TileQuantizer {
   static constexpr Round kByGrid[] = {
       round_with_care<kEven, Stochastic>, round_with_care<kAway, Stochastic>,
       round_with_care<kUp, Stochastic>, round_with_care<kTapered, Stochastic>,
-      round_with_care<kNormal, Stochastic>};
+      round_with_care<kListed, Stochastic>};
 
   const Job& job_;
   Round careful_, ordinary_ = nullptr;

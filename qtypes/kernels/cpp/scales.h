@@ -2,6 +2,7 @@
 #pragma once
 
 #include "format.h"
+#include "sums.h"
 #include "tiles.h"
 
 struct Job {
@@ -20,7 +21,7 @@ struct Ranges {
 };
 
 struct Scales {
-  Floats step, inverse, zero;
+  Floats step, inverse, shift;  // the last is the zero point or the offset, if there is one
 };
 
 // The ranges that were given, or else the `largest` magnitudes.
@@ -59,11 +60,7 @@ INLINE Ranges ranges_of(const Floats* tile, const Job& job, const Place& place) 
       r.main = greater(tile[k], r.main), r.negative = greater(-tile[k], r.negative);
     }
   } else if (f.measure == kMean) {
-    Doubles total{};
-    for (int64_t k = 0; k < job.size; ++k) {
-      total += __builtin_convertvector(magnitude(tile[k]), Doubles);
-    }
-    r.main = __builtin_convertvector(total / double(job.size), Floats);
+    r.main = mean_magnitude(tile, job.size, largest);
   } else if (f.measure == kSigned) {  // the first value of the largest magnitude
     for (int64_t k = job.size; k--;) r.main = magnitude_bits(tile[k]) == largest ? tile[k] : r.main;
     r.main += 0.0f;
@@ -72,40 +69,46 @@ INLINE Ranges ranges_of(const Floats* tile, const Job& job, const Place& place) 
 }
 
 INLINE Floats nvfp4_step(Floats range, float divisor, const Job& job) {
-  return round_small_to_even(job.gain * (range / divisor), kE4M3) / job.gain;
+  return round_small_to_even(job.gain * (range / divisor), job.format.scale_element) / job.gain;
 }
 
-inline Floats better_step(const Floats* tile, const Job& job, Floats six, Floats four) {
-  Doubles error[2] = {};
+inline Floats better_step(const Floats* tile, const Job& job, Floats range, Floats six, Floats four) {
+  const Ints exponent = greater(127 - (magnitude_bits(range) >> 23), splat(-126));
+  const Floats unit = power_of_two(exponent);
+  Floats error[2];
   for (int i = 0; i < 2; ++i) {
     Floats step = i ? four : six;
-    for (int64_t k = 0; k < job.size; ++k) {
+    error[i] = folded_sum(job.size, [&](int64_t k) {
       Floats scaled = step == 0.0f ? Floats{} : tile[k] / step;
-      Floats miss = round_to(scaled, job.format.element) * step - tile[k];
-      error[i] += __builtin_convertvector(miss, Doubles) * __builtin_convertvector(miss, Doubles);
-    }
+      Floats miss = (round_to(scaled, job.format.element) * step - tile[k]) * unit;
+      return miss * miss;
+    });
   }
-  for (int i = 0; i < kLanes; ++i) six[i] = error[1][i] < error[0][i] ? four[i] : six[i];
-  return six;
+  return error[1] < error[0] ? four : six;
+}
+
+INLINE Floats as_stored(Floats x, const Format& f) {
+  if (f.scale_type == kScaleFp32) return x;
+  return f.scale_type == kScaleBf16 ? round_to(x, kBf16) : round_to(x, kFp16);
 }
 
 INLINE Scales scales_of(const Floats* tile, const Job& job, const Ranges& r) {
   const Format& f = job.format;
-  Scales s{splat(1.0f), splat(1.0f), splat(-0.0f)};
+  Scales s{splat(1.0f), splat(1.0f), Floats{}};
   switch (f.rule) {
     case kNone:
       break;
     case kPow2: {
       Words bits = (Words)(f.rceil ? r.main / f.element.highest : r.main);
       Ints biased = (Ints)bits <= 1 << 22 ? Ints{} : (Ints)((bits + f.exponent_carry) >> 23);
-      Ints exponent = clamp(biased - 127 - f.exponent_offset, -f.exponent_limit, f.exponent_limit);
+      Ints exponent = clamp(biased - 127 - f.exponent_offset, f.exponent_lowest, f.exponent_highest);
       s.step = (Floats)greater((Ints)power_of_two(exponent), splat(1 << 22));
       s.inverse = (Floats)greater((Ints)power_of_two(-exponent), splat(1 << 22));
       break;
     }
     case kNvfp4:
       s.step = nvfp4_step(r.main, f.divisor, job);
-      if (f.four_over_six) s.step = better_step(tile, job, s.step, nvfp4_step(r.main, 4.0f, job));
+      if (f.four_over_six) s.step = better_step(tile, job, r.main, s.step, nvfp4_step(r.main, 4.0f, job));
       break;
     case kHifx:
       s.step = round_to(greater(round_to(r.main * 0.142578125f, kBf16), splat(0x1p-48f)), kE6M2);
@@ -116,13 +119,17 @@ INLINE Scales scales_of(const Floats* tile, const Job& job, const Ranges& r) {
       s.step = round_to(exact, kFp16), s.inverse = 1.0f / exact;
       break;
     }
+    case kGiven:
+      s.step = r.main, s.shift = r.negative;
+      break;
     case kFree:
-      s.step = lesser(r.main + r.negative, splat(kFp32Max)) / f.divisor;
-      if (f.scale_type == kScaleBf16) s.step = round_to(s.step, kBf16);
-      if (f.scale_type == kScaleFp16) s.step = round_to(s.step, kFp16);
-      if (f.measure == kBothEnds) {
+    case kAffine:
+      s.step = as_stored(lesser(r.main + r.negative, splat(kFp32Max)) / f.divisor, f);
+      if (f.has_offset) {
+        s.shift = as_stored(r.negative, f);
+      } else if (f.measure == kBothEnds) {
         Floats zero = s.step == 0.0f ? Floats{} : f.element.lowest + r.negative / s.step;
-        s.zero = round_to(zero, f.element);
+        s.shift = round_to(zero, f.element);
       }
   }
   return s;

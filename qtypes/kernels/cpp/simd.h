@@ -5,6 +5,10 @@
 #include <cstring>
 #include <utility>
 
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
 #define FLATTENED __attribute__((always_inline))
 #define INLINE inline FLATTENED
 
@@ -21,7 +25,7 @@ typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
-typedef double Doubles __attribute__((vector_size(8 * kLanes)));
+typedef int64_t Longs __attribute__((vector_size(8 * kLanes)));
 
 constexpr int32_t kInfinityBits = 0x7F800000;
 constexpr int32_t kNanBits = 0x7FC00000;
@@ -69,6 +73,27 @@ INLINE V shuffle(V a, V b, std::index_sequence<I...>) {
 
 template <int (*Pick)(int), class V> INLINE V shuffle(V a) {
   return shuffle<Pick>(a, a, std::make_index_sequence<kLanes>());
+}
+
+// Lane i of the result is lane index[i] of `a`.
+template <class V> INLINE V permute(V a, Ints index) {
+#if defined(__clang__)
+  V found;
+  for (int i = 0; i < kLanes; ++i) found[i] = a[index[i] & (kLanes - 1)];
+  return found;
+#else
+  return __builtin_shuffle(a, index);
+#endif
+}
+
+INLINE Floats gather(const float* table, Ints index) {
+#if defined(__AVX512F__)
+  return (Floats)_mm512_mask_i32gather_ps(__m512{}, 0xFFFF, (__m512i)index, table, 4);
+#elif defined(__AVX2__)
+  return (Floats)_mm256_i32gather_ps(table, (__m256i)index, 4);
+#else
+  return Floats{table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
+#endif
 }
 
 // Half of `a` and half of `b`, in patterns that take one instruction. A stride of 4 or more swaps

@@ -8,6 +8,7 @@ import torch
 import qat
 import tiny
 from qat.methods import layer_fit, rounding
+from qat.qtypes.fitting import search_ranges
 from qat.qtypes.ops import quantize
 from tiny import close
 
@@ -34,7 +35,7 @@ def test_compensation_is_as_good_as_textbook_gptq(at_once, monkeypatch):
     monkeypatch.setattr(rounding, "_WEIGHTS_AT_ONCE", at_once)
     x, weight, qtype = correlated(), torch.randn(48, 64), qat.QType("int3g32")
     hessian, fmt = x.T @ x, qtype.format
-    ranges = rounding.search_ranges(weight, qtype, None, hessian.diagonal())
+    ranges = search_ranges(weight, qtype, None, hessian.diagonal())
     grid, latent = rounding.grid_of(weight, fmt, None, ranges), weight.clone()
     rounding.compensate(latent, hessian.clone(), grid, fmt)
     ours, plain = (quantize(w, qtype, block_ranges=ranges) for w in (latent, weight))
@@ -43,11 +44,13 @@ def test_compensation_is_as_good_as_textbook_gptq(at_once, monkeypatch):
     assert ours < theirs < 0.7 * plain
 
 
-@pytest.mark.parametrize("desc", ["int3g32", "uint3g32", "nvfp4", "mxfp4", "hif4"])
+@pytest.mark.parametrize(
+    "desc", ["int3g32", "uint3g32", "nvfp4", "mxfp4", "hif4", "q4_k", "q3_k", "iq4_nl", "q4_1"]
+)
 def test_searched_scales_round_the_important_columns_better(desc):
     torch.manual_seed(0)
     weight, importance, qtype = torch.randn(64, 128), torch.rand(128) ** 6, qat.QType(desc)
-    ranges = rounding.search_ranges(weight, qtype, None, importance)
+    ranges = search_ranges(weight, qtype, None, importance)
     searched, plain = (
         ((quantize(weight, qtype, block_ranges=r) - weight).square() * importance).sum()
         for r in (ranges, None)
