@@ -1,6 +1,8 @@
 """`qat export`."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from qat.cli.parsing import parse, set_up_process
 from qat.runs.settings import DeviceSettings, Target
@@ -33,8 +35,25 @@ def run(arguments: Sequence[str]) -> None:
 
     device = choose_device(settings.device)
     exporter_for(settings.format)
-    trusted, overwrite = settings.trust_remote_code, settings.overwrite
+    trusted = settings.trust_remote_code
     tokenizer = settings.tokenizer and load_processor(settings.tokenizer, "AutoTokenizer", trusted)
-    model = open_saved(model_folder(settings.model), None, True, trusted)
+    folder = model_folder(settings.model)
+    options = {"tokenizer": tokenizer, "overwrite": settings.overwrite, **_for_card(folder)}
+    model = open_saved(folder, None, True, trusted)
     move_if_it_fits(model, device)
-    print(export(model, settings.output, settings.format, tokenizer=tokenizer, overwrite=overwrite))
+    print(export(model, settings.output, settings.format, **options))
+
+
+def _for_card(folder: Path) -> dict[str, Any]:
+    """What the run around a saved model has recorded of it."""
+    from qat.runs.folder import METRICS, RunFolder, recorded_settings
+    from qat.storage.saved import RUN_SUBFOLDER
+    from qat.utils.files import read_settings
+
+    run, known = RunFolder(folder.resolve().parent), dict[str, Any](saved=folder)
+    if folder.resolve().name in (RUN_SUBFOLDER, "packed") and (record := run.read()):
+        settings = recorded_settings(record)
+        known["source"] = None if settings.from_scratch else settings.model
+        if (run.path / METRICS).is_file():
+            known["kl"] = read_settings(run.path / METRICS, 2**28)["trained"].get("kl")
+    return known

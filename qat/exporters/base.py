@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from qat.conversion.manifest import describe
 from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
 
@@ -47,6 +48,18 @@ class Exporter(ABC):
         """What a parameter in float takes, which the source held in that dtype."""
         return parameter.numel() * (source.itemsize if unchanged else 4)
 
+    def usage(self, model: nn.Module, name: str) -> dict[str, str]:
+        """For the card: by runtime, the lines that run the export `name` from beside it."""
+        if not self.runs_our_layers:
+            return {}
+        if not hasattr(type(model), "base_model_prefix"):
+            return {"qat": f"import qat\n\nmodel = qat.load({f'./{name}'!r}, model=float_model)"}
+        return {"transformers, with qat": "import qat\n" + loading_lines(model, name)}
+
+    def companions(self, model: nn.Module, path: Path, tokenizer: Tokenizer) -> dict[str, str]:
+        """The text of each file that goes beside the export at `path`, by its name."""
+        return {}
+
     @abstractmethod
     def write(self, model: nn.Module, path: Path, tokenizer: Tokenizer) -> tuple[int, int]:
         """Returns the bytes that the quantized weights take, and their number."""
@@ -54,3 +67,15 @@ class Exporter(ABC):
     @abstractmethod
     def verify(self, model: nn.Module, path: Path) -> None:
         """Read `path` back, and raise unless it holds what the model computes with."""
+
+
+def loading_lines(model: nn.Module, name: str) -> str:
+    """Python that opens the folder `name` with transformers."""
+    description, options = describe(model), ""
+    cls = description["class"]
+    if description["remote_code"]:
+        known = getattr(model.config, "auto_map", {}).items()
+        cls = next((k for k, v in known if v == description["remote_code"]), "AutoModel")
+        options = ", trust_remote_code=True"
+    call = f"{cls}.from_pretrained({f'./{name}'!r}{options})"
+    return f"from transformers import {cls}\n\nmodel = {call}"

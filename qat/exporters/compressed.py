@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from qat.conversion.manifest import describe
 from qat.exporters.as_source import changed_dtype, float_tensors, layer_names
-from qat.exporters.base import HELD_BYTES, Exporter, Tokenizer
+from qat.exporters.base import HELD_BYTES, Exporter, Tokenizer, loading_lines
 from qat.exporters.weights import (
     base_name,
     codes_of,
@@ -98,6 +98,9 @@ class CompressedTensors(Exporter):
                     f"servers join {', '.join(names)} under one tensor scale, but these have their "
                     "own; convert the model with qat.prepare and share_scales=True"
                 )
+
+    def usage(self, model: nn.Module, name: str) -> dict[str, str]:
+        return {"transformers": loading_lines(model, name)}
 
     def write(
         self, model: "PreTrainedModel", folder: Path, tokenizer: Tokenizer

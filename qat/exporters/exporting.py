@@ -3,9 +3,9 @@
 import logging
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,8 @@ from qat.conversion.modes import check_merged, check_prepared, quantized_layers,
 from qat.conversion.prepare import reconfigure
 from qat.exporters import EXPORTERS
 from qat.exporters.base import Exporter, Tokenizer
-from qat.layers import LayerSpec
+from qat.exporters.card import Card, card_of, is_card, kept_names
+from qat.exporters.weights import forward_spec
 from qat.layers.base import QuantizedLayer
 from qat.qtypes import QType
 from qat.storage import packed
@@ -55,10 +56,14 @@ def export(
     *,
     tokenizer: Tokenizer = None,
     overwrite: bool = False,
+    source: str | None = None,
+    kl: float | None = None,
+    saved: PathLike | None = None,
 ) -> Exported:
     """Write the very codes and scales that `model` computes with, and check them on disk.
 
     A folder also gets the side files of the model's source, and its other tensors as they were.
+    The model card is its `README.md`; beside a file, it is `FILE.md`.
 
     Args:
         model: A prepared model without adapters, or a packed one.
@@ -66,6 +71,9 @@ def export(
         format: "packed", "compressed-tensors" or "gguf".
         tokenizer: By default the one beside the model's own files.
         overwrite: Whether to replace an earlier export.
+        source: For the card: the float model's name, if not the one that `model` was opened by.
+        kl: For the card: the KL to the float model, as `qat.evaluate` measured it.
+        saved: For the card: where `qat.save` wrote this model, so that `qat verify` finds it.
 
     Returns:
         What was written: `path`, `nbytes`, and `bits` for each quantized weight.
@@ -89,18 +97,28 @@ def export(
                 raise ValueError(
                     f"{name} has a dynamic input scale; call qat.calibrate_inputs first"
                 )
+    files = side_files(model, tokenizer)
+    card = Card(model, path, format, files, source, kl, saved)
     with staged(path) as draft, scratch_near(draft):
         stored_bytes, weights = exporter.write(model, draft, tokenizer)
         exporter.verify(model, draft)
-        if draft.is_dir():
-            others = side_files(model, tokenizer).items()
-            copy_files({name: file for name, file in others if not (draft / name).exists()}, draft)
+        bits, is_folder = 8 * stored_bytes / max(weights, 1), draft.is_dir()
+        if is_folder:
+            others = kept_names(files).items()
+            copy_files(
+                {new: files[old] for new, old in others if not (draft / new).exists()}, draft
+            )
         elif unused := origin_of(model).unused:
             message = "%s has no place for %d tensors that the model does not use, such as %s."
             logger.warning(message, format, len(unused), min(unused))
-    files = [p for p in path.rglob("*") if p.is_file()] if path.is_dir() else [path]
-    size = sum(file.stat().st_size for file in files)
-    return Exported(path, format, size, 8 * stored_bytes / max(weights, 1))
+        text = card.text(_size(draft), bits, exporter.usage(model, draft.name), is_folder)
+        beside = exporter.companions(model, path, tokenizer)
+        if is_folder:
+            card_of(draft, True).write_bytes(text.encode(errors="replace"))
+        else:
+            beside[card_of(path, False).name] = text
+    _write_beside(path, beside, overwrite)
+    return Exported(path, format, _size(path), bits)
 
 
 def check(model: nn.Module, format: str, tokenizer: Tokenizer) -> None:
@@ -109,7 +127,7 @@ def check(model: nn.Module, format: str, tokenizer: Tokenizer) -> None:
     check_prepared(model)
     problems = defaultdict(list)
     for name, layer in layers.items():
-        spec = _forward(layer.spec)
+        spec = forward_spec(layer.spec)
         if (nearest := exporter.nearest(spec)) != spec:
             problems[f"{spec}; the nearest that would work is {nearest}"].append(name)
         elif obstacle := exporter.obstacle(layer):
@@ -171,12 +189,20 @@ def expected_bytes(
     return int(sum(sizes.values()) + vocabulary * exporter.vocabulary_bytes)
 
 
-def _forward(spec: LayerSpec) -> LayerSpec:
-    """Without what only backward uses."""
-    backward: dict[str, Any] = dict.fromkeys(
-        ("grad", "dx_grad", "dx_weight", "dw_grad", "dw_input")
-    )
-    return replace(spec, hadamard=False, **backward)
+def _write_beside(path: Path, texts: dict[str, str], overwrite: bool) -> None:
+    for name, text in texts.items():
+        file = path.with_name(name)
+        if file.is_dir() or (file.exists() and not (overwrite or is_card(file))):
+            if file.is_dir() or file.read_bytes() != text.encode():
+                logger.warning("%s exists, and is left as it is; overwriting replaces it.", file)
+            continue
+        with staged(file) as draft:
+            draft.write_bytes(text.encode(errors="replace"))
+
+
+def _size(path: Path) -> int:
+    files = [p for p in path.rglob("*") if p.is_file()] if path.is_dir() else [path]
+    return sum(file.stat().st_size for file in files)
 
 
 def _is_export(folder: Path) -> bool:

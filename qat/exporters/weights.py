@@ -1,9 +1,13 @@
 """A model's tensors as the targets need them."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from qat.conversion.modes import quantized_layers
+from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
 from qat.layers.ranges import RangeKeeper
 from qat.qtypes import PackedTensor, QType
@@ -27,6 +31,14 @@ def float_state(model: nn.Module) -> dict[str, Tensor]:
     }
     state = model.state_dict(keep_vars=True).items()
     return {name: t for name, t in state if name not in rounded and not name.startswith(keepers)}
+
+
+def forward_spec(spec: LayerSpec) -> LayerSpec:
+    """Without what only backward uses."""
+    backward: dict[str, Any] = dict.fromkeys(
+        ("grad", "dx_grad", "dx_weight", "dw_grad", "dw_input")
+    )
+    return replace(spec, hadamard=False, **backward)
 
 
 def base_name(qtype: QType | None) -> str:

@@ -1,0 +1,97 @@
+"""The model card, as the hub and a Markdown renderer read it."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+
+import qat
+import tiny
+from qat.exporters.card import recorded_model
+
+OWN = "---\r\nlicense: other\r\nlicense_name: heron-1.0\r\n---\r\n```\r\n<b>é</b>\r\n```\r\n"
+TERMS = "Use it kindly. <script>x</script>"
+
+
+def opened(folder, tokenizer, readme=OWN.encode("utf-8-sig"), desc="int8:bf16"):  # noqa: B008
+    tiny.model().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    (folder / "README.md").write_bytes(readme)
+    (folder / "LICENSE.txt").write_text(TERMS)
+    net = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    qat.prepare(net, qat.LayerSpec(desc))
+    return net
+
+
+def tokens(card):
+    found = MarkdownIt().enable("table").parse(ModelCard.load(card).text)
+    return [part for token in found for part in (token, *(token.children or ()))]
+
+
+@pytest.mark.parametrize("target", ["packed", "compressed-tensors"])
+def test_the_card_states_the_facts_and_its_lines_run(target, tokenizer, tmp_path, monkeypatch):
+    net, out = opened(tmp_path / "heron", tokenizer), tmp_path / "it's `out`"
+    qat.export(net, out, target, kl=0.01234)
+    card = ModelCard.load(out / "README.md")
+    assert (card.data.license, card.data.license_name) == ("other", "heron-1.0")
+    assert card.data.base_model is None and str(tmp_path) not in card.content
+    weights = sum(p.numel() for p in net.model.layers.parameters() if p.ndim == 2)
+    size = (out / "model.safetensors").stat().st_size / 1e6
+    for fact in ("`heron`", "0.01234", f"`weight=int8:bf16` | 14 | {weights:,}", "LICENSE.txt"):
+        assert fact in card.text
+    assert float(card.text.split("**Size:** ")[1].split()[0]) == pytest.approx(size, abs=0.08)
+    assert (out / "SOURCE_README.md").read_bytes() == OWN.encode("utf-8-sig")
+    assert (out / "LICENSE.txt").read_text() == TERMS
+
+    monkeypatch.chdir(tmp_path)
+    exec(next(t.content for t in tokens(out / "README.md") if t.type == "fence"), made := {})
+    tiny.close(tiny.logits(made["model"]).float(), tiny.logits(net), 0.05)
+
+
+def test_names_stay_text(tokenizer, tmp_path):
+    name = "a`` <img src=x> [b](c) | *d*\n# e"
+    readme = f"---\nlicense: {json.dumps(name)}\n---\n".encode("utf-16")
+    qat.export(opened(tmp_path / name, tokenizer, readme), tmp_path / f"out {name}")
+    found = tokens(tmp_path / f"out {name}/README.md")
+    assert not {t.type for t in found} & {"html_inline", "html_block", "link_open", "em_open"}
+    assert sum(t.type == "code_inline" and t.content == " ".join(name.split()) for t in found) == 3
+
+
+def test_an_export_of_an_export_keeps_every_readme(tokenizer, tmp_path):
+    qat.export(opened(tmp_path / "heron", tokenizer, b"---\n[\n---\nMine"), tmp_path / "one")
+    qat.export(qat.load(tmp_path / "one"), tmp_path / "two", "compressed-tensors")
+    kept = {p.read_bytes() for p in (tmp_path / "two").glob("SOURCE_README*")}
+    assert kept == {b"---\n[\n---\nMine", (tmp_path / "one/README.md").read_bytes()}
+
+
+def test_a_gguf_files_card_holds_the_licence_and_replaces_no_other_file(tokenizer, tmp_path):
+    net = opened(tmp_path / "heron", tokenizer, desc="q8_0")
+    (tmp_path / "notes.gguf.md").write_text("Notes")
+    for name in ("m.gguf", "notes.gguf"):
+        qat.export(net, tmp_path / name, "gguf")
+    assert (tmp_path / "notes.gguf.md").read_text() == "Notes"
+    blocks = [t.content for t in tokens(tmp_path / "m.gguf.md") if t.type == "fence"]
+    assert blocks[-2:] == [TERMS + "\n", OWN.replace("\r", "")]
+    (tmp_path / "m.gguf").unlink()
+    qat.export(net, tmp_path / "m.gguf", "gguf", kl=0.5)
+    assert "0.5 on held-out" in (tmp_path / "m.gguf.md").read_text()
+
+
+def test_a_later_export_has_the_runs_source_and_kl(run_settings, tmp_path):
+    metrics = qat.train(**run_settings | {"stages": "rtn"})
+    out = tmp_path / "far/out"
+    assert qat.main(["export", run_settings["output"], "--output", str(out)]) == 0
+    text = (out / "README.md").read_text()
+    assert f"{metrics['trained']['kl']:.4g} on held-out" in text
+    assert f"**Source:** `{run_settings['model'].rpartition('/')[2]}`" in text
+    assert recorded_model(out).samefile(f"{run_settings['output']}/model")
+
+
+def test_a_model_from_no_library_has_a_card(tmp_path):
+    net = torch.nn.Sequential(torch.nn.Linear(8, 8))
+    qat.prepare(net, qat.LayerSpec("int8"))
+    qat.export(net, tmp_path / "out")
+    assert "Not measured" in (tmp_path / "out/README.md").read_text()
