@@ -35,6 +35,7 @@ class QuantizedLayer(nn.Module):
         new: Self = shallow_copy(layer, cls)
         if not isinstance(layer, QuantizedLayer):
             new._attach()
+            new._fast_forward = vars(new).pop("_fast_forward", False)
         return new
 
     def weight_names(self) -> tuple[str, ...]:
@@ -112,6 +113,17 @@ class QuantizedLayer(nn.Module):
     def set_quant_output(self, flag: bool) -> None:
         """Whether the output is quantized, in the input's format. Gradients pass through."""
         self._follow("output", flag, replace(self.spec, output=None))
+
+    @property
+    def _fast_forward(self) -> bool:
+        """`set_fastforward` for one layer, as quant_cy's scripts spell it."""
+        return all(quantizer.fastforward for quantizer in self.quantizers().values())
+
+    @_fast_forward.setter
+    def _fast_forward(self, value: bool) -> None:
+        for quantizer in self.quantizers().values():
+            quantizer.fastforward = bool(value)
+            quantizer.cache.clear()
 
     def _follow(self, name: str, flag: bool, cleared: LayerSpec) -> None:
         self.configure(cleared, self.follows | {name} if flag else self.follows - {name})

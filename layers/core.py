@@ -109,7 +109,8 @@ def multiply(
     plan = _Backward(spec, product, x_ready, w_ready, rebuild, remade)
     apart = Tensor.detach if torch.compiler.is_compiling() else detached  # it takes no tensor twice
     result: Tensor = _Product.apply(
-        x.value, weight.value, bias, plan, forward or product, apart(x.quantized), apart(weight.quantized),
+        x.value, weight.value, bias, plan, forward or product,
+        apart(x.quantized), apart(weight.quantized),
         x.whole_range, weight.whole_range, weight.block_ranges, *map(apart, (w_kept, *x_kept)),
     )  # fmt: skip
     return result

@@ -72,8 +72,8 @@ def _grouped(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
 
 
 def _on_any_device(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    """With a stack `b`, `ends` divide the rows of `a`. Otherwise they divide the axis that is summed
-    over, and the result is a stack."""
+    """With a stack `b`, `ends` divide the rows of `a`. Otherwise they divide the axis that is
+    summed over, and the result is a stack."""
     shape = _shape(a, b, ends)
     if not (a.numel() and b.numel()):
         return a.new_zeros(shape)

@@ -68,7 +68,7 @@ class QConv1D(Projection):
     """The counterpart of transformers' `Conv1D`: a linear layer whose weight is [in, out]."""
 
     def matrix(self) -> Tensor:
-        return self.weight.T
+        return self.weight.t()
 
     def from_matrices(self, matrices: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         return matrices[0].T

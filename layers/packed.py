@@ -1,18 +1,37 @@
-"""Layers whose weights stay packed in memory, and are unpacked for the length of a call."""
+"""Layers whose weights stay packed in memory. A few tokens are multiplied straight from the codes;
+for more, the weight is unpacked for the length of the call."""
 
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from qat.layers.base import QuantizedLayer
 from qat.layers.core import Operand
+from qat.layers.linear import Projection
+from qat.layers.products import Matmul
 from qat.qtypes import PackedTensor
+from qat.qtypes.kernels import cpu
+from qat.qtypes.ops import is_watched
+
+_FEW_SEQUENCES = 8
+
+
+@dataclass(frozen=True)
+class FromCodes(Matmul):
+    multiply: Callable[[Tensor], Tensor]
+
+    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        y = self.multiply(x)
+        return y if bias is None else y.add_(bias)
 
 
 class PackedWeight(nn.Module):
     """The matrices of one parameter. The buffers are bytes, so no cast of the model rounds them."""
+
+    _product: tuple[list[int], FromCodes | None] | None = None
 
     def __init__(self, matrices: Sequence[PackedTensor], shape: Sequence[int]) -> None:
         super().__init__()
@@ -32,6 +51,19 @@ class PackedWeight(nn.Module):
             for row in zip(*parts.values(), strict=True)
         ]
 
+    def product(self) -> FromCodes | None:
+        """Of the one matrix, if the CPU's kernel can read it where it lies now."""
+        places = [cast(Tensor, part).data_ptr() for part in self._buffers.values()]
+        if self._product is None or self._product[0] != places:
+            matrix = self.matrices()[0]
+            here = all(part.is_cpu for part in matrix.parts.values())
+            multiply = cpu.multiplier(*matrix.streams()) if here else None
+            self._product = places, multiply and FromCodes(multiply)
+        return self._product[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_product": None}
+
 
 def hold_packed(layer: QuantizedLayer, name: str, weight: PackedWeight) -> None:
     """Put `weight` in the place of a parameter, of which an empty one stays to carry the dtype."""
@@ -47,7 +79,24 @@ def is_packed(model: nn.Module) -> bool:
     return any(isinstance(module, PackedWeight) for module in model.modules())
 
 
-def _unpack(layer: QuantizedLayer, args: object) -> None:
+def _takes_codes(layer: QuantizedLayer, args: Sequence[object]) -> bool:
+    """Whether the call is a step of generation, in fp32 on the CPU."""
+    if not (isinstance(layer, Projection) and args and isinstance(x := args[0], Tensor)):
+        return False
+    return (
+        x.ndim == 3
+        and x.shape[1] == 1
+        and 0 < len(x) <= _FEW_SEQUENCES
+        and x.is_cpu
+        and x.dtype == layer.weight.dtype == torch.float32
+        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or is_watched(x))
+        and cast(PackedWeight, layer.quantizer.stored).product() is not None
+    )
+
+
+def _unpack(layer: QuantizedLayer, args: Sequence[object]) -> None:
+    if _takes_codes(layer, args):
+        return  # the quantizer is handed the empty parameter
     for name, quantizer in layer.quantizers().items():
 
         def make(name: str = name) -> Operand:

@@ -96,7 +96,9 @@ class Quantizer(RangeKeeper):
         w_operand = self.weight_operand(weight, w_dtype, product, slot)
         keep = self.fastforward or self.stored is not None
         real = None
-        if self.low_bit and product is MATMUL and spec.weight is not None:
+        if not weight.numel() and self.stored is not None:
+            real = self.stored.product()  # type: ignore[operator]
+        elif self.low_bit and product is MATMUL and spec.weight is not None:
             cached = w_operand.value is w_operand.quantized
             latent = w_operand._replace(value=self.latent(weight)[0]) if cached else w_operand
             real = low_bit.product_for(x_operand, latent, spec)

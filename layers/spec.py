@@ -89,6 +89,11 @@ class LayerSpec:
         """Whether the input is thinned or rotated before it is quantized."""
         return bool(self.sparsity or self.threshold or self.rotation)
 
+    @property
+    def qtypes(self) -> list[QType]:
+        values = (getattr(self, name) for name in (*_FORWARD, *_BACKWARD))
+        return [qtype for qtype in values if qtype is not None]
+
     def to_dict(self) -> dict[str, Any]:
         """The settings that differ from the defaults, ready for JSON."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}

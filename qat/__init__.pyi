@@ -4,6 +4,8 @@ from .conversion.modes import set_low_bit_products as set_low_bit_products
 from .conversion.plan import Plan as Plan
 from .conversion.prepare import prepare as prepare
 from .conversion.quant_cy import assign_qparams as assign_qparams
+from .conversion.quant_cy import quant_dequant_float as quant_dequant_float
+from .conversion.quant_cy import quant_func as quant_func
 from .conversion.quant_cy import replace_conv2d as replace_conv2d
 from .conversion.quant_cy import replace_linear as replace_linear
 from .conversion.quant_cy import replace_linear_mixfp as replace_linear_mixfp
@@ -34,6 +36,7 @@ from .qtypes import PackedTensor as PackedTensor
 from .qtypes import QType as QType
 from .qtypes import fake_quantize as fake_quantize
 from .qtypes import pack as pack
+from .qtypes import register_format as register_format
 from .runs.run import train as train
 from .storage.chatglm import load_chatglm as load_chatglm
 from .storage.saved import load as load

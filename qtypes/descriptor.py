@@ -1,6 +1,5 @@
 """`QType`, and the grammar of descriptors such as `nvfp4:16x16:sr`."""
 
-import copy
 import difflib
 import re
 from collections.abc import Iterable
@@ -59,7 +58,7 @@ class QType:
 
     def dim(self, axis: int) -> "QType":
         """A copy whose blocks run along `axis`."""
-        turned = copy.copy(self)
+        turned = QType(self)
         object.__setattr__(turned, "axis", axis)
         return turned
 

@@ -70,7 +70,8 @@ def quantize(
     """`fake_quantize` for the layers: no gradient, and control over the scales.
 
     `whole_range` and `block_ranges` replace the ranges that would be measured on `x`; for a stack
-    of matrices, the first may have a row for each. `rotate` applies the Hadamard rotation along `dim` first, and leaves the result rotated.
+    of matrices, the first may have a row for each. `rotate` applies the Hadamard rotation along
+    `dim` first, and leaves the result rotated.
     """
     if is_sharded(x):
         return _quantize_sharded(x.detach(), qtype, dim, whole_range, block_ranges, rotate, dtype)

@@ -78,7 +78,7 @@ def decode(encoded: Encoded, fmt: Format, dtype: torch.dtype) -> Tensor:
 
 
 def by_matrix(quantize_one: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Lets a backend's `quantize` take a stack of matrices, with a row of `whole_range` for each."""
+    """Lets a backend's `quantize` take a stack, with a row of `whole_range` for each."""
 
     @wraps(quantize_one)
     def quantize_all(
@@ -180,8 +180,8 @@ def round_panel(
 ) -> None:
     """GPTQ's inner loop, in place. A row here is one of the weight's columns.
 
-    Row j of `rounded` moves to the point (level - zero) * step that is nearest to row j of `wanted`,
-    and each later row k of `wanted` makes up for `pulls[k, j]` of that move.
+    Row j of `rounded` moves to the point (level - zero) * step that is nearest to row j of
+    `wanted`, and each later row k of `wanted` makes up for `pulls[k, j]` of that move.
     """
     borders = (levels[:-1] + levels[1:]) * 0.5
     for j, x in enumerate(wanted):

@@ -140,7 +140,7 @@ def count_of(fmt: "Format") -> int:
 
 
 def _multiples(values: Tensor, element: Element) -> tuple[Tensor, Tensor]:
-    """An fp16 factor that puts the extreme at the far end of `element`, and each value's multiple."""
+    """An fp16 factor that puts the extreme at the far end of `element`, and the multiples."""
     extreme = values.gather(-1, values.abs().argmax(-1, keepdim=True))
     factor = round_to(divide(extreme, element.lowest or element.highest), FP16)
     return factor, round_to(torch.where(factor == 0, 0.0, values / factor), element)

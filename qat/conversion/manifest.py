@@ -9,6 +9,8 @@ from qat.conversion.prepare import share_weight_scale, swap
 from qat.layers import LayerSpec, QLinear, QSLinear, SLinear
 from qat.layers.keyvalue import quantize_keys_and_values
 from qat.qtypes import QType
+from qat.qtypes.custom import register_all
+from qat.qtypes.descriptor import definitions
 from qat.structure.sites import attention_modules, survey
 
 if TYPE_CHECKING:
@@ -27,7 +29,11 @@ def describe(model: nn.Module) -> dict[str, Any]:
     homes = ("transformers.", "transformers_modules.")
     library = next((c for c in type(model).__mro__ if c.__module__.startswith(homes)), None)
     remote = library and library.__module__.startswith(homes[1])
+    attending = attention_modules(model).items()
+    kv = {n: m.kv_quantizer.qtype for n, m in attending if getattr(m, "kv_quantizer", None)}
+    used = [qtype for layer in layers.values() for qtype in layer.spec.qtypes]
     return {
+        "formats": definitions([*used, *kv.values()]),
         "class": library and library.__name__,
         "remote_code": _reference(model, library) if library and remote else None,
         "attention": library and cast("PreTrainedModel", model).config._attn_implementation,
@@ -41,11 +47,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
             for name, layer in layers.items()
         },
         "shared_scales": sorted(groups),
-        "keys_and_values": {
-            name: kv.qtype.desc
-            for name, module in attention_modules(model).items()
-            if (kv := getattr(module, "kv_quantizer", None)) is not None
-        },
+        "keys_and_values": {name: qtype.desc for name, qtype in kv.items()},
     }
 
 
@@ -58,6 +60,7 @@ def _reference(model: "PreTrainedModel", cls: type) -> str:
 
 def restore(model: nn.Module, description: dict[str, Any]) -> None:
     """Convert a float model as `describe` recorded."""
+    register_all(description.get("formats", {}))
     sites, layers = survey(model), description["layers"]
     if missing := layers.keys() - {site.name for site in sites if site.target is not None}:
         raise ValueError(f"the saved layer {min(missing)!r} is not in this model")

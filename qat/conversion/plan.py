@@ -10,9 +10,11 @@ from typing import Any
 
 from qat.conversion.presets import PRESETS
 from qat.layers import LayerSpec
+from qat.qtypes.custom import register_all
+from qat.qtypes.descriptor import definitions
 from qat.utils.files import PathLike, check_version, read_settings, write_json
 
-FORMAT, VERSION = "qat-plan", 1
+FORMAT, VERSION = "qat-plan", 2  # version 1 defines no formats
 
 
 @dataclass(frozen=True, init=False)
@@ -42,7 +44,9 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         rules = [{"match": p, "spec": spec and spec.to_dict()} for p, spec in self.rules]
-        return {"format": FORMAT, "version": VERSION, "rules": rules}
+        own = definitions(qtype for _, spec in self.rules if spec for qtype in spec.qtypes)
+        newer = {"version": VERSION, "formats": own} if own else {}
+        return {"format": FORMAT, "version": 1, **newer, "rules": rules}
 
     @classmethod
     def from_dict(cls, contents: object) -> "Plan":
@@ -50,8 +54,9 @@ class Plan:
         if not isinstance(contents, dict) or not isinstance(contents.get("rules"), list):
             raise ValueError("a plan needs a list called 'rules'")
         check_version({"format": FORMAT, "version": 1, **contents}, FORMAT, VERSION, "this")
-        if unknown := contents.keys() - {"format", "version", "rules"}:
-            raise ValueError(f"a plan has no setting {unknown.pop()!r}, only 'rules'")
+        if unknown := contents.keys() - {"format", "version", "formats", "rules"}:
+            raise ValueError(f"a plan has no setting {unknown.pop()!r}, only 'rules' and 'formats'")
+        register_all(contents.get("formats", {}))
         rules = []
         for rule in contents["rules"]:
             if not isinstance(rule, dict) or rule.keys() != {"match", "spec"}:
@@ -88,7 +93,10 @@ def resolve(plan: Plan | LayerSpec | PathLike) -> Plan | LayerSpec:
     contents = read_settings(plan)
     try:
         bare = isinstance(contents, dict) and not contents.keys() & {"rules", "format", "version"}
-        return LayerSpec.from_dict(contents) if bare else Plan.from_dict(contents)
+        if not bare:
+            return Plan.from_dict(contents)
+        register_all(contents.pop("formats", {}))
+        return LayerSpec.from_dict(contents)
     except ValueError as error:
         raise ValueError(f"{plan}: {error}") from None
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
 
 from qat.conversion.calibration_files import check_model, check_names, read_ranking, read_ratios
 from qat.conversion.modes import quantized_layers
@@ -20,7 +20,7 @@ from qat.layers.embedding import QEmbedding
 from qat.layers.experts import QExperts
 from qat.layers.linear import QConv1D
 from qat.layers.multihead import QMultiheadAttention
-from qat.qtypes import QType
+from qat.qtypes import QType, fake_quantize
 from qat.qtypes.table import ALIASES
 from qat.structure.sites import Site, survey
 from qat.utils.files import PathLike
@@ -28,6 +28,40 @@ from qat.utils.files import PathLike
 _LINEAR = (nn.Linear, QConv1D, QMultiheadAttention, QExperts)
 
 Ratios = Mapping[str, float | str] | PathLike | None
+
+
+def quant_func(
+    x: Tensor, Q: QType | str, force_py: bool = False, force_fp32: bool = False
+) -> Tensor:
+    """Round `x` to a format, with a straight-through gradient.
+
+    Args:
+        x: A floating-point tensor.
+        Q: The format. Its blocks run along the axis of `Q.dim`, by default the last.
+        force_py: Use plain torch in place of the kernels. The values are the same.
+        force_fp32: Changes nothing, since the arithmetic is always fp32.
+
+    Returns:
+        A tensor like `x`.
+    """
+    return fake_quantize(x, Q, backend="reference" if force_py else None)
+
+
+def quant_dequant_float(
+    x: Tensor, Q: QType | str, force_py: bool = False, force_fp32: bool = False
+) -> Tensor:
+    """`quant_func` without a gradient.
+
+    Args:
+        x: A floating-point tensor.
+        Q: The format. Its blocks run along the axis of `Q.dim`, by default the last.
+        force_py: Use plain torch in place of the kernels. The values are the same.
+        force_fp32: Changes nothing, since the arithmetic is always fp32.
+
+    Returns:
+        A tensor like `x`.
+    """
+    return quant_func(x, Q, force_py, force_fp32).detach()
 
 
 def replace_linear(

@@ -38,7 +38,7 @@ _DOCUMENTS = {
         "Selon le rapport,",
         "En los últimos años,",
         "我们今天要讨论的是",
-        "За последние годы",
+        "Последние годы",
         "Secondo gli studi,",
         "これは",
         "Durante a semana,",

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from qat.data.openings import openings
 from qat.utils.devices import device_of
@@ -74,7 +76,7 @@ def _sample(
         fixed, draws, may_end = (x[part].to(device) for x in (given, chances, is_chat))
 
         def choose(ids: Tensor, scores: Tensor) -> Tensor:
-            """Plain sampling, by a search in the running sum: `multinomial` is several times slower."""
+            """Plain sampling, by a search in the running sum, which `multinomial` is slower at."""
             place = ids.shape[1]
             scores[:, special] = scores[:, special].where(may_end[:, None], -torch.inf)
             sums = scores[:, : len(tokenizer)].softmax(-1).cumsum_(-1)
@@ -84,13 +86,32 @@ def _sample(
 
         options = {"max_length": length, "logits_processor": [choose], "use_cache": True}
         first = fixed[:, :1]
-        with plain_generation(model):
+        with plain_generation(model), _GroupedQueries():
             made: Tensor = model.generate(first, attention_mask=torch.ones_like(first), **options)
         return made.cpu()
 
     return torch.cat(
         [write(p) for p in progress(torch.arange(rows).tensor_split(count), "Sampling text")]
     )
+
+
+class _GroupedQueries(TorchFunctionMode):
+    """The CPU's bf16 attention is several times slower for one query than for a few. So the heads
+    that share their keys go as the queries of one head."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention and len(args) == 3:
+            (query, key, value), mask = args, kwargs.get("attn_mask")
+            alike = not kwargs.get("is_causal") and (mask is None or mask.shape[1:3] == (1, 1))
+            if query.is_cpu and query.ndim == 4 and query.shape[2] == 1 and alike:
+                grouped = query[:, :, 0].unflatten(1, (key.shape[1], -1))
+                size = grouped.shape[2]
+                mixed = func(grouped.expand(-1, -1, max(size, 2), -1), key, value, **kwargs)
+                return mixed[:, :, :size].flatten(1, 2)[:, :, None]
+        return func(*args, **kwargs)
 
 
 @contextmanager

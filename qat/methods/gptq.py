@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from qat.conversion.modes import check_merged, check_prepared, quantized_layers
 from qat.layers import LayerSpec
 from qat.layers.experts import QExperts
+from qat.layers.linear import Projection
 from qat.methods import rounding
 from qat.methods.expert_fit import fit_experts, routed
+from qat.methods.fisher import output_fisher
 from qat.methods.layer_fit import Statistics
 from qat.qtypes.hadamard import rotate_channels
 from qat.qtypes.ops import tensor_range
@@ -22,12 +24,14 @@ from qat.storage.stores import WeightStore
 from qat.structure.matrices import Group, Matrix, matrix_of
 from qat.structure.sizes import Cost, Sizes
 from qat.structure.trace import watching
-from qat.utils.batches import Batch
+from qat.utils.batches import Batch, even_batches
 from qat.utils.devices import device_of
+from qat.utils.processes import Processes
 
 logger = logging.getLogger(__name__)
 
 _FOR_A_WEIGHT = 6_000  # searching and rounding it take about as long as so many operations
+_FISHER_BATCH = 512  # tokens, whose activations backward holds
 _CLASS_TOKEN = 0.25  # what it counts for, against all the tokens of its image
 
 Activations = dict[nn.Module, list[Tensor]]
@@ -47,11 +51,14 @@ class _Aim:
 class Gptq(Method):
     """GPTQ that, as GPTAQ does, aims at the float model's outputs from the rounded one's inputs."""
 
+    fisher_tokens: int = 0
     notes: Counter[str] = field(init=False)
 
     name, spoils = "initialise", ("reconstruct",)
 
     def check(self, model: nn.Module) -> None:
+        if self.fisher_tokens < 0:
+            raise ValueError(f"fisher_tokens is at least 0, not {self.fisher_tokens}")
         check_merged(model)
         check_prepared(model)
         tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
@@ -60,6 +67,25 @@ class Gptq(Method):
         self.notes = Counter[str]()
         sees = getattr(model, "main_input_name", None) == "pixel_values"
         self._class_token = sees and any("cls_token" in n for n, _ in model.named_parameters())
+
+    def begin(
+        self, model: nn.Module, store: WeightStore, batches: Sequence[Batch], processes: Processes
+    ) -> None:
+        self._fishers = {}
+        layers = [m for m in quantized_layers(model).values() if isinstance(m, Projection)]
+        shapes = {layer: layer.matrix().shape for layer in layers if layer.spec.weight}
+        if not (self.fisher_tokens and shapes):
+            return
+        # A layer that widens the MLP is left out: its matrix is the largest, and nearly diagonal.
+        widest = max(inputs for _, inputs in shapes.values())
+        layers = [m for m, (out, inputs) in shapes.items() if out <= inputs or out < widest]
+        small = even_batches(batches, _FISHER_BATCH)
+        tokens = sum(b["input_ids"].numel() if "input_ids" in b else _FISHER_BATCH for b in small)
+        count = min(-(-self.fisher_tokens * len(small) // tokens), len(small))
+        chosen = [n * len(small) // count for n in range(count)]
+        ours = chosen[processes.rank :: processes.size]
+        found = output_fisher(model, store, {n: small[n] for n in ours or chosen[:1]}, layers)
+        self._fishers = {layer: sums if ours else sums.zero_() for layer, sums in found.items()}
 
     def apply(self, step: BlockStep) -> None:
         layers = [m for m in quantized_layers(step.block).values() if m.spec != LayerSpec()]
@@ -75,13 +101,17 @@ class Gptq(Method):
         waiting = {matrix.module for matrix in matrices}
         for group in groups:
             waiting -= {matrix.module for matrix in group.matrices}
-            # Attention need not run again for each layer of the MLP, nor the MLP for the next block.
+            # Attention need not run again for each layer of the MLP, nor that for the next block.
             part = next(
                 (p for p in step.block.children() if group.first.module in p.modules()), None
             )
             if unpaired or experts or part is None or not waiting.isdisjoint(part.modules()):
                 part = None
-            inputs = _solve(step, group, aims.pop(0), self._class_token, part is not None)
+            statistics, inputs = _gather(
+                step, group, aims.pop(0), self._class_token, part is not None
+            )
+            statistics.solve(step, self._fishers)
+            del statistics
             if part is not None:
                 step.settle(part, group.first.module, inputs)
         _solve_unpaired(step, unpaired)
@@ -100,6 +130,7 @@ class Gptq(Method):
         products = (6 * sizes.block + 4 * sum(width**2 for width in widths)) * tokens
         solving = 4 * sum(width**3 for width in widths) + 8 * sizes.block * max(widths)
         running = super().cost(sizes, tokens).memory
+        products += (6 * sizes.block + 8 * sizes.width**2) * min(self.fisher_tokens, tokens)
         return Cost(max(factoring, running), products + solving + _FOR_A_WEIGHT * sizes.block)
 
     def finish(self, model: nn.Module) -> None:
@@ -120,7 +151,11 @@ class Gptq(Method):
 
 
 def initialise(
-    model: nn.Module, batches: Iterable[Batch], *, device: torch.device | str | None = None
+    model: nn.Module,
+    batches: Iterable[Batch],
+    *,
+    fisher_tokens: int = 0,
+    device: torch.device | str | None = None,
 ) -> None:
     """Round each linear layer, convolution and expert with GPTQ, on scales that are searched first.
 
@@ -131,13 +166,16 @@ def initialise(
     Args:
         model: A prepared model. It is changed in place.
         batches: Calibration text, as `input_ids` tensors or dicts of model inputs.
+        fisher_tokens: On so many of those tokens, first measure which errors of each layer's
+            outputs change the model's answers, and round to avoid those. It takes a backward
+            pass through the whole model, where that is.
         device: Where to move the block at work. By default it stays where it is.
 
     Raises:
         ValueError: The model is not prepared, has adapters, was
             reconstructed already, or has non-finite activations.
     """
-    run_sequential(model, WeightStore(device), batches, Gptq())
+    run_sequential(model, WeightStore(device), batches, Gptq(fisher_tokens))
 
 
 @contextmanager
@@ -162,11 +200,11 @@ def _aiming(step: BlockStep, group: Group) -> Iterator[_Aim]:
         yield aim
 
 
-def _solve(
+def _gather(
     step: BlockStep, group: Group, aim: _Aim, class_token: bool, keep: bool
-) -> dict[int, Tensor]:
+) -> tuple[Statistics, dict[int, Tensor]]:
     """A layer that adds to the residual stream also repairs the error built up there. With `keep`,
-    returns its input for each batch."""
+    also returns its input for each batch."""
     matrix, norm, statistics = group.first, group.residual, Statistics(group)
     if aim.ranges:
         largest = step.processes.max(torch.stack(aim.ranges).amax(0))
@@ -194,8 +232,7 @@ def _solve(
         weigh = (size.median() / size.clamp(min=1e-12)).clamp(max=4)
         statistics.add(x, None, weigh, (aim.values[batch].to(x.device) - seen[norm]).flatten(0, -2))
     aim.values.clear()
-    statistics.solve(step)
-    return inputs
+    return statistics, inputs
 
 
 def _favouring_first(x: Tensor) -> Tensor:

@@ -10,8 +10,7 @@ token to token and hardly adds up, so there the steady figure alone chooses bett
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,11 +18,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.conversion.modes import evaluating, in_float
 from qat.layers import LayerSpec, core
 from qat.layers.linear import QConv1D
 from qat.layers.products import MATMUL
 from qat.layers.sparsity import sparsify
+from qat.methods.fisher import output_gradients
 from qat.qtypes import QType
 from qat.structure.matrices import Matrix
 from qat.structure.sites import survey
@@ -75,15 +74,8 @@ def measure_sensitivity(
     layers = {name: layer for name, layer in layers.items() if name in candidates}
     tally, task = _Tally(layers, candidates, device), task_of(model)
     generator, tokens, sequences = torch.Generator().manual_seed(_SEED), 0, 0
-    with ExitStack() as stack:
-        stack.enter_context(evaluating(model))
-        stack.enter_context(in_float(model))
-        stack.enter_context(torch.enable_grad())
-        for parameter in model.parameters():
-            stack.callback(parameter.requires_grad_, parameter.requires_grad)
-            parameter.requires_grad_(False)
-        for name, layer in layers.items():
-            stack.enter_context(layer.register_forward_hook(partial(tally.watch, name)))
+    listeners = {layer: partial(tally.watch, name, layer) for name, layer in layers.items()}
+    with output_gradients(model, listeners):
         for batch in each_batch(progress(batches, "Measuring sensitivity"), device):
             for row in unpadded_rows(batch):
                 tokens += _backward(task, model, row, generator)
@@ -136,16 +128,10 @@ class _Tally:
             found[name] = (steady * kind[1] / kind[0].clamp(min=1e-300)).lerp(noisy, trust)
         return found
 
-    def watch(
-        self, name: str, layer: nn.Module, args: tuple[Tensor, ...], output: Tensor
-    ) -> Tensor:
-        if not torch.is_grad_enabled():  # a block that backward will load and run again
-            return output
-        x = args[0].detach().reshape(-1, args[0].shape[-1])
+    def watch(self, name: str, layer: nn.Module, x: Tensor) -> Callable[[Tensor], None]:
+        x = x.reshape(-1, x.shape[-1])
         self.energy[name] = self.energy.get(name, 0) + x.float().square().sum(0)
-        output = output if output.requires_grad else output.detach().requires_grad_().clone()
-        output.register_hook(partial(self._count, name, _matrix(layer).detach(), x))
-        return output
+        return partial(self._count, name, _matrix(layer).detach(), x)
 
     def _count(self, name: str, weight: Tensor, x: Tensor, grad: Tensor) -> None:
         grad, x = grad.reshape(len(x), -1).to(weight.dtype), x.to(weight.dtype)

@@ -50,6 +50,11 @@ class Method(ABC):
         """Raise before any work: `NotApplicable` to have a run skip this stage."""
         check_prepared(model)
 
+    def begin(  # noqa: B027
+        self, model: nn.Module, store: WeightStore, batches: Sequence[Batch], processes: Processes
+    ) -> None:
+        """Called before any block has changed, with the batches of all processes."""
+
     @abstractmethod
     def apply(self, step: "BlockStep") -> None:
         """Change `step.block` in place. Gradients are off."""
@@ -171,6 +176,7 @@ def run_sequential(
     everything = even_batches(batches, method.batch_tokens)
     share = everything[processes.rank :: processes.size]
     ours = share or everything[:1]
+    method.begin(model, store, everything, processes)
     with evaluating(model), evaluating(teacher or model):
         with in_float(model) if method.keeps_function else nullcontext():
             exact = flow_through(model, store, ours)

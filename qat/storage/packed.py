@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from qat.layers.base import QuantizedLayer
 from qat.layers.packed import PackedWeight, hold_packed
 from qat.qtypes import PackedTensor, QType
+from qat.qtypes.custom import register_all
 from qat.storage import skeleton
 from qat.utils.files import check_version
 from qat.utils.scratch import Scratch
@@ -26,6 +27,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         raise ValueError(f"{path} is missing, truncated or damaged: {error}") from None
     check_version(manifest, FORMAT, VERSION, path)
+    register_all(manifest.get("formats", {}))
     return manifest
 
 

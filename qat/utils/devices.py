@@ -74,13 +74,14 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[obj
 
 
 @contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Products of fp32 tensors are fp32, whatever autocast and TF32 say."""
+def full_precision(device: torch.device, narrow: bool = False) -> Iterator[None]:
+    """Products of fp32 tensors are summed in fp32, whatever autocast and TF32 say. Operands that
+    were `narrow`, no finer than bf16, lose nothing on the faster units, and so may take those."""
     libraries: tuple[Any, ...] = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = [library.fp32_precision for library in libraries]
     try:
-        for library in libraries:
-            library.fp32_precision = "ieee"
+        for library, faster in zip(libraries, ("tf32", "bf16"), strict=True):
+            library.fp32_precision = faster if narrow else "ieee"
         with torch.autocast(device.type, enabled=False):
             yield
     finally:

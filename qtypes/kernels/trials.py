@@ -72,7 +72,7 @@ def moved(arguments: Arguments, device: torch.device) -> Arguments:
 def problem(
     run: Callable[..., object], name: str, arguments: Arguments, device: torch.device
 ) -> str | None:
-    """How `run` on the device differs from the reference's function `name` on the CPU, if it does."""
+    """How `run` on the device differs from the reference's `name` on the CPU, if it does."""
 
     def result(function: Callable[..., object], place: torch.device) -> object:
         given = moved(arguments, place)

@@ -1,7 +1,7 @@
 """The Triton kernels, behind the same functions as the reference.
 
-They have run in Triton's interpreter and been compiled for sm_80, sm_90 and sm_100, but have not run
-on a GPU. Each variant is therefore compared with the reference on a small tensor before its first use.
+They have run in Triton's interpreter and been compiled for sm_80, sm_90 and sm_100, but have not
+run on a GPU. So each variant is compared with the reference on a small tensor before its first use.
 """
 
 import logging

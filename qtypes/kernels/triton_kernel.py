@@ -82,7 +82,8 @@ def _e2m1_error(x, step, main, N: tl.constexpr, S: tl.constexpr):
 
 @triton.jit
 def quantize_kernel(
-    source, target, whole_range, block_ranges, seed, levels, importance, factors, blocks, rows, cols,
+    source, target, whole_range, block_ranges, seed, levels, importance, factors,
+    blocks, rows, cols,
     N: tl.constexpr, S: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
     SIGNS: tl.constexpr, LARGEST: tl.constexpr, TRIALS: tl.constexpr, TOP: tl.constexpr,
     RULE: tl.constexpr, MEASURE: tl.constexpr, SPARE: tl.constexpr, HAS_OFFSET: tl.constexpr,
@@ -95,7 +96,7 @@ def quantize_kernel(
     BITS: tl.constexpr,
 ):  # fmt: skip
     """`target` gets the quantized values; or with LARGEST the largest finite magnitude; or with
-    `factors` the best of them for each block. The grid's second axis runs over a stack's matrices."""
+    `factors` the best of them for each block. The grid's second axis runs over a stack."""
     program, matrix = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     lane, k = tl.arange(0, N)[:, None], tl.arange(0, S)[None, :]
     rows, cols = tl.cast(rows, tl.int64), tl.cast(cols, tl.int64)

@@ -1,4 +1,4 @@
-"""Launching the Triton kernels, with the arguments of the reference's functions. Nothing is checked."""
+"""Launching the Triton kernels, with the reference's arguments. Nothing is checked."""
 
 from contextlib import nullcontext
 from functools import lru_cache

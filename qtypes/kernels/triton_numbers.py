@@ -1,7 +1,7 @@
 """What the Triton kernels share: elements.py and sums.py, operation for operation.
 
-All rounding is done on fp32 and integers, so it needs no FP8 or FP4 hardware. bf16 comes and goes as
-int16, and offsets are 64 bits wide.
+All rounding is done on fp32 and integers, so it needs no FP8 or FP4 hardware. bf16 comes and goes
+as int16, and offsets are 64 bits wide.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -89,7 +89,7 @@ def store_float(pointer, y, broken, mask, TOP: tl.constexpr):
 
 @triton.jit
 def place_among(x, levels, COUNT: tl.constexpr, STEPS: tl.constexpr, NEAREST: tl.constexpr):
-    """The index of the nearest level; or else of the last one not above `x`, short of the highest."""
+    """The index of the nearest level; or else of the last not above `x`, short of the top."""
     low = tl.zeros(x.shape, tl.int32)
     for step in tl.static_range(STEPS):
         middle = tl.minimum(low + (1 << (STEPS - 1 - step)), COUNT - (1 if NEAREST else 2))

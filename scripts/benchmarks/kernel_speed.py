@@ -48,20 +48,20 @@ def main() -> None:
     work: dict[str, Callable[[], torch.Tensor]] = {"clone": x.clone}
     for desc, dim in product(FORMATS, (-1, 0)):
         work[f"{desc} {dim}"] = partial(qat.fake_quantize, x, qat.QType(desc), dim)
+        work[f"{desc} unpack"] = qat.pack(x, desc).unpack
     small = in_turns(work, rounds=60, repeats=10)
 
     print(f"clone() takes {small['clone'] * 1e3:.2f} ms")
-    print(f"{'':14}over clone():{'':22}| over ours:")
-    print(f"{'':15}last  first  10x size | one token | unpack | torchao:         eager  compiled")
+    print(f"{'':15}over clone(), but for one token{'':13}| torchao over ours")
+    print(f"{'':15}last  first  10x size | one token | unpack |{'':17}eager  compiled")
     for desc in FORMATS:
         ours = partial(qat.fake_quantize, qtype=qat.QType(desc))
         big = in_turns({"clone": large.clone, "last": partial(ours, large)}, rounds=5)
-        back = in_turns({"unpack": qat.pack(x, desc).unpack, "again": partial(ours, x)}, rounds=5)
         one = in_turns({"one": partial(ours, token)}, rounds=5, repeats=200)["one"]
         last, first = (small[f"{desc} {dim}"] / small["clone"] for dim in (-1, 0))
         line = f"{desc:13} {last:5.2f}  {first:5.2f}"
         line += f"  {big['last'] / big['clone']:8.2f} | {one * 1e6:6.0f} us |"
-        line += f" {back['unpack'] / back['again']:6.1f} |{'':16}"
+        line += f" {small[f'{desc} unpack'] / small['clone']:6.2f} |{'':16}"
         for peer in (theirs[desc], torch.compile(theirs[desc])) if desc in theirs else ():
             if reason := failure(partial(peer, x)):
                 line += f"fails ({reason})"

@@ -8,6 +8,7 @@ The step is SmolLM2-135M in fp32 on 2 x 256 tokens: forward, backward and fused 
 import argparse
 import multiprocessing
 import statistics
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -125,6 +126,23 @@ def time_evaluation(rounds: int) -> None:
     show_times("Generating 16 tokens", work, 2 * rounds)
 
 
+def time_packed(rounds: int) -> None:
+    models = {"stock float": float_model()}
+    with tempfile.TemporaryDirectory() as folder:
+        for desc in ("int4g32", "nvfp4", "mxfp4", "q4_0"):
+            qat.prepare(model := float_model(), qat.LayerSpec(desc))
+            qat.export(model, f"{folder}/{desc}")
+            models[f"packed {desc}"] = qat.load(f"{folder}/{desc}").to(DEVICE)
+        options = {"max_new_tokens": 16, "min_new_tokens": 16, "pad_token_id": 0}
+        work = {n: partial(model.generate, tokens(1, 1), **options) for n, model in models.items()}
+        show_times("Generating 16 tokens", work, rounds)
+    sizes = {
+        name: sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) / 2**20
+        for name, model in models.items()
+    }
+    show("Weights in memory", sizes, "MB")
+
+
 def saved_megabytes(name: str) -> float:
     model, loss = build(name)
     sizes = {}
@@ -152,7 +170,9 @@ def peak_megabytes(name: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["step", "evaluation", "saved", "peak"])
+    parser.add_argument(
+        "parts", nargs="*", default=["step", "evaluation", "packed", "saved", "peak"]
+    )
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--no-torchao", action="store_true")
     args = parser.parse_args()
@@ -161,6 +181,8 @@ def main() -> None:
         time_steps(names, args.rounds)
     if "evaluation" in args.parts:
         time_evaluation(args.rounds)
+    if "packed" in args.parts:
+        time_packed(args.rounds)
     if "saved" in args.parts:
         saved = {name: saved_megabytes(name) for name in names[:4]}
         show("Saved for backward at 1,024 tokens, without the weights", saved, "MB")

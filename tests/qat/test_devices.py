@@ -39,7 +39,10 @@ def test_a_device_that_is_not_there_is_named():
 def test_statistics_are_fp32_whatever_autocast_and_tf32_say(device, request):
     layer, x = qat.QLinear(300, 8).to(device), torch.randn(4096, 300, device=device)
     layer.configure(qat.LayerSpec("int4"))
-    for library, lower in ((torch.backends.cuda.matmul, "tf32"), (torch.backends.mkldnn.matmul, "bf16")):
+    for library, lower in (
+        (torch.backends.cuda.matmul, "tf32"),
+        (torch.backends.mkldnn.matmul, "bf16"),
+    ):
         request.addfinalizer(partial(setattr, library, "fp32_precision", library.fp32_precision))
         library.fp32_precision = lower
     with torch.autocast(device, torch.bfloat16), torch.no_grad():

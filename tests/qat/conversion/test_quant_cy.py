@@ -64,3 +64,25 @@ def test_a_ranking_file_is_never_unpickled_freely(net, tmp_path):
     torch.save([("0", nn.ReLU())], tmp_path / "errors.pt")
     with pytest.raises(ValueError, match="plain data"):
         qat.replace_linear_mixfp(net, "hif4", "hif8", 0.5, errors=tmp_path / "errors.pt")
+
+
+def test_a_format_carries_its_axis_to_the_functions():
+    x, plain = torch.randn(64, 32, requires_grad=True), qat.QType("hif4")
+    turned, expected = plain.dim(0), qat.fake_quantize(x.T, "hif4").T
+    assert plain.axis == -1 and not torch.equal(qat.quant_func(x, plain), expected)
+    for options in ({}, {"force_py": True, "force_fp32": True}):
+        found = qat.quant_dequant_float(x, turned, **options)
+        assert torch.equal(found, expected) and not found.requires_grad
+    (found := qat.quant_func(x, turned)).backward(slope := torch.randn(64, 32))
+    assert torch.equal(found, expected) and torch.equal(x.grad, slope)
+
+
+def test_fast_forward_can_be_set_on_a_layer(net, monkeypatch):
+    net[1]._fast_forward = True
+    qat.replace_linear(net, "mxfp4")
+    net[0]._fast_forward = True
+    assert [layer._fast_forward for layer in net] == [True, True, False, False]
+    expected = net[:2](x := torch.randn(4, 32))
+    monkeypatch.setattr("qat.layers.core.cast_weight", None)  # nothing is rounded again
+    with torch.no_grad():
+        assert torch.equal(net[:2](x), expected)

@@ -1,4 +1,6 @@
+import copy
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -143,3 +145,23 @@ def test_a_packed_model_takes_a_device_map(places, tmp_path):
     loaded = load(tmp_path / "packed", device_map=places, **options)
     found = tiny.logits(loaded, tiny.ids().to(loaded.device)).cpu()
     close(found, tiny.logits(net), 0 if loaded.device.type == "cpu" else 0.2)
+
+
+@pytest.mark.parametrize(
+    "kind, spec",
+    [
+        ("llama", LayerSpec("q4_k", rotation=16)),
+        ("gpt2", LayerSpec("uint3g32")),
+        ("llama", LayerSpec("nvfp4", "fp16")),
+    ],
+)
+def test_a_step_of_generation_multiplies_from_the_codes(kind, spec, tmp_path, monkeypatch):
+    net, ids = trained(kind, spec), tiny.ids(3, 1)
+    qat.export(net, tmp_path)
+    loaded, step = qat.load(tmp_path), torch.no_grad()(partial(tiny.logits, tokens=ids))
+    monkeypatch.delattr(qat.PackedTensor, "unpack")
+    close(step(loaded), step(net), 1e-3 if spec.input else 1e-5)
+    twin = copy.deepcopy(loaded)
+    for buffer in loaded.buffers():  # a copy reads its own codes
+        buffer.zero_()
+    close(step(twin), step(net), 1e-3 if spec.input else 1e-5)

@@ -37,7 +37,7 @@ def test_compensation_is_as_good_as_textbook_gptq(at_once, monkeypatch):
     hessian, fmt = x.T @ x, qtype.format
     ranges = search_ranges(weight, qtype, None, hessian.diagonal())
     grid, latent = rounding.grid_of(weight, fmt, None, ranges), weight.clone()
-    rounding.compensate(latent, hessian.clone(), grid, fmt)
+    rounding.Columns(hessian.clone()).round(latent, grid, fmt)
     ours, plain = (quantize(w, qtype, block_ranges=ranges) for w in (latent, weight))
     theirs = textbook_gptq(weight, hessian, grid.step, fmt.element.lowest, fmt.element.highest)
     ours, plain, theirs = (((w - weight) @ x.T).square().sum() for w in (ours, plain, theirs))
