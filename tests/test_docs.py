@@ -19,6 +19,7 @@ from qat.exporters import EXPORTERS
 from qat.methods import METHODS
 from qat.structure.families import FAMILIES
 from qat.tasks import TASKS
+from samples import forget_formats
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -64,6 +65,7 @@ def test_examples_run(page, model_folder, tmp_path, monkeypatch):
             exec(code.replace("HuggingFaceTB/SmolLM2-135M", str(model_folder)), scope)
     finally:
         FAMILIES[:] = families
+        forget_formats()
     assert scope.keys() & {"model", "packed"}
 
 
@@ -88,8 +90,10 @@ def test_public_functions_document_their_arguments():
             assert f"{name}: " in function.__doc__.partition("Args:")[2], (function, name)
 
 
-def test_the_example_plan_applies(tmp_path):
-    (tmp_path / "plan.yaml").write_text(fenced(ROOT / "docs/plans.md", "yaml")[0])
+@pytest.mark.parametrize("page", ["plans.md", "custom-formats.md"])
+def test_the_example_plan_applies(page, tmp_path, request):
+    request.addfinalizer(forget_formats)
+    (tmp_path / "plan.yaml").write_text(fenced(ROOT / "docs" / page, "yaml")[0])
     assert len(qat.prepare(tiny.model(), tmp_path / "plan.yaml").changed) == 14
 
 

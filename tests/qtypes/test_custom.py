@@ -9,24 +9,16 @@ import transformers
 
 import qat
 import tiny
-from qat.qtypes import descriptor, table
-from samples import KINDS, assert_same_bits, awkward
+from samples import KINDS, assert_same_bits, awkward, forget_formats
 from tiny import same
 
 LEVELS = [-1, -0.6, -0.3, -0.1, 0, 0.15, 0.4, 1]
 
 
-def forget():
-    for name in table.DEFINITIONS:
-        del table.FORMATS[name]
-    table.DEFINITIONS.clear()
-    descriptor.parse.cache_clear()
-
-
 @pytest.fixture(autouse=True)
 def _no_format_stays():
     yield
-    forget()
+    forget_formats()
 
 
 @pytest.mark.parametrize(
@@ -90,13 +82,13 @@ def test_what_is_stored_carries_the_definition(rules, run_settings, tmp_path):
         (qat.load, run / "packed"),
         (transformers.AutoModelForCausalLM.from_pretrained, run / "packed"),
     ):
-        forget()
+        forget_formats()
         same(tiny.logits(reopen(folder)), expected)
-    forget()
+    forget_formats()
     assert pickle.loads(pickled).bits == 4
-    forget()
+    forget_formats()
     assert len(qat.prepare(tiny.model(), plan).changed) == 14
-    forget()
+    forget_formats()
     qat.register_format("mine", element="int4")
     with pytest.raises(ValueError, match="means another format"):
         qat.load(run)

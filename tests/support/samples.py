@@ -2,6 +2,8 @@
 
 import torch
 
+from qat.qtypes import descriptor, table
+
 DESCRIPTORS = [
     *("mxfp4", "mxfp6e2m3", "mxfp6e3m2", "mxfp8", "mxfp8e5m2", "mxint8", "nvfp4", "nvf4"),
     *("hifx2", "hifx3", "hif4", "hifx5", "hif8", "hif8:row", "hif8:tensor"),
@@ -59,3 +61,11 @@ def assert_same_bits(a, b):
     assert a.dtype == b.dtype and a.shape == b.shape
     torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(a.signbit() | a.isnan(), b.signbit() | b.isnan())
+
+
+def forget_formats():
+    """As a new process would have."""
+    for name in table.DEFINITIONS:
+        del table.FORMATS[name]
+    table.DEFINITIONS.clear()
+    descriptor.parse.cache_clear()

@@ -7,9 +7,12 @@ import torch
 
 import qat
 import tiny
+from qat import LayerSpec
 from qat.methods import layer_fit, rounding
+from qat.methods.fisher import output_fisher
 from qat.qtypes.fitting import search_ranges
 from qat.qtypes.ops import quantize
+from qat.storage.stores import WeightStore
 from tiny import close
 
 TRAIN, HELD_OUT = tiny.batches(12), tiny.batches(3, seed=9)
@@ -119,3 +122,38 @@ def test_a_weight_of_zeros_stays_finite(dead):
     qat.prepare(net, "w4a4")
     qat.initialise(net, TRAIN[:2])
     assert tiny.logits(net).isfinite().all()
+
+
+def test_the_fisher_information_is_that_of_the_softmax():
+    """For the last layer of a classifier it is known: diag(p) - p pᵀ, summed over the tokens."""
+    torch.manual_seed(0)
+    net, x = torch.nn.Sequential(torch.nn.Embedding(3, 4), torch.nn.Linear(4, 5)), torch.arange(3)
+    batches = {seed: x.repeat(1, 2000) for seed in range(2)}
+    found = output_fisher(net, WeightStore(), batches, [net[1]])[net[1]] / 4000
+    p = net(x).detach().softmax(-1)
+    close(found, p.sum(0).diag() - p.T @ p, 0.05)
+    assert all(parameter.requires_grad and parameter.grad is None for parameter in net.parameters())
+
+
+def test_each_turn_of_rows_is_the_best_answer_to_those_before():
+    g, weight = correlated(width=12).double(), torch.randn(12, 7).double()
+    rows = rounding.Rows(weight, g.T @ g, 3)
+    fisher, wanted = (g.T @ g)[rows.order][:, rows.order], weight[rows.order]
+    errors = wanted[:0]
+    for done in (0, 4, 8):
+        shift = torch.linalg.solve(fisher[done:, done:], fisher[done:, :done] @ errors)
+        close(target := rows.next_target(), (wanted[done:] + shift)[:4], 1e-9)
+        rows.settle(target.round())
+        errors = torch.cat((errors, wanted[done : done + 4] - target.round()))
+
+
+@pytest.mark.parametrize("desc", ["int3g32", "nvfp4", "q2_k", "int3:tensor"])
+def test_rounding_for_the_loss_spares_the_outputs_that_count(desc):
+    teacher, found = tiny.model(), []
+    head = teacher.lm_head.weight.data
+    teacher.lm_head.weight = torch.nn.Parameter(head[:, :4] @ torch.randn(4, head.shape[1]) / 2)
+    for tokens in (0, 10**6):  # the answers depend on four directions alone
+        qat.prepare(net := copy.deepcopy(teacher), qat.Plan([("1.mlp.down_proj", LayerSpec(desc))]))
+        qat.initialise(net, TRAIN, fisher_tokens=tokens)
+        found.append(qat.evaluate(net, HELD_OUT, teacher).kl)
+    assert found[1] < 0.7 * found[0]
