@@ -1,12 +1,30 @@
 """Deciding which columns hold the text, from many rows."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from qat.data.sources import Row
 
+logger = logging.getLogger(__name__)
+
 CHATS = ("messages", "conversations", "conversation", "chat")
-PAIRS = (("prompt", "completion"), ("prompt", "response"), ("question", "answer"))
+PAIRS = (
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("question", "answer"),
+    ("question", "response"),
+    ("query", "response"),
+    ("input", "output"),
+)
+# More pairs, for language models, which also read the columns below beside a pair or a chat.
+REQUESTS = (
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("user", "assistant"),
+)
+CONTEXTS = ("context", "passage", "input")
+SYSTEMS, TOOLS = ("system", "system_prompt", "system_message"), ("tools", "functions")
 TEXTS = ("text", "content", "document", "body", "sentence")
 DECIDING_ROWS = 1000
 
@@ -21,7 +39,7 @@ def cells_of(row: Row) -> Cells:
 
 def known_names(text_column: str | None, prompt_column: str | None) -> set[str]:
     given = {name.casefold() for name in (text_column, prompt_column) if name}
-    return given or {*CHATS, *TEXTS, *(name for pair in PAIRS for name in pair)}
+    return given or {*CHATS, *TEXTS, *(name for pair in (*PAIRS, *REQUESTS) for name in pair)}
 
 
 def text_columns(
@@ -29,9 +47,29 @@ def text_columns(
     text_column: str | None,
     prompt_column: str | None,
     pairs: Sequence[tuple[str, str]] = (),
+    beside: Callable[[tuple[str, ...], bool], Collection[str]] = lambda *_: (),
 ) -> tuple[str, ...]:
-    """One name, or a prompt's and a completion's. `pairs` are more names that go together."""
+    """One name, or a prompt's and a completion's. `pairs` are more names that go together.
+
+    Other columns with words in them are named in the log, but for those that the caller reads
+    `beside` the chosen ones, given these and whether they hold chats.
+    """
     names = list(dict.fromkeys(name for row in rows for name in row))
+    wordy = [name for name in names if any(_is_wordy(row.get(name)) for row in rows)]
+    chosen = _choose(names, wordy, text_column, prompt_column, pairs)
+    is_chat = chosen[0] in CHATS or any(isinstance(row.get(chosen[0]), list) for row in rows)
+    if unread := [name for name in wordy if name not in (*chosen, *beside(chosen, is_chat))]:
+        logger.warning("These columns are not read: %s.", ", ".join(map(repr, unread)))
+    return chosen
+
+
+def _choose(
+    names: list[str],
+    wordy: list[str],
+    text_column: str | None,
+    prompt_column: str | None,
+    pairs: Sequence[tuple[str, str]],
+) -> tuple[str, ...]:
     if prompt_column and not text_column:
         raise ValueError("--prompt-column needs --text-column, which names the completion")
     if text_column:
@@ -42,7 +80,6 @@ def text_columns(
     options = [*pairs, *((name,) for name in CHATS), ("text",), *PAIRS]
     if found := next((option for option in options if set(option) <= set(names)), None):
         return found
-    wordy = [name for name in names if any(_is_wordy(row.get(name)) for row in rows)]
     for candidates in ([name for name in TEXTS if name in names], wordy):
         if len(candidates) == 1 and " " not in candidates[0]:
             return (candidates[0],)

@@ -18,6 +18,8 @@ from qat.data.tables import read_table
 logger = logging.getLogger(__name__)
 
 _FILE_SUFFIXES = (".txt", ".raw", ".md", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".gz")
+_OF_ROWS = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
+_HEAD = 2**20  # characters in which a file of another name must show that it holds rows
 TOO_DEEP = f"JSON may nest less than {sys.getrecursionlimit():,} levels deep"
 _SHUFFLED = 10_000  # rows of a hub data set, beside the order of its shards
 _NOT_DATA = re.compile(r"(readme|licen[sc]e)(\..*)?|dataset_infos?\.json|desktop\.ini", re.I)
@@ -27,6 +29,7 @@ class Row(NamedTuple):
     origin: str  # rows of one origin have the same columns
     place: str  # for messages
     values: object
+    padded: bool = False  # Arrow has filled its objects with nulls for the keys that they lack
 
 
 class TextFile(NamedTuple):
@@ -72,7 +75,7 @@ class Source:
         """`known` are column names in lower case. `counts` learns of all that is left out."""
         files = self.files()
         if not files or any(path.name in ("state.json", "dataset_dict.json") for path in files):
-            yield from _numbered(self.name, self._data_set(saved=bool(files)))
+            yield from _numbered(self.name, self._data_set(saved=bool(files)), padded=True)
             return
         if self.config or self.split:
             raise ValueError(f"{self.name} is local, so it has no config or split to choose")
@@ -135,11 +138,15 @@ def naming(place: str) -> Iterator[None]:
 def _read_file(
     path: Path, known: Collection[str], counts: Counter[str]
 ) -> Iterator[Row | TextFile]:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    # Editors and browsers add ".txt" to a name.
+    name = path.name.lower().removesuffix(".gz")
+    suffix = Path(name.removesuffix(".txt")).suffix
     if suffix in (".parquet", ".arrow"):
-        yield from _numbered(str(path), _columnar(path, suffix[1:]))
+        yield from _numbered(str(path), _columnar(path, suffix[1:]), padded=True)
         return
     encoding = encoding_of(path)
+    if suffix not in _OF_ROWS and (suffix := _kind_of_rows(path, encoding, known)):
+        logger.info("%s holds rows, so it is read as %s.", path, suffix)
     if suffix in (".csv", ".tsv"):
         separator = "," if suffix == ".csv" else "\t"
         for line, values in read_table(path, encoding, separator, known, counts):
@@ -148,6 +155,26 @@ def _read_file(
         yield from _json(path, encoding, counts, by_line=suffix != ".json")
     else:
         yield TextFile(path, encoding)
+
+
+def _kind_of_rows(path: Path, encoding: str, known: Collection[str]) -> str:
+    """The suffix that fits a file which starts with a row or a header of `known` columns."""
+    with open_text(path, encoding) as file:
+        head = file.read(_HEAD).lstrip()
+    if head.startswith(("{", "[")):
+        try:
+            first = json.JSONDecoder().raw_decode(re.sub(r"^[\s\[]*", "", head))[0]
+        except (json.JSONDecodeError, RecursionError):
+            return ""
+        rows = first.values() if isinstance(first, dict) else ()
+        objects = [first, *(inner[0] for inner in rows if isinstance(inner, list) and inner)]
+        keys = {key.casefold() for row in objects if isinstance(row, dict) for key in row}
+        return ".json" if keys & {*known, "role"} else ""
+    line = head.partition("\n")[0]
+    names = {name.strip('"').casefold() for name in re.split("[\t,;]", line)}
+    if len(names) > 1 and all(map(str.isidentifier, names)) and not names.isdisjoint(known):
+        return ".tsv" if "\t" in line else ".csv"
+    return ""
 
 
 def _columnar(path: Path, kind: str) -> Iterator[object]:
@@ -209,8 +236,8 @@ def _rows_in(contents: object, path: Path) -> list[object]:
     return [contents]
 
 
-def _numbered(origin: str, rows: Iterable[object]) -> Iterator[Row]:
-    return (Row(origin, f"{origin}, row {n}", values) for n, values in enumerate(rows, 1))
+def _numbered(origin: str, rows: Iterable[object], padded: bool = False) -> Iterator[Row]:
+    return (Row(origin, f"{origin}, row {n}", row, padded) for n, row in enumerate(rows, 1))
 
 
 def _bad_json(path: Path, line: int, error: Exception) -> ValueError:

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from qat.data.columns import known_names
 from qat.data.decoding import open_text
-from qat.data.samples import Interpreter, Sample
+from qat.data.samples import Interpreter
 from qat.data.sources import Row, Source, TextFile
+from qat.data.templates import Sample
 
 if TYPE_CHECKING:
     from transformers import BatchEncoding, PreTrainedTokenizerBase
@@ -39,7 +40,7 @@ def pieces_of(source: Source, interpreter: Interpreter, counts: Counter[str]) ->
             yield from _encode_file(origin, tokenizer, counts)
             continue
         pending, size = [], 0
-        for sample in interpreter.samples(cast(Iterator[Row], rows)):
+        for sample in interpreter.samples(cast(Iterator[Row], rows), counts):
             pending.append(sample)
             if (size := size + len(sample.text) + 64) > _PIECE:
                 yield from _encode(pending, tokenizer, counts)
@@ -78,7 +79,8 @@ def _encode(
         if sample.learned is not None:
             spans = np.array(encoded["offset_mapping"][index]).reshape(-1, 2)
             inside = [(spans[:, 1] > a) & (spans[:, 0] < b) for a, b in sample.learned]
-            tokens[len(before) : len(before) + len(ids)][~np.any(inside, 0)] &= ~LEARNED
+            context = np.concatenate([np.ones(len(before), bool), ~np.any(inside, 0)])
+            tokens[: len(context)][context] &= ~LEARNED
         yield Piece(tokens, keep_whole=sample.templated or sample.learned is not None)
 
 

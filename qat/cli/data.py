@@ -1,0 +1,75 @@
+"""`qat data`."""
+
+import re
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from pydantic import NonNegativeInt
+
+from qat.cli.parsing import parse, set_up_process
+from qat.runs.settings import DataSettings
+from qat.utils.tables import table
+
+if TYPE_CHECKING:
+    from qat.data.preview import Shown, Stretch
+
+_CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class PreviewSettings(DataSettings):
+    """Show samples as a language model will see them, and count what is cut or dropped.
+
+    It takes the data flags of `qat train`, and opens only the model's config and tokenizer.
+    """
+
+    data: str
+    """A file, folder, glob or hub data set."""
+    samples: NonNegativeInt = 3
+    """How many to show."""
+
+
+def run(arguments: Sequence[str]) -> None:
+    settings = parse(PreviewSettings, "data", arguments, positional="data")
+    set_up_process()
+    from qat.data.options import DataOptions
+    from qat.data.preview import preview
+    from qat.runs.subject import Subject
+    from qat.tasks.causal_lm import CausalLM
+
+    options, subject = settings.build(DataOptions), Subject(settings)
+    if not isinstance(subject.task, CausalLM):
+        raise ValueError(
+            f"qat data is for language models, and this one is for {subject.task_name}"
+        )
+    found = preview(options, subject.processor, settings.samples)
+    if not found.counts["learned tokens"]:
+        dropped = "; ".join(f"{name}: {count:,}" for name, count in (+found.counts).items())
+        raise ValueError(f"{settings.data} holds nothing to learn ({dropped or 'it is empty'})")
+    for number, sample in enumerate(found.samples, 1):
+        print(f"\n--- Sample {number}, {sample.tokens:,} tokens; the loss is on [[this]] ---")
+        print(_marked(sample, settings.seq_len))
+    names = {"documents": "samples"}
+    rows = [[names.get(name, name), f"{count:,}"] for name, count in (+found.counts).items()]
+    print(f"\n{table(['In all' if found.complete else 'In the part that was read', ''], rows)}")
+    if found.longest_whole > settings.seq_len:
+        print(
+            "\nThe later parts of a sample that is cut lack its beginning. "
+            f"--seq-len {found.longest_whole} keeps all of them whole."
+        )
+
+
+def _marked(sample: "Shown", length: int) -> str:
+    text = f"\n--- cut at --seq-len {length} ---\n".join(
+        "".join(map(_stretch, sequence)) for sequence in sample.sequences
+    )
+    hidden = sample.tokens - length * len(sample.sequences)
+    return text + (f"\n--- and {hidden:,} more tokens ---" if hidden > 0 else "")
+
+
+def _stretch(stretch: "Stretch") -> str:
+    """The data's own control characters must not reach the terminal."""
+    text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], stretch.text)
+    if not stretch.learned:
+        return text
+    return f"\x1b[32m[[{text}]]\x1b[0m" if sys.stdout.isatty() else f"[[{text}]]"
