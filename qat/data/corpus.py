@@ -51,7 +51,11 @@ class Corpus:
     def batch(self, rows: Rows) -> dict[str, Tensor]:
         """Model inputs. Padding is on the right, where a causal model needs no mask for it. The
         index -1 gives a row of padding."""
-        return as_inputs(np.stack([self._read(row) for row in rows]))
+        return as_inputs(self.stored(rows))
+
+    def stored(self, rows: Rows) -> NDArray[np.int32]:
+        """The rows as flagged tokens."""
+        return np.stack([self._read(row) for row in rows])
 
     def unpadded(self, rows: Rows) -> list[dict[str, Tensor]]:
         """One batch for each row, without its padding."""

@@ -26,6 +26,7 @@ class DataOptions:
     eval_windows: int = 16
     calibration_tokens: int = 16384
     sample_tokens: int = 32768
+    mix: float = 0.0
     seed: int = 0
     trust_remote_code: bool = False
 

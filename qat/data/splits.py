@@ -50,3 +50,5 @@ class Splits:
     evaluation: Sequence[Inputs]
     fingerprint: list[int]
     """Tells whether a resumed run reads the same data."""
+    broad: Sequence[Inputs] = ()
+    """The model's own held-out text, where some is mixed into the data. Choices rest on it too."""
