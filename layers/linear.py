@@ -7,10 +7,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from qat.layers.base import QuantizedLayer
+from qat.layers.products import Matmul
 
 
 class Projection(QuantizedLayer):
     """A layer that is one matrix product."""
+
+    shortcut: Matmul | None = None
+    """For the length of a call: a packed weight's product, if the quantizer has nothing to add."""
 
     def matrix(self) -> Tensor:
         """The weight as [out, in]."""
@@ -20,6 +24,8 @@ class Projection(QuantizedLayer):
         return (self.matrix(),)
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.shortcut is not None:
+            return self.shortcut.output(input, input, self.bias)  # it holds the weight
         result: Tensor = self.quantizer(input, self.matrix(), self.bias)
         return result
 

@@ -79,24 +79,29 @@ def is_packed(model: nn.Module) -> bool:
     return any(isinstance(module, PackedWeight) for module in model.modules())
 
 
-def _takes_codes(layer: QuantizedLayer, args: Sequence[object]) -> bool:
-    """Whether the call is a step of generation, in fp32 on the CPU."""
+def _from_codes(layer: QuantizedLayer, args: Sequence[object]) -> FromCodes | None:
+    """The product, if the call is a step of generation in fp32 on the CPU."""
     if not (isinstance(layer, Projection) and args and isinstance(x := args[0], Tensor)):
-        return False
-    return (
+        return None
+    # A module's attributes are slow to look up, for one token.
+    weight, quantizer = cast(Tensor, layer._parameters["weight"]), layer._modules["quantizer"]
+    suits = (
         x.ndim == 3
         and x.shape[1] == 1
-        and 0 < len(x) <= _FEW_SEQUENCES
+        and 0 < x.shape[0] <= _FEW_SEQUENCES
         and x.is_cpu
-        and x.dtype == layer.weight.dtype == torch.float32
+        and x.dtype == weight.dtype == torch.float32
         and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or is_watched(x))
-        and cast(PackedWeight, layer.quantizer.stored).product() is not None
     )
+    return cast(Any, quantizer)._modules["stored"].product() if suits else None
 
 
 def _unpack(layer: QuantizedLayer, args: Sequence[object]) -> None:
-    if _takes_codes(layer, args):
-        return  # the quantizer is handed the empty parameter
+    if (product := _from_codes(layer, args)) is not None:
+        spec = cast(Any, layer._modules["quantizer"]).spec
+        if spec.input is None and spec.output is None and not spec.changes_input:
+            vars(layer)["shortcut"] = product
+        return  # or else the quantizer is handed the empty parameter
     for name, quantizer in layer.quantizers().items():
 
         def make(name: str = name) -> Operand:
@@ -112,5 +117,5 @@ def _unpack(layer: QuantizedLayer, args: Sequence[object]) -> None:
 
 
 def _release(layer: QuantizedLayer, args: object, output: object) -> None:
-    for name in layer.weight_names():
+    for name in (*layer.weight_names(), "shortcut"):
         vars(layer).pop(name, None)

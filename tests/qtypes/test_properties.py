@@ -99,11 +99,12 @@ def test_every_build_unpacks_multiplies_searches_and_compensates(build, monkeypa
     def agree(name, arguments):
         assert trials.problem(getattr(cpu, name), name, arguments, torch.device("cpu")) is None
 
-    for desc, width in itertools.product(DESCRIPTORS, (512, 333)):
+    for desc, width in itertools.product(DESCRIPTORS, (512, 200, 333)):
         weight, x = awkward("normal", (130, width)), awkward("normal", (3, width), seed=1)
         packed = qat.pack(weight, desc)
         agree("unpack", (*packed.streams(), torch.bfloat16))
-        close(cpu.multiplier(*packed.streams())(x), x @ packed.unpack().T)
+        for tokens in (x, x[:1]):
+            close(cpu.multiplier(*packed.streams())(tokens), tokens @ packed.unpack().T)
     for desc in SEARCHED:
         x, fmt = trials.values(150), qat.QType(desc).format
         agree("best_factors", trials.for_best_factors(x, fmt))

@@ -18,6 +18,20 @@ struct Coded {
   Stream codes, factors[3], zero, offsets[2];
 };
 
+__attribute__((noinline)) inline Words last_words(const uint8_t* at, const uint8_t* end) {
+  Words words{};
+  if (end > at) std::memcpy(&words, at, end - at);
+  return words;
+}
+
+// Zeros stand for what lies past `end`.
+INLINE Words words_at(const uint8_t* at, const uint8_t* end) {
+  Words words;
+  if (__builtin_expect(end - at < int64_t(sizeof words), 0)) return last_words(at, end);
+  std::memcpy(&words, at, sizeof words);
+  return words;
+}
+
 // Gives the values of consecutive codes, a vector at a time. `Small` tables lie in two registers,
 // and their codes never straddle two words.
 template <bool Small> class Reader {
@@ -33,12 +47,7 @@ template <bool Small> class Reader {
   }
 
   INLINE Floats next() {
-    Words words;
-    if (__builtin_expect(end_ - at_ >= int64_t(sizeof words), 1)) {
-      std::memcpy(&words, at_, sizeof words);
-    } else {
-      words = last_words(at_, end_);
-    }
+    const Words words = words_at(at_, end_);
     const Ints place = Small ? places_ : places_ + skip_, mask = splat((1 << bits_) - 1);
     Words codes = permute(words, place >> 5) >> (Words)(place & 31);
     if (Small) {
@@ -53,12 +62,6 @@ template <bool Small> class Reader {
   }
 
  private:
-  __attribute__((noinline)) static Words last_words(const uint8_t* at, const uint8_t* end) {
-    Words words{};
-    if (end > at) std::memcpy(&words, at, end - at);
-    return words;
-  }
-
   const uint8_t *at_, *end_;
   const float* table_;
   int bits_, skip_;
@@ -68,6 +71,27 @@ template <bool Small> class Reader {
 
 template <class F> INLINE void with_reader(const Stream& s, int64_t first, F f) {
   Reader<true>::suits(s, first) ? f(Reader<true>(s, first)) : f(Reader<false>(s, first));
+}
+
+INLINE float sum_of_lanes(Floats x) {
+#pragma GCC unroll 4
+  for (int half = kLanes / 2; half; half /= 2) x += permute(x, (Ints)lane_numbers() ^ half);
+  return x[0];
+}
+
+// The inputs that a vector of words meets, when each word holds eight 4-bit codes.
+struct Octets {
+  Floats by_code[8], sum;
+};
+
+inline std::vector<Octets> as_octets(const float* x, int64_t cols) {
+  std::vector<Octets> found((cols / 8 + kLanes - 1) / kLanes);
+  for (int64_t i = 0; i < cols; ++i) {
+    Octets& octets = found[i / 8 / kLanes];
+    octets.by_code[i % 8][i / 8 % kLanes] = x[i];
+    octets.sum[i / 8 % kLanes] += x[i];
+  }
+  return found;
 }
 
 // Decodes whole rows, as many at a time as make a few thousand values.
@@ -84,11 +108,8 @@ class Decoder {
 
   template <class Out> void decode(int64_t row, int64_t rows, typename Out::Scalar* to, float top) {
     const int64_t count = rows * l_.cols;
-    first_block_ = (row / l_.rows * l_.down() + row % l_.rows / l_.block_rows) * l_.across();
-    blocks_ = rows * l_.across();
-    int64_t span = product(c_.factors, 3, 0);
-    const bool shifted = c_.zero.data || c_.offsets[0].data;
-    if (shifted) product(c_.zero.data ? &c_.zero : c_.offsets, c_.zero.data ? 1 : 2, 1);
+    int64_t span = read_scales(row, rows);
+    const bool shifted = is_shifted();
     if (span % kLanes && kLanes % span) {
       for (int n = 0; n <= shifted; ++n) repeat(n, span, blocks_ * l_.block_cols);
       span = 1;
@@ -120,7 +141,56 @@ class Decoder {
     });
   }
 
+  // Whether every word holds eight codes of one row, under one scale.
+  static bool has_octets(const Coded& c) {
+    bool shared = c.layout.block_cols % 8 == 0;
+    for (const Stream& s : c.factors) shared &= !s.data || c.layout.block_cols % (8 * std::max<int64_t>(s.per_block, 1)) == 0;
+    return shared && c.codes.bits == 4 && c.layout.cols % 8 == 0 && kLanes >= 8;
+  }
+
+  // The products of such rows with one token. Each word's scale is applied once, to its sum.
+  void multiply(int64_t row, int64_t rows, const std::vector<Octets>& x, float* y) {
+    const int64_t words = l_.cols / 8, span = read_scales(row, rows);
+    const bool shifted = is_shifted(), has_zero = c_.zero.data;
+    for (int n = 0; span > 8 && n <= shifted; ++n) repeat(n, span / 8, blocks_ * l_.block_cols / 8);
+    const Floats low = load<Fp32>(c_.codes.table), high = load<Fp32>(c_.codes.table + 16 - kLanes);
+    const uint8_t* end = c_.codes.data + c_.codes.bytes;
+    for (int64_t r = 0; r < rows; ++r) {
+      const uint8_t* at = c_.codes.data + (row + r) * words * 4;
+      const float *steps = numbers_[0].data() + r * words, *shifts = numbers_[1].data() + r * words;
+      Floats total{};
+      for (int64_t w = 0; w < words; w += kLanes, at += sizeof(Words)) {
+        const Octets& inputs = x[w / kLanes];
+        const Words codes = words_at(at, end);
+        __builtin_prefetch(at + 2048);
+        Floats sums[2] = {};
+#pragma GCC unroll 8
+        for (int k = 0; k < 8; ++k) {
+          const Ints code = (Ints)(codes >> 4 * k);  // `permute` ignores the higher bits
+          const Floats level = kLanes == 16 ? permute(low, code) : (code & 8) == 0 ? permute(low, code) : permute(high, code);
+          sums[k % 2] += level * inputs.by_code[k];
+        }
+        Floats sum = sums[0] + sums[1];
+        const Floats step = load<Fp32>(steps + w), shift = load<Fp32>(shifts + w) * inputs.sum;
+        sum = !shifted ? sum * step : has_zero ? (sum - shift) * step : sum * step - shift;
+        total += (Ints)lane_numbers() < int32_t(words - w) ? sum : Floats{};
+      }
+      y[r] = sum_of_lanes(total);
+    }
+  }
+
  private:
+  bool is_shifted() const { return c_.zero.data || c_.offsets[0].data; }
+
+  // Fills numbers_ for these rows. Returns how many values share an entry.
+  int64_t read_scales(int64_t row, int64_t rows) {
+    first_block_ = (row / l_.rows * l_.down() + row % l_.rows / l_.block_rows) * l_.across();
+    blocks_ = rows * l_.across();
+    const int64_t span = product(c_.factors, 3, 0);
+    if (is_shifted()) product(c_.zero.data ? &c_.zero : c_.offsets, c_.zero.data ? 1 : 2, 1);
+    return span;
+  }
+
   // A NaN stays.
   static INLINE Floats saturated(Floats x, float top) { return greater(splat(-top), lesser(splat(top), x)); }
 
@@ -183,8 +253,5 @@ inline float dot(const float* a, const float* b, int64_t count) {
     for (int v = 0; v < 4; ++v) sums[v] += load<Fp32>(a + i + v * kLanes) * load<Fp32>(b + i + v * kLanes);
   }
   for (; i < count; i += kLanes) sums[0] += load<Fp32>(a + i, count - i) * load<Fp32>(b + i, count - i);
-  Floats total = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-#pragma GCC unroll 4
-  for (int half = kLanes / 2; half; half /= 2) total += permute(total, (Ints)lane_numbers() ^ half);
-  return total[0];
+  return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }

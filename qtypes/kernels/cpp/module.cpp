@@ -132,6 +132,12 @@ void unpack(const Coded& coded, Buffer target, int threads) {
 
 void multiply(const Coded& coded, const float* x, float* y, int64_t tokens, int threads) {
   const Layout& l = coded.layout;
+  if (tokens == 1 && Decoder::has_octets(coded)) {
+    const std::vector<Octets> octets = as_octets(x, l.cols);
+    return for_rows(coded, threads, [&](int64_t) {
+      return [&](Decoder& decoder, int64_t row, int64_t rows) { decoder.multiply(row, rows, octets, y + row); };
+    });
+  }
   for_rows(coded, threads, [&](int64_t at_once) {
     std::unique_ptr<Floats[]> room(new Floats[at_once * l.cols / kLanes + 1]);
     return [&, room = std::move(room)](Decoder& decoder, int64_t row, int64_t rows) {
