@@ -20,6 +20,7 @@ def run(arguments: Sequence[str]) -> None:
     settings = parse(FormatsSettings, "formats", arguments, positional="formats")
     import torch
 
+    from qat.conversion.mixes import MIXES
     from qat.conversion.presets import PRESETS
     from qat.qtypes import QType, fake_quantize
     from qat.qtypes.elements import levels
@@ -45,3 +46,4 @@ def run(arguments: Sequence[str]) -> None:
         print(
             f"\n{table(('preset', 'spec'), [(name, str(spec)) for name, spec in PRESETS.items()])}"
         )
+        print(f"\nllama.cpp's mixes, for --plan: {', '.join(MIXES)}")

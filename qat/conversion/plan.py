@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from qat.conversion.mixes import MIXES, mix_name
 from qat.conversion.presets import PRESETS
 from qat.layers import LayerSpec
 from qat.qtypes.custom import register_all
@@ -73,8 +74,14 @@ class Plan:
 
 def preset(name: str) -> LayerSpec:
     key = name.strip().lower()
+    if mix := mix_name(key):
+        raise ValueError(
+            f"{name!r} is one of llama.cpp's mixes, which plan a whole language model and cannot "
+            f"stand in a rule. For one format, write {{weight: {MIXES[mix].usual}}} or use a "
+            "LayerSpec or --weights"
+        )
     if key not in PRESETS:
-        closest = ", ".join(difflib.get_close_matches(key, PRESETS, cutoff=0))
+        closest = ", ".join(difflib.get_close_matches(key, [*PRESETS, *MIXES], cutoff=0))
         raise ValueError(
             f"{name!r} is neither a preset nor a plan file. Closest presets: {closest}. "
             "For a number format, use a LayerSpec or --weights"

@@ -3,10 +3,12 @@
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from glob import escape
 from typing import Any
 
 from torch import nn
 
+from qat.conversion.mixes import mix_formats, mix_name
 from qat.conversion.modes import quantizers
 from qat.conversion.plan import Plan, matches, resolve
 from qat.conversion.report import Entry, Report
@@ -34,7 +36,8 @@ def prepare(
     Args:
         model: It is changed in place, unless this raises.
         plan: A `Plan`, a `LayerSpec`, a preset's name, or a YAML or JSON file. A bare spec leaves
-            embeddings, a Hugging Face model's head, MoE routers and towers alone.
+            embeddings, a Hugging Face model's head, MoE routers and towers alone. One of
+            llama.cpp's mixes, such as "q4_k_m", takes the embedding and the head too.
         exclude: Patterns of layers to leave in float.
         share_scales: Whether q/k/v share one weight tensor scale, as do gate and up.
 
@@ -44,7 +47,8 @@ def prepare(
     Raises:
         ValueError: A pattern matches nothing, no layer is converted, or one cannot take its spec.
     """
-    plan, sites = resolve(plan), survey(model)
+    sites, mix = survey(model), mix_name(plan)
+    plan = plan_of(mix_formats(mix, model)) if mix else resolve(plan)
     bare = isinstance(plan, LayerSpec)
     own_rules = (("*", plan),) if isinstance(plan, LayerSpec) else plan.rules
     rules = (*((pattern, None) for pattern in as_patterns(exclude)), *own_rules)
@@ -64,6 +68,11 @@ def prepare(
     for name, spec in kv.items():
         quantize_keys_and_values(attentions[name], spec.kv)
     return report(model, decisions)
+
+
+def plan_of(formats: Mapping[str, str]) -> Plan:
+    """The plan that gives each named layer's weights their format."""
+    return Plan((f"^{escape(name)}", LayerSpec(desc)) for name, desc in formats.items())
 
 
 def swap(

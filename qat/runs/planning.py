@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from qat.conversion.calibration_files import check_model, check_names, read_ranking, read_sparsity
+from qat.conversion.mixes import MIXES, mix_name
 from qat.conversion.modes import quantized_layers
 from qat.conversion.plan import Plan, resolve
 from qat.conversion.prepare import prepare, reconfigure, report
@@ -22,10 +23,10 @@ class Planning:
     def __init__(self, settings: FormatSettings) -> None:
         self.settings, self.high = settings, QType(settings.high_format)
         formats = settings.weights, settings.inputs, settings.grads
-        self.plan: Plan | LayerSpec = (
+        self.plan: Plan | LayerSpec | str = (
             LayerSpec(*formats, kv=settings.kv, rotation=settings.rotation)
             if settings.plan is None
-            else resolve(settings.plan)
+            else mix_name(settings.plan) or resolve(settings.plan)
         )
         self.ranking = [] if settings.ranking is None else read_ranking(settings.ranking)
         self.sparsity = _sparsity(settings.sparsity)
@@ -60,6 +61,8 @@ class Planning:
 def spec_of(text: str) -> LayerSpec:
     """WEIGHTS, WEIGHTS/INPUTS or a preset's name."""
     weights, _, inputs = text.partition("/")
+    if (mix := mix_name(text)) and text.strip().lower() != MIXES[mix].usual:
+        raise ValueError(f"{text} is a mix, for --plan; its usual format is {MIXES[mix].usual}")
     return PRESETS.get(text.strip().lower()) or LayerSpec(weights, inputs or None)
 
 

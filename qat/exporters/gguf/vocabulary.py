@@ -1,7 +1,9 @@
 """A Hugging Face tokenizer in GGUF's terms. A wrong one would still run, so none is guessed."""
 
 import json
+import logging
 import re
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from gguf import GGUFWriter, TokenType
@@ -11,75 +13,143 @@ from qat.data.tokens import opening
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+logger = logging.getLogger(__name__)
 
-# llama.cpp knows each way of splitting words by a name. These are telling parts of their patterns.
-_SPLITS = {
-    r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|": "llama-bpe",
-    r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|": "qwen2",
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|": "tekken",
+_SHORT = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_WORDS = rf"{_SHORT}|{_LEAD}\p{{L}}+|%s| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+_CASED = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+%s|{_LEAD}{_UPPER}+{_LOWER}*%s|%s"
+    rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+)
+# llama.cpp knows each way of splitting words by a name: one that merges every word from its
+# bytes, and one that first looks the whole word up.
+SPLITS = {
+    _WORDS % r"\p{N}{1,3}": ("dbrx", "llama-bpe"),
+    _WORDS % r"\p{N}": ("qwen2", "qwen2"),
+    _CASED % ("", "", r"\p{N}"): ("tekken", "tekken"),
+    _CASED % (f"{_SHORT}?", f"{_SHORT}?", r"\p{N}{1,3}"): ("gpt-4o", "gpt-4o"),
 }
+_SPACE = "▁"
+_PHI3 = re.compile("phi-?3", re.IGNORECASE)
+_PHI3_PLAIN = {"<unk>", "<s>", "<|endoftext|>"}
 
 
-def tokenizer_kind(tokenizer: "PreTrainedTokenizerBase") -> tuple[str, str]:
+class Vocabulary:
+    """Making one raises if llama.cpp has no tokenizer of this kind."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", size: int) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError("gguf export needs a fast tokenizer")
+        self.tokenizer, self.size = tokenizer, size
+        self.described: dict[str, Any] = json.loads(tokenizer.backend_tokenizer.to_str())
+        self.kind, self.splitting = _kind(self.described)
+        self.ids: dict[str, int] = tokenizer.get_vocab()
+        added = self.described["added_tokens"]
+        # Gemma 3's small models lack a row for the image token, which they never meet.
+        self.added = [token for token in added if token["id"] < size or not token["special"]]
+        unusable = {token["id"] for token in added} - {token["id"] for token in self.added}
+        needed = tokenizer.bos_token_id, tokenizer.eos_token_id
+        if max({*self.ids.values()} - unusable | {index or 0 for index in needed}) >= size:
+            raise ValueError(
+                f"the tokenizer has {len(self.ids)} tokens, and the model's embedding {size} rows"
+            )
+        self.space_prefix = self.kind == "llama" and tokenizer.tokenize("a")[0].startswith(_SPACE)
+
+    def warn(self) -> None:
+        """Of the texts that llama.cpp would tokenize otherwise."""
+        marks = [token["content"] for token in self.added if token["special"]]
+        if self.space_prefix and marks and self.tokenizer.tokenize(f"{marks[-1]}a")[-1] == "a":
+            logger.warning(
+                "llama.cpp adds a space after each special token, and this tokenizer does not "
+                "(legacy=False), so chats get other tokens there. To train on the tokens that "
+                'llama.cpp will give, set "legacy": true in tokenizer_config.json.'
+            )
+        right = not self._strips_as_phi3
+        if greedy := [t["content"] for t in self.added if t["lstrip"] or (t["rstrip"] and right)]:
+            message = "llama.cpp keeps the spaces beside %s, which this tokenizer drops."
+            logger.warning(message, ", ".join(greedy[:3]))
+
+    def model_name(self, name: str) -> str:
+        """llama.cpp drops the spaces after special tokens if the model is named as Phi-3 is."""
+        if self._strips_as_phi3:
+            return name if _PHI3.search(name) else f"{name} (Phi-3)"
+        return _PHI3.sub("Phi 3", name)
+
+    def add_to(self, writer: GGUFWriter) -> None:
+        tokenizer, by_id = self.tokenizer, {index: token for token, index in self.ids.items()}
+        tokens = [by_id.get(index, f"[PAD{index}]") for index in range(self.size)]
+        types = [TokenType.NORMAL if i in by_id else TokenType.UNUSED for i in range(self.size)]
+        for added in self.added:
+            if added["special"]:
+                types[added["id"]] = TokenType.CONTROL
+            elif self.kind != "llama" or _SPACE not in added["content"]:  # or it would print so
+                types[added["id"]] = TokenType.USER_DEFINED
+        listed = self.described["model"]["merges"]
+        merges = [m.split(" ") if isinstance(m, str) else m for m in listed]
+
+        writer.add_tokenizer_model(self.kind)
+        writer.add_tokenizer_pre(self.splitting)
+        if self.kind == "llama":  # SentencePiece merges the pair with the best score first
+            ranks = {a + b: rank for rank, (a, b) in reversed(list(enumerate(merges)))}
+            writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
+            for index, token in enumerate(tokens):
+                if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+                    types[index] = TokenType.BYTE
+            if tokenizer.unk_token_id is not None:
+                types[tokenizer.unk_token_id] = TokenType.UNKNOWN
+            writer.add_add_space_prefix(self.space_prefix)
+        else:
+            writer.add_token_merges([" ".join(pair) for pair in merges])
+        writer.add_token_list(tokens)
+        writer.add_token_types(types)
+        for role in ("bos", "unk", "pad"):
+            if (index := getattr(tokenizer, f"{role}_token_id")) is not None and index < self.size:
+                getattr(writer, f"add_{role}_token_id")(index)
+        writer.add_add_bos_token(bool(opening(tokenizer)))
+        writer.add_add_eos_token(tokenizer("a")["input_ids"][-1] == tokenizer.eos_token_id)
+        if isinstance(templates := tokenizer.chat_template, dict):
+            writer.add_chat_template([{"name": k, "template": v} for k, v in templates.items()])
+        elif templates:
+            writer.add_chat_template(templates)
+
+    @property
+    def _strips_as_phi3(self) -> bool:
+        stripping = [t["rstrip"] for t in self.added if t["content"] not in _PHI3_PLAIN]
+        return bool(stripping) and all(stripping) and self.ids.keys() >= {"</s>", *_PHI3_PLAIN}
+
+
+def _kind(described: dict[str, Any]) -> tuple[str, str]:
     """llama.cpp's names for the tokenizer's model and for its splitting of words."""
-    described = _described(tokenizer)
-    model, splitter = described["model"], described["pre_tokenizer"] or {}
-    steps = splitter.get("pretokenizers", [splitter])
-    kinds = [step.get("type") for step in steps]
+    model, steps = described["model"], list(_steps(described["pre_tokenizer"], "pretokenizers"))
+    kinds = [step["type"] for step in steps]
+    for step in _steps(described["normalizer"], "normalizers"):
+        if step["type"] != "NFC" and _SPACE not in (step.get("prepend"), step.get("content")):
+            raise ValueError(f"llama.cpp cannot apply this tokenizer's {step['type']} normalizer")
     if model.get("type") == "BPE":
-        if model.get("byte_fallback") and "ByteLevel" not in kinds:
+        spaces = (s["type"] == "Metaspace" or s.get("pattern") == {"String": " "} for s in steps)
+        if model.get("byte_fallback") and all(spaces):
             return "llama", "default"
-        if kinds == ["ByteLevel"] and steps[0]["use_regex"] and not steps[0]["add_prefix_space"]:
-            return "gpt2", "gpt-2"
-        if kinds == ["Digits", "ByteLevel"] and steps[0]["individual_digits"]:
-            return "gpt2", "smollm"
-        if kinds == ["Split", "ByteLevel"]:
-            for part, name in _SPLITS.items():
-                if part in steps[0]["pattern"].get("Regex", ""):
-                    return "gpt2", name
+        if kinds[-1:] == ["ByteLevel"] and not steps[-1]["add_prefix_space"]:
+            own_split = steps[-1]["use_regex"]
+            if own_split and len(steps) == 1:
+                return "gpt2", "gpt-2"
+            if own_split and kinds[:-1] == ["Digits"] and steps[0]["individual_digits"]:
+                return "gpt2", "smollm"
+            regex = steps[0].get("pattern", {}).get("Regex", "")
+            for known, names in SPLITS.items() if len(steps) == 2 and not own_split else ():
+                if regex.endswith(known.removeprefix(_SHORT)):  # which has several spellings
+                    return "gpt2", names[bool(model.get("ignore_merges"))]
     raise ValueError(
         f"gguf export does not know this tokenizer ({model.get('type')} after {kinds}); export to "
         "'compressed-tensors' or 'packed'"
     )
 
 
-def add_vocabulary(writer: GGUFWriter, tokenizer: "PreTrainedTokenizerBase", size: int) -> None:
-    kind, splitting = tokenizer_kind(tokenizer)
-    described = _described(tokenizer)
-    by_id = {index: token for token, index in tokenizer.get_vocab().items()}
-    if max(by_id) >= size:
-        raise ValueError("the tokenizer has more tokens than the model's embedding has rows")
-    tokens = [by_id.get(index, f"[PAD{index}]") for index in range(size)]
-    types = [TokenType.NORMAL if index in by_id else TokenType.UNUSED for index in range(size)]
-    for added in described["added_tokens"]:
-        types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
-    merges = [m.split(" ") if isinstance(m, str) else m for m in described["model"]["merges"]]
-
-    writer.add_tokenizer_model(kind)
-    writer.add_tokenizer_pre(splitting)
-    if kind == "llama":  # SentencePiece merges the pair with the best score first
-        ranks = {a + b: rank for rank, (a, b) in reversed(list(enumerate(merges)))}
-        writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-        for index, token in enumerate(tokens):
-            if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
-                types[index] = TokenType.BYTE
-        if tokenizer.unk_token_id is not None:
-            types[tokenizer.unk_token_id] = TokenType.UNKNOWN
-        writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
-    else:
-        writer.add_token_merges([" ".join(pair) for pair in merges])
-    writer.add_token_list(tokens)
-    writer.add_token_types(types)
-    for role in ("bos", "eos", "unk", "pad"):
-        if (index := getattr(tokenizer, f"{role}_token_id")) is not None:
-            getattr(writer, f"add_{role}_token_id")(index)
-    writer.add_add_bos_token(bool(opening(tokenizer)))
-    if tokenizer.chat_template:
-        writer.add_chat_template(tokenizer.get_chat_template())
-
-
-def _described(tokenizer: "PreTrainedTokenizerBase") -> dict[str, Any]:
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise ValueError("gguf export needs a fast tokenizer")
-    described: dict[str, Any] = json.loads(tokenizer.backend_tokenizer.to_str())
-    return described
+def _steps(step: dict[str, Any] | None, sequence: str) -> Iterator[dict[str, Any]]:
+    if step is not None and sequence in step:
+        for inner in step[sequence]:
+            yield from _steps(inner, sequence)
+    elif step is not None:
+        yield step
