@@ -17,6 +17,7 @@ from .fusion.policies import register_policy as register_policy
 from .fusion.policies import unfuse as unfuse
 from .fusion.replacer import Replacer as Replacer
 from .fusion.replacer import SubModuleReplacementDescription as SubModuleReplacementDescription
+from .integrations.trainer import QuantizationCallback as QuantizationCallback
 from .layers import LayerSpec as LayerSpec
 from .layers import QConv2d as QConv2d
 from .layers import QLinear as QLinear

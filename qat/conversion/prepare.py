@@ -12,6 +12,7 @@ from qat.conversion.mixes import mix_formats, mix_name
 from qat.conversion.modes import quantizers
 from qat.conversion.plan import Plan, matches, resolve
 from qat.conversion.report import Entry, Report
+from qat.conversion.save_pretrained import keep_formats_in_saves
 from qat.layers import LayerSpec, QConv2d, QLinear, QSLinear, SLinear
 from qat.layers.base import QuantizedLayer
 from qat.layers.embedding import QEmbedding
@@ -110,6 +111,7 @@ def swap(
             _leave_peers(layer)
         layers[site.name] = layer
     _close_fast_paths(model)
+    keep_formats_in_saves(model)
     return layers
 
 

@@ -1,7 +1,7 @@
-"""Lets `from_pretrained` open packed checkpoints once `qat` is imported.
+"""Lets `from_pretrained` open packed and prepared checkpoints once `qat` is imported.
 
 `import qat` must not load transformers, which takes seconds, and transformers has no entry point
-for plug-ins. So an import hook registers the loader when transformers loads its own table of
+for plug-ins. So an import hook registers the loaders when transformers loads its own table of
 quantizers. It touches no other import.
 """
 
@@ -11,14 +11,21 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_TABLE, _LOADER = "transformers.quantizers.auto", "qat.integrations.packed_loader"
+_TABLE = "transformers.quantizers.auto"
+_LOADERS = ("qat.integrations.packed_loader", "qat.integrations.prepared_loader")
 
 
 def install() -> None:
     if _TABLE in sys.modules:
-        importlib.import_module(_LOADER)
+        _register()
     elif not any(isinstance(finder, _Watcher) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Watcher())
+
+
+def _register() -> None:
+    for loader in _LOADERS:
+        if loader not in sys.modules:  # else that import may be what brought us here
+            importlib.import_module(loader)
 
 
 class _Watcher:
@@ -34,8 +41,7 @@ class _Watcher:
 
         def execute_and_register(module: ModuleType) -> None:
             execute(module)
-            if _LOADER not in sys.modules:  # else that import is what brought us here
-                importlib.import_module(_LOADER)
+            _register()
 
         spec.loader.exec_module = execute_and_register
         return spec

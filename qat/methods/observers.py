@@ -1,4 +1,4 @@
-"""Freezing the per-tensor scales of activations."""
+"""Freezing the per-tensor scales of activations and weights."""
 
 import logging
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from qat.conversion.modes import evaluating, tensor_scaled
+from qat.layers.linear import Projection
 from qat.sequential.forward import each_output
 from qat.storage.stores import WeightStore
 from qat.utils.batches import Batch, call, each_batch, unpadded_rows
@@ -57,3 +58,12 @@ def freeze_input_scales(model: nn.Module, store: WeightStore, batches: Iterable[
                 setattr(keeper, buffer, found.clone())
     if idle := [name for name in keepers if not seen[name]]:
         logger.warning("These never ran, so their scales stay dynamic: %s", ", ".join(idle))
+
+
+@torch.no_grad()
+def freeze_tensor_scales(model: nn.Module) -> None:
+    """Those of the linear layers' weights, at the values that they have now."""
+    layers = [module for module in model.modules() if isinstance(module, Projection)]
+    wholes = [m.quantizer.whole_range(m.quantizer.latent(m.matrix())[0]) for m in layers]
+    for layer, whole in zip(layers, wholes, strict=True):
+        layer.quantizer.weight_range = whole

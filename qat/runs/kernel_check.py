@@ -1,4 +1,4 @@
-"""`qat info --check`: every kernel of a device against the reference, and against a copy's speed."""
+"""`qat info --check`: a device's kernels against the reference, and against the speed of a copy."""
 
 import statistics
 import time

@@ -2,18 +2,20 @@
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor, nn
 
 from qat.conversion.manifest import describe, restore, restore_history
 from qat.conversion.modes import check_merged
+from qat.conversion.save_pretrained import prepared_manifest
 from qat.layers.experts import QExperts
 from qat.layers.packed import is_packed
 from qat.storage import packed
 from qat.storage.checkpoint_files import read_checkpoint
 from qat.storage.origin import Origin
-from qat.storage.side_files import copy_files, local_folder, side_files
+from qat.storage.prepared import fill_prepared, prepared_base
+from qat.storage.side_files import copy_files, folder_named, local_folder, side_files
 from qat.storage.skeleton import fill, skeleton
 from qat.utils.files import PathLike, check_version, read_settings, write_json
 from qat.utils.shards import read_shards
@@ -79,7 +81,7 @@ def save(
 def load(
     folder: PathLike, model: nn.Module | None = None, *, trust_remote_code: bool = False
 ) -> nn.Module:
-    """Open what `save` wrote, a packed export or a run's folder.
+    """Open what `save` wrote, a packed export, a run's folder or a `Trainer`'s checkpoint.
 
     Args:
         folder: Any of those.
@@ -100,14 +102,20 @@ def open_saved(
     folder: Path, model: nn.Module | None, mapped: bool, trust_remote_code: bool = False
 ) -> nn.Module:
     """`load`. With `mapped` the tensors stay in the file, which may be larger than memory."""
-    manifest = read_settings(folder / MANIFEST, max_bytes=2**28)
+    base = prepared_base(folder)
+    manifest: Any = prepared_manifest(base) if base else read_settings(folder / MANIFEST, 2**28)
     if is_export := isinstance(manifest, dict) and manifest.get("format") == packed.FORMAT:
         check_version(manifest, packed.FORMAT, packed.VERSION, folder / MANIFEST)
         manifest = packed.read_manifest(folder)
-    else:
+    elif base is None:
         check_version(manifest, FORMAT, VERSION, folder / MANIFEST)
     try:
-        model = _build(folder, manifest, trust_remote_code) if model is None else model
+        if model is None:
+            model = _build(base or folder, manifest, trust_remote_code)
+            cast("PreTrainedModel", model).config.name_or_path = str(folder)
+        if base is not None:
+            fill_prepared(model, folder, base, manifest, mapped)
+            return model.eval()
         restore(model, manifest)
         if is_export:
             packed.fill(model, folder, manifest, mapped)
@@ -121,7 +129,9 @@ def open_saved(
 
 def origin_of(model: nn.Module) -> Origin:
     """From the folder that the model was opened from, be that a float model's or one of ours."""
-    if (folder := local_folder(model)) is None:
+    if (folder := local_folder(model)) and (base := prepared_base(folder)):
+        folder = folder_named((prepared_manifest(base) or {})["source"])
+    if folder is None or prepared_base(folder):
         return Origin()
     if not (folder / MANIFEST).is_file():
         try:
@@ -149,12 +159,17 @@ def full_state(model: nn.Module) -> dict[str, Tensor]:
 
 def model_folder(folder: PathLike) -> Path:
     if not is_saved(folder):
-        raise ValueError(f"{folder} holds no {MANIFEST}; give what qat.save or a run wrote")
-    return Path(folder) if (Path(folder) / MANIFEST).is_file() else Path(folder) / RUN_SUBFOLDER
+        raise ValueError(
+            f"{folder} holds no {MANIFEST}; give what qat.save, a run or a prepared model's "
+            "save_pretrained wrote"
+        )
+    is_model = (Path(folder) / MANIFEST).is_file() or prepared_base(Path(folder))
+    return Path(folder) if is_model else Path(folder) / RUN_SUBFOLDER
 
 
 def is_saved(folder: PathLike) -> bool:
-    return any((Path(folder) / sub / MANIFEST).is_file() for sub in ("", RUN_SUBFOLDER))
+    ours = any((Path(folder) / sub / MANIFEST).is_file() for sub in ("", RUN_SUBFOLDER))
+    return ours or prepared_base(Path(folder)) is not None
 
 
 def save_config(model: "PreTrainedModel", folder: Path) -> None:

@@ -25,14 +25,18 @@ _TOKENIZER = re.compile(
 
 def local_folder(model: object) -> Path | None:
     """The folder that `model` was opened from, or the hub's copy of it on this machine."""
-    from huggingface_hub import try_to_load_from_cache
-
     config = getattr(model, "config", None)
     name = getattr(config, "name_or_path", "") if hasattr(type(model), "base_model_prefix") else ""
+    return folder_named(name, _revision(model)) if name else None
+
+
+def folder_named(name: str | None, revision: str | None = None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
     if not name or Path(name).is_dir():
         return Path(name) if name else None
     try:
-        found = try_to_load_from_cache(name, "config.json", revision=_revision(model))
+        found = try_to_load_from_cache(name, "config.json", revision=revision)
     except ValueError:  # it is no name on the hub, but a folder that has gone
         found = None
     if not isinstance(found, str):

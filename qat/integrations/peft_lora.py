@@ -1,0 +1,89 @@
+"""PEFT's LoRA, rounded together with its base weight, so that merging it changes no bit."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from peft.tuners import lora
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from qat.layers.linear import Projection
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+logger = logging.getLogger(__name__)
+
+
+class RoundedLora(lora.Linear):
+    """Computes Q(W + BA) x, as LR-QAT does, where PEFT's own gives Q(W) x + BA x."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.disable_adapters or self.merged:
+            return super().forward(x, *args, **kwargs)
+        weight = self.base_layer.weight
+        adapted = {"weight": (weight + _update(self)).to(weight.dtype)}
+        result: Tensor = functional_call(self.base_layer, adapted, (x,), tie_weights=False)
+        return result
+
+
+def check_adapters(model: nn.Module) -> None:
+    """Refuse what cannot be merged exactly."""
+    for name, module in model.named_modules():
+        if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper) and not _is_plain(module):
+            raise ValueError(
+                f"{name} cannot be merged exactly. That takes plain LoRA in fp32, on linear "
+                "layers: no DoRA, lora_bias, modules_to_save or trainable tokens"
+            )
+    dropouts = (d for layer in _layers(model).values() for d in layer.lora_dropout.values())
+    if any(isinstance(dropout, nn.Dropout) for dropout in dropouts):
+        logger.warning("lora_dropout ends when quantization starts: the sum has a single input.")
+
+
+def has_learned(model: nn.Module) -> bool:
+    return any(b.weight.any() for layer in _layers(model).values() for b in layer.lora_B.values())
+
+
+@contextmanager
+def without_adapters(model: "PreTrainedModel") -> Iterator[dict[str, lora.Linear]]:
+    """Inside, the model has its own layers under their own names. They may be swapped."""
+    layers = _layers(model)
+    for name, layer in layers.items():
+        model.set_submodule(name, layer.base_layer)
+    try:
+        yield layers
+    finally:
+        for name, layer in layers.items():
+            layer.base_layer = model.get_submodule(name)
+            if isinstance(layer.base_layer, Projection):
+                layer.__class__ = RoundedLora
+            model.set_submodule(name, layer)
+
+
+@torch.no_grad()
+def add_updates(layers: dict[str, lora.Linear], sign: int) -> None:
+    for layer in layers.values():
+        layer.base_layer.weight.add_(_update(layer), alpha=sign)
+
+
+def _layers(model: nn.Module) -> dict[str, lora.Linear]:
+    return {name: m for name, m in model.named_modules() if isinstance(m, lora.Linear)}
+
+
+def _is_plain(layer: object) -> bool:
+    return (
+        isinstance(layer, lora.Linear)
+        and not (layer.lora_variant or any(layer.lora_bias.values()))
+        and all(p.dtype == torch.float32 for p in layer.lora_A.parameters())
+    )
+
+
+def _update(layer: lora.Linear) -> Any:
+    """As PEFT's merge computes it."""
+    with torch.autocast(layer.base_layer.weight.device.type, enabled=False):
+        return sum(layer.get_delta_weight(n) for n in layer.active_adapters if n in layer.lora_A)
