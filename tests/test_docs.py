@@ -118,4 +118,6 @@ def test_command_lines_parse(monkeypatch):
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
         text = (page.parent / target).read_text(errors="ignore")
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text.lower(), (target, anchor)
+        headings = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
+        anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in anchors, (target, anchor)
