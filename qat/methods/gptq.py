@@ -16,6 +16,7 @@ from qat.layers.linear import Projection
 from qat.methods import rounding
 from qat.methods.expert_fit import fit_experts, routed
 from qat.methods.fisher import output_fisher
+from qat.methods.head_fit import ends_of, fit_ends
 from qat.methods.layer_fit import Statistics
 from qat.qtypes.hadamard import rotate_channels
 from qat.qtypes.ops import tensor_range
@@ -62,7 +63,7 @@ class Gptq(Method):
         check_merged(model)
         check_prepared(model)
         tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
-        # A weight is fitted once, and not at all if it is an embedding too.
+        # A weight is fitted once, and not with its block if it is an embedding too.
         self._done: dict[object, Matrix | None] = {table.weight: None for table in tables}
         self.notes = Counter[str]()
         sees = getattr(model, "main_input_name", None) == "pixel_values"
@@ -124,6 +125,12 @@ class Gptq(Method):
         for layer in experts:
             self.notes += fit_experts(step, layer, [tokens for tokens, _ in routes.pop(layer)])
 
+    def ends(self, model: nn.Module) -> list[str]:
+        return ends_of(model)
+
+    def apply_to_ends(self, model: nn.Module, step: BlockStep) -> None:
+        fit_ends(model, step)
+
     def cost(self, sizes: Sizes, tokens: int) -> Cost:
         widths = {inputs for _, inputs in sizes.matrices}
         factoring = max(rounding.peak_bytes(*shape) for shape in sizes.matrices)
@@ -161,7 +168,8 @@ def initialise(
 
     Each layer's outputs stay close to the float model's, on the inputs that the rounded model gives
     it. The weights move onto their grid, and the scales become state of the layers. Per-tensor
-    input scales are frozen on the way.
+    input scales are frozen on the way. A quantized head is rounded last, and quantized embeddings
+    get searched scales.
 
     Args:
         model: A prepared model. It is changed in place.

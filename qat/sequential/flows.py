@@ -14,8 +14,16 @@ from qat.conversion.modes import quantized_layers
 from qat.layers.experts import QExperts
 from qat.storage.stores import WeightStore
 from qat.structure.matrices import matrix_of
-from qat.structure.stacks import Forward, NotAStack, hidden_and_rest, stack_of, stacks, standing_in
-from qat.structure.trace import Stop
+from qat.structure.stacks import (
+    Forward,
+    NotAStack,
+    head_of,
+    hidden_and_rest,
+    stack_of,
+    stacks,
+    standing_in,
+)
+from qat.structure.trace import Stop, watching
 from qat.utils.batches import Batch, as_dict, call
 from qat.utils.devices import device_of
 from qat.utils.scratch import Scratch
@@ -66,6 +74,11 @@ class Flow(ABC):
         """Pass the next block, which is loaded. Returns its hidden states."""
 
     @abstractmethod
+    def last_calls(self, name: str) -> list[Call]:
+        """Of a module that runs after the last block, which the flow must have passed. There are
+        none if the model cannot run on from there."""
+
+    @abstractmethod
     def fork(self) -> Self:
         """Another flow that starts from here."""
 
@@ -81,6 +94,7 @@ class Chain(Flow):
         batches: Sequence[Batch],
         stack: nn.ModuleList | None = None,
     ) -> None:
+        self.model, self.store, self.batches = model, store, batches
         self.blocks, self.scratch = stack or stack_of(model), Scratch(store.activation_bytes)
         names = {module: name for name, module in model.named_modules()}
         self.names = [names[block] for block in self.blocks]
@@ -121,6 +135,23 @@ class Chain(Flow):
     def advance(self, block: nn.Module, calls: Iterable[Call]) -> list[Tensor]:
         self.hidden = [self.scratch.keep(one.run(block).hidden) for one in calls]
         return self.hidden
+
+    @torch.no_grad()
+    def last_calls(self, name: str) -> list[Call]:
+        model, found = self.model, list[Call]()
+
+        def see(module: nn.Module, x: Tensor) -> bool:
+            found.append(Call((self.scratch.keep(x),), {}))
+            return True
+
+        if not self.returns_hidden_alone:
+            return []
+        with self.store.outside_blocks(model):
+            device = device_of(model)
+            for batch, last in zip(self.batches, self.hidden, strict=True):
+                with self.skipping(last.to(device)), watching([model.get_submodule(name)], see):
+                    call(model, as_dict(batch, device))
+        return found
 
     def fork(self) -> Self:
         return copy.copy(self)
@@ -211,6 +242,13 @@ class Replay(Flow):
         self._results.append(results)
         return [result.hidden for result in results]
 
+    def last_calls(self, name: str) -> list[Call]:
+        twin = self.fork()
+        twin.names = [*self.names, name]
+        with suppress(NotAStack):
+            return twin.calls(len(self.names))
+        return []
+
     def fork(self) -> Self:
         twin = copy.copy(self)
         twin._results = self._results.copy()
@@ -220,7 +258,7 @@ class Replay(Flow):
 def flow_through(model: nn.Module, store: WeightStore, batches: Sequence[Batch]) -> Flow:
     """Through the blocks of the converted stacks, and the converted layers outside them. The head
     and the embeddings are no part of it."""
-    head = model.get_output_embeddings() if hasattr(type(model), "base_model_prefix") else None  # type: ignore[operator]
+    head = head_of(model)
     layers = {m for m in quantized_layers(model).values() if m is not head}
     layers = {m for m in layers if matrix_of(m) or isinstance(m, QExperts)}
     with suppress(NotAStack):

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from qat.conversion.modes import check_prepared, evaluating, in_float, quantizers
 from qat.layers.base import is_bare
 from qat.sequential.flows import Call, Chain, Flow, Replay, flow_through
-from qat.storage.stores import WeightStore
+from qat.storage.stores import WeightStore, modules_named
 from qat.structure.families import find
 from qat.structure.matrices import Group
 from qat.structure.sizes import Cost, Sizes
-from qat.structure.stacks import standing_in
+from qat.structure.stacks import head_of, standing_in
 from qat.structure.trace import trace
 from qat.utils.batches import Batch, even_batches
 from qat.utils.devices import device_of
@@ -58,6 +58,13 @@ class Method(ABC):
     @abstractmethod
     def apply(self, step: "BlockStep") -> None:
         """Change `step.block` in place. Gradients are off."""
+
+    def ends(self, model: nn.Module) -> list[str]:
+        """The names of modules, such as the head, that get one turn after the last block."""
+        return []
+
+    def apply_to_ends(self, model: nn.Module, step: "BlockStep") -> None:  # noqa: B027
+        """As `apply`, with all of `ends` for the block. The inputs are the head's, if it is one."""
 
     def cost(self, sizes: Sizes, tokens: int) -> Cost:
         """For one block, beyond its weights and the activations that are kept."""
@@ -206,6 +213,15 @@ def run_sequential(
                 quantizer.cache.clear()
                 quantizer.history = history
             del step, inputs
+        if (ends := " ".join(method.ends(model))) and left.start <= left.stop:
+            head = next((n for n, m in model.named_modules() if m is head_of(model)), None)
+            sides = (exact, rounded or exact)
+            first, second = (f.last_calls(head) if head in ends.split() else [] for f in sides)
+            block = modules_named(model, ends)
+            with store.loaded(block):
+                step = BlockStep(ends, block, exact, first, second, processes, bool(share))
+                method.apply_to_ends(model, step)
+                store.commit(left.stop, ends, block, _hidden_states(flows))
     for quantizer in {q for name in exact.names for q in quantizers(model.get_submodule(name))}:
         quantizer.history += (method.name,)
     method.finish(model)

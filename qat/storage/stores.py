@@ -202,7 +202,13 @@ class FileStore(WeightStore):
 def adopt_blocks(folder: Path, model: nn.Module) -> None:
     """Let the model's blocks rest on what was committed for them."""
     for path in sorted(folder.glob(_BLOCK.format("*")), key=lambda path: int(path.stem[6:])):
-        _adopt(model.get_submodule(read_metadata(path)["module"]), read_tensors(path))
+        _adopt(modules_named(model, read_metadata(path)["module"]), read_tensors(path))
+
+
+def modules_named(model: nn.Module, names: str) -> nn.Module:
+    """The module of this name. Several, with spaces between them, make one block together."""
+    found = [model.get_submodule(name) for name in names.split(" ")]
+    return nn.ModuleList(found) if found[1:] else found[0]
 
 
 def drop_outputs(folder: Path) -> None:

@@ -68,3 +68,8 @@ def standing_in(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
         for module, own in before.items():
             vars(module).pop("forward", None)
             vars(module).update({} if own is None else {"forward": own})
+
+
+def head_of(model: nn.Module) -> nn.Module | None:
+    """The layer that gives a Hugging Face model's logits over its vocabulary."""
+    return model.get_output_embeddings() if hasattr(type(model), "base_model_prefix") else None  # type: ignore[operator]

@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("test")
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--rows", nargs="*", default=ROWS, help="each as MODEL:MIX")
-    parser.add_argument("--windows", type=int, default=16)
+    parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--importance-windows", type=int, default=32)
     parser.add_argument("--label", default="qat", help="names our runs in DIR")
     parser.add_argument("--only-theirs", action="store_true")
