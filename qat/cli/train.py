@@ -38,19 +38,9 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _summarise(metrics: dict[str, Any]) -> None:
-    from qat.runs.pages import notes_of, run_table
-    from qat.tasks.evaluation import distance
+    from qat.runs.pages import run_table, verdict
 
-    print(f"\n{table(*run_table(metrics))}\n")
-    (figure, before), (_, after) = distance(metrics["rounded"]), distance(metrics["trained"])
-    if undone := [name for name, stage in metrics["stages"].items() if stage.get("kept") is False]:
-        print(f"Made things worse on held-out data, and so undone: {', '.join(undone)}.")
-    if before and after is not None and after > before:
-        print(f"Training made things worse: {figure} to the float model is higher than rounding's.")
-    elif before and after is not None:
-        print(f"Won back {1 - after / before:.0%} of the {figure} that rounding lost.")
-    for note in notes_of(metrics):
-        print(note)
+    print(f"\n{table(*run_table(metrics))}\n", *verdict(metrics), sep="\n")
     if metrics["sample"]:
         print("Sample: {prompt!r} -> {continuation!r}".format(**metrics["sample"]))
     print(f"The model, metrics.json and report.html are in {metrics['output']}")

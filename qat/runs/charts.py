@@ -25,11 +25,16 @@ def scatter(points: Sequence[tuple[float, float, str]], x_label: str, y_label: s
     return _svg(draw, x_label, y_label) if any(0 < y < math.inf for _, y, _ in points) else ""
 
 
-def curve(values: Sequence[float], x_label: str, y_label: str) -> str:
-    """Values against their number, on a logarithmic y axis."""
+def curve(
+    values: Sequence[float], x_label: str, y_label: str, held_out: Sequence[Sequence[float]] = ()
+) -> str:
+    """Values against their number, with some `held_out` points, on a logarithmic y axis."""
 
     def draw(axes: "Axes") -> None:
         axes.plot(range(1, len(values) + 1), values, color=_COLOUR, gid="curve")
+        if held_out:
+            axes.plot(*zip(*held_out, strict=True), "o-", color="#1a5fc8", label="held out")
+            axes.legend()
 
     return _svg(draw, x_label, y_label) if any(value > 0 for value in values) else ""
 

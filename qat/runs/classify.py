@@ -21,6 +21,7 @@ from qat.storage.saved import RUN_SUBFOLDER, save
 from qat.tasks.by_example import Reading
 from qat.tasks.classification import ImageClassification
 from qat.training.loop import Loop, TrainingOptions
+from qat.training.terms import Term
 from qat.training.world import World
 from qat.utils.devices import device_name
 from qat.utils.files import write_json
@@ -57,7 +58,8 @@ def train_classifier(settings: ClassifySettings) -> dict[str, Any]:
     ) -> list[float]:
         steps = epochs * (len(train) // settings.batch_size)
         options = settings.build(TrainingOptions, steps=steps, lr=lr, train_embeddings=True)
-        loop = Loop(task, student, target, splits, options, world)
+        term = Term(splits.examples, splits.order, settings.batch_size, target is not None)
+        loop = Loop(task, student, target, [term], options, world)
         loop.run()
         for statistic in loop.statistics.values():  # each process has seen its own images
             world.sum(statistic).div_(world.size)

@@ -17,6 +17,7 @@ from qat.qtypes import QType
 from qat.qtypes.blocks import layout_of
 from qat.runs.settings import TrainSettings
 from qat.runs.subject import Subject
+from qat.storage.stores import FileStore
 from qat.structure.sizes import Sizes
 from qat.structure.stacks import blocks_or_none
 from qat.training.loop import TrainingOptions, usual_micro_batch
@@ -32,6 +33,8 @@ _GPU_CONTEXT = 0.6e9  # CUDA's own, which no allocator of torch's sees
 _WORKING = 0.25e9  # the tokenizer, the data and the libraries that are yet to be imported
 _LOGITS = 2**25  # in one chunk of the head
 _FOR_A_WEIGHT = 400  # loading and rounding it take about as long as so many operations
+_BYTES_A_TOKEN, _UNKNOWN_ROWS = 3, 10_000
+_GENERATED, _WEIGHTS_STREAMED = (24, 256), 2**34
 
 
 class Estimate(NamedTuple):
@@ -51,6 +54,20 @@ def training_options(settings: TrainSettings, dtype: torch.dtype) -> TrainingOpt
     )
 
 
+def generated_tokens(weights: int, store: FileStore) -> int:
+    """The most in an answer for the report. Where each token loads every block, they are few."""
+    least, most = _GENERATED
+    return most if store.holds(8 * weights) else min(max(_WEIGHTS_STREAMED // weights, least), most)
+
+
+def guessed_rows(settings: TrainSettings) -> int:
+    """The sequences of one epoch, before the data is read."""
+    if settings.data is None:
+        return max(settings.sample_tokens // settings.seq_len, 1)
+    size = sum(file.stat().st_size for file in Source(settings.data).files())
+    return max(size // (_BYTES_A_TOKEN * settings.seq_len), 1) if size else _UNKNOWN_ROWS
+
+
 class Costs:
     """For one process. The settings of training are arguments, since they are yet to be chosen."""
 
@@ -64,6 +81,8 @@ class Costs:
         self.mixed_rate = _operations_a_second(world.device, settings.mixed_precision)
         self.total = self.sizes.inside + self.sizes.outside
         self.head = self.sizes.vocabulary * self.sizes.width
+        other = subject.teacher_source
+        self.other = self.sizes if other is None else Sizes.of(other.outline())
         self.has_own_head = subject.task.head(outline) is not None
         layers = [m for m in outline.modules() if isinstance(m, Projection)]
         self.matrices = [(m.matrix().shape, m.spec.weight) for m in layers]
@@ -72,7 +91,7 @@ class Costs:
 
     def before_training(self) -> list[Estimate]:
         settings, sizes, found = self.settings, self.sizes, []
-        if settings.data is None:
+        if settings.data is None or settings.retain:
             found.append(self._sampling())
         found.append(self._evaluation())
         for name in settings.methods:
@@ -90,6 +109,7 @@ class Costs:
         return found
 
     def training(self, settings: TrainSettings) -> Estimate:
+        """For one of a run's `phases`."""
         sizes, world, mixed = self.sizes, self.world, settings.mixed_precision != "no"
         share = -(-settings.batch_size // self.replicas)
         at_once = min(
@@ -98,9 +118,11 @@ class Costs:
         tokens, itemsize = at_once * settings.seq_len, 2 if mixed else 4
         compact = settings.trainable != "all" and not world.splits_model
         recompute = settings.activation_checkpointing or compact
-        live = settings.distils and not settings.cache_teacher
+        live = settings.is_taught and not settings.cache_teacher
+        teacher = self.other if settings.teacher else sizes
 
-        weights: float = 4 * (self.total + self._adapters(settings)) + 4 * self.total * live
+        weights: float = 4 * (self.total + self._adapters(settings))
+        weights += 4 * (teacher.inside + teacher.outside) * live
         if compact:
             weights -= 4 * self.rounded - sum(
                 self._compact_bytes(settings, *m) for m in self.matrices
@@ -108,7 +130,8 @@ class Costs:
         state = (6.1 if settings.optimizer == "adamw-8bit" else 12) * self._trained(settings)
         memory = weights + state
         if world.splits_model:  # the embeddings, the head and about three blocks are gathered
-            memory = memory / world.size + 4 * (sizes.outside + 3 * sizes.block) * (1 + live)
+            gathered = (4 * (s.outside + 3 * s.block) for s in (sizes, teacher)[: 1 + live])
+            memory = memory / world.size + sum(gathered)
         memory += 4 * self.scales * (compact or "initialise" in settings.methods)
         if at_once < share and not (recompute or world.splits_model):
             memory += itemsize * self.rounded  # fast-forward mode
@@ -121,45 +144,53 @@ class Costs:
         if not (settings.policies and self.has_own_head):
             head += 12 * tokens * sizes.vocabulary
         memory += max(head, 12 * sizes.block if compact else 12 * sizes.matrix)
-        if settings.distils and not live and (settings.train_embeddings or not self.has_own_head):
-            memory += 4 * self.head
+        own_head = settings.train_embeddings or settings.teacher or not self.has_own_head
+        if settings.is_taught and not live and own_head:
+            memory += 4 * teacher.vocabulary * teacher.width
 
-        seen = settings.steps * settings.batch_size * settings.seq_len / world.size
-        passes = 6 + 2 * recompute + 2 * settings.distils
+        taught = _taught_rows(settings)
+        rows = taught + settings.batch_size * (not settings.distils)
+        operations = (6 + 2 * recompute) * (sizes.inside + self.head) * rows
+        operations += 2 * (teacher.inside + teacher.vocabulary * teacher.width) * taught
         rounding = (
             settings.steps * share / at_once * self.rounded * _FOR_A_WEIGHT * (1 + 3 * compact)
         )
-        seconds = (
-            passes * (sizes.inside + self.head) * seen / self.mixed_rate + rounding / self.rate
-        )
-        return self._estimate("train", memory, seconds)
+        seconds = operations * settings.steps * settings.seq_len / world.size / self.mixed_rate
+        seconds += 0 if settings.finetune else rounding / self.rate
+        if settings.eval_every:
+            scored = settings.eval_windows * settings.seq_len * settings.steps / settings.eval_every
+            seconds += 2 * (sizes.inside + self.head) * scored / self.mixed_rate
+        return self._estimate(settings.phase_name, memory, seconds)
 
     def saving(self) -> Estimate:
         """With the export, and the report's sample and sensitivities."""
         sizes = self.sizes
         whole = 8 * self.total if self.store.holds(8 * self.total) else 0
         memory = max(whole, 4 * sizes.outside + 4 * sizes.block + 24 * sizes.matrix)
-        passes = 8 + (0 if whole else 24)  # each token of the sample loads every block
+        # Each token of the generations loads every block, of each model.
+        passes = 8 + (0 if whole else (2 + self.settings.finetune) * _GENERATED[0])
         operations = self.total * (passes * _FOR_A_WEIGHT + 16 * self.settings.seq_len)
         return self._estimate("save and report", memory, operations / self.rate)
 
-    def teacher_bytes(self) -> int:
-        settings = self.settings
-        tokens = settings.steps * settings.batch_size * settings.seq_len
+    def teacher_bytes(self, settings: TrainSettings) -> int:
+        """For one of a run's `phases`."""
+        retained = settings.steps * settings.retained_rows * settings.seq_len
+        tokens = settings.steps * _taught_rows(settings) * settings.seq_len - retained
         if settings.data is None:
             tokens = min(tokens, settings.sample_tokens)
         elif files := Source(settings.data).files() if self.sizes.vocabulary else None:
             tokens = min(tokens, 4 * sum(file.stat().st_size for file in files))  # even if zipped
-        return 4 * self.sizes.width * tokens
+        tokens += min(retained, settings.sample_tokens)
+        return 4 * (self.other if settings.teacher else self.sizes).width * tokens
 
     def export_bytes(self) -> int | None:
         settings, outline = self.settings, self.outline
         if settings.export is None:
             return None
         untouched = set(outline.parameters())
-        if settings.methods or settings.training_steps:
+        if settings.methods or settings.phases:
             untouched -= {p for block in blocks_or_none(outline) for p in block.parameters()}
-        trained = settings.from_scratch or (settings.training_steps and settings.train_embeddings)
+        trained = settings.from_scratch or (settings.phases and settings.train_embeddings)
         unchanged = set() if trained else untouched
         return exporting.expected_bytes(outline, settings.export, self.dtype, unchanged)
 
@@ -170,18 +201,23 @@ class Costs:
         activations = 4 * settings.calibration_tokens * (sizes.features + 4 * sizes.width)
         early = min(stages, 2) * stage + activations * bool(stages)
         late = min(stages, 1) * stage + stage + 8 * sizes.outside + 2 * (self.export_bytes() or 0)
-        if settings.training_steps:
-            checkpoints = min(
-                (settings.steps - 1) // settings.checkpoint_every + self.world.splits_model, 2
-            )
-            late += 12 * self._trained(settings) * checkpoints
-            late += self.teacher_bytes() * (settings.distils and settings.cache_teacher)
-            late += (
-                4 * sizes.inside * (settings.trainable != "all" or self.world.device.type != "cpu")
-            )
+        if settings.quantizing.training_steps:
+            late += self._training_disk(settings.quantizing)
         elif not stages:
             late += 4 * sizes.inside
-        return int(max(early, late))
+        if not settings.finetune:
+            return int(max(early, late))
+        tuned = self.dtype.itemsize * self.total
+        return int(tuned + max(early, late, tuned + self._training_disk(settings.tuning)))
+
+    def _training_disk(self, settings: TrainSettings) -> int:
+        saves = (settings.steps - 1) // settings.checkpoint_every + self.world.splits_model
+        spills = settings.trainable != "all" or self.world.device.type != "cpu"
+        return (
+            12 * self._trained(settings) * min(saves, 2)
+            + self.teacher_bytes(settings) * settings.cache_teacher
+            + 4 * self.sizes.inside * spills
+        )
 
     @property
     def replicas(self) -> int:
@@ -206,15 +242,19 @@ class Costs:
         length = (settings.eval_len or 512) if settings.eval_data else settings.seq_len
         tokens = settings.eval_windows * length + FEW_TOKENS * bool(settings.eval_data)
         logits = 8 * min(length * sizes.vocabulary, _LOGITS)
-        memory = 4 * sizes.outside + max(4 * self.head + logits, 8 * sizes.block)
+        memory = max(
+            4 * s.outside + max(4 * s.vocabulary * s.width + logits, 8 * s.block)
+            for s in (sizes, self.other)
+        )
         memory += min(12 * tokens * sizes.width, self.store.activation_bytes)
-        count = 2 + len(settings.methods) + bool(settings.training_steps)
+        count = 2 + len(settings.methods) + len(settings.phases)
         operations = tokens * (2 * sizes.inside + 4 * self.head) + _FOR_A_WEIGHT * self.total
         return self._estimate("evaluate", memory, count * operations / self.rate)
 
     def _adapters(self, settings: TrainSettings) -> int:
         ranks = settings.lora_rank * sum(sum(shape) for shape, _ in self.matrices)
         gains = self.scales * (settings.trainable != "all" or "initialise" in settings.methods)
+        gains *= not settings.finetune
         return gains + ranks * (settings.trainable == "lora")
 
     def _trained(self, settings: TrainSettings) -> int:
@@ -231,6 +271,11 @@ class Costs:
 
     def _estimate(self, name: str, memory: float, seconds: float) -> Estimate:
         return Estimate(name, int(self.base + memory), seconds)
+
+
+def _taught_rows(settings: TrainSettings) -> int:
+    """Those of a step that the teacher answers."""
+    return settings.batch_size * bool(settings.distils or settings.teacher) + settings.retained_rows
 
 
 def _scales(shape: torch.Size, qtype: QType | None) -> int:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qat.runs.costs import Costs, Estimate
-from qat.runs.settings import TrainSettings
+from qat.runs.settings import TrainSettings, as_flags
 from qat.runs.subject import Subject
 from qat.training.loop import usual_micro_batch
 from qat.training.world import World
@@ -39,6 +39,11 @@ class Forecast:
     @property
     def memory(self) -> int:
         return max(part.memory for part in self.parts)
+
+    def __str__(self) -> str:
+        memory, limit, disk = map(gigabytes, (self.memory, self.limit, self.disk))
+        chose = f" Chose {_flags(self.choices)}." if self.choices else ""
+        return f"This needs about {memory} of the {limit} of memory, and {disk} of disk.{chose}"
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -69,20 +74,17 @@ def fit(
         way_out = f"--stages {','.join(without) or 'rtn'}, or " * helps
         raise _refusal(largest, limit, f"{way_out}--max-memory {gigabytes(largest.memory)}")
     chosen = settings
-    if settings.training_steps:
-        too_large = costs.teacher_bytes() > room / 2 and not (path / "work/teacher").is_dir()
-        if subject.task.head(subject.source.outline()) is None or too_large:
+    if settings.phases:
+        too_large = max(map(costs.teacher_bytes, settings.phases)) > room / 2
+        too_large &= not any((path / "work").rglob("teacher*"))
+        teachers = filter(None, (subject.source, subject.teacher_source))
+        if too_large or any(subject.task.head(t.outline()) is None for t in teachers):
             chosen = settings.model_copy(update={"cache_teacher": False})
         chosen = _fit_training(chosen, settings.model_fields_set, costs, limit)
-        parts.insert(-1, costs.training(chosen))
+        for phase in chosen.phases:
+            parts.insert(0 if phase.finetune else -1, costs.training(phase))
     choices = {name: value for name, value in chosen if value != getattr(settings, name)}
     forecast = Forecast(parts, costs.disk(chosen), costs.export_bytes(), limit, choices)
-
-    logger.info(
-        "This needs about %s of the %s of memory, and %s of disk.%s",
-        *map(gigabytes, (forecast.memory, limit, forecast.disk)),
-        f" Chose {_flags(choices)}." if choices else "",
-    )
     if forecast.disk > room:
         message = (
             f"the run needs about {gigabytes(forecast.disk)} of disk, and {gigabytes(room)} is "
@@ -142,19 +144,22 @@ def duration(seconds: float) -> str:
 def _fit_training(
     settings: TrainSettings, named: set[str], costs: Costs, limit: int
 ) -> TrainSettings:
+    def most(candidate: TrainSettings) -> Estimate:
+        return max(map(costs.training, candidate.phases), key=lambda estimate: estimate.memory)
+
     def first_to_fit(fixed: set[str]) -> TrainSettings | None:
-        needs = [(s, costs.training(s).memory) for s in _candidates(settings, fixed, costs)]
+        needs = [(s, most(s).memory) for s in _candidates(settings, fixed, costs)]
         return next((s for m in (_MARGIN, 1) for s, need in needs if need * m <= limit), None)
 
     if chosen := first_to_fit(named):
         return chosen
-    least = min(map(costs.training, _candidates(settings, named, costs)), key=lambda e: e.memory)
+    least = min(map(most, _candidates(settings, named, costs)), key=lambda e: e.memory)
     ways_out = [f"--max-memory {gigabytes(least.memory)}"]
     if other := first_to_fit(set()):
         ways_out.insert(
             0, _flags({k: v for k, v in other if k in named and v != getattr(settings, k)})
         )
-    elif settings.methods:
+    elif settings.methods and not settings.finetune:
         ways_out.insert(0, f"--stages {','.join(settings.methods)}")
     raise _refusal(least, limit, ", or ".join(ways_out))
 
@@ -178,15 +183,7 @@ def _candidates(settings: TrainSettings, named: set[str], costs: Costs) -> Itera
 
 
 def _flags(settings: Mapping[str, object]) -> str:
-    def flag(name: str, value: object) -> str:
-        name = name.replace("_", "-")
-        return (
-            f"--{'no-' * (not value)}{name}"
-            if isinstance(value, bool)
-            else f"--{name} {value or 1}"
-        )
-
-    return " ".join(flag(*item) for item in settings.items())
+    return " ".join(as_flags({k: 1 if v is None else v for k, v in settings.items()}))
 
 
 def _refusal(part: Estimate, limit: int, way_out: str) -> ValueError:

@@ -15,13 +15,14 @@ from qat.runs.settings import TrainSettings
 from qat.utils.batches import Inputs
 from qat.utils.files import check_version, read_settings, write_json
 
-FORMAT, VERSION = "qat-run", 2  # version 1 has fewer settings, and no fingerprint of the model
+FORMAT, VERSION = "qat-run", 3  # earlier ones have fewer settings, and 1 no model's fingerprint
 RECORD, METRICS = "run.json", "metrics.json"
 _HELD_OUT, _TEXT = "held_out.json", "qat-text"
 # These may differ when a run is resumed. They decide how the work is done, not what it is.
 # The first few stay as they were unless they are given again.
 _LASTING = {
     "checkpoint_every",
+    "eval_every",
     "log_with",
     "micro_batch_size",
     "activation_checkpointing",
@@ -46,7 +47,21 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.work = self.path / "work"  # goes when the run ends
+        self.tuned = self.path / "tuned"
+        self.tuning, self.tuning_record = self.work / "tune", self.work / "tuning.json"
         self._lock = FileLock(self.path / ".lock")
+
+    @classmethod
+    def around(cls, path: Path) -> "RunFolder | None":
+        """The run that `path` is, or is a part of."""
+        return next((f for f in map(cls, (path, path.parent)) if f.read()), None)
+
+    def float_model(self) -> str | None:
+        """The name or folder of the model that the run's follows."""
+        settings = recorded_settings(self.read() or {})
+        if settings.finetune:
+            return str(self.tuned)
+        return None if settings.from_scratch else settings.model
 
     def read(self) -> dict[str, Any] | None:
         if not (self.path / RECORD).is_file():
@@ -128,11 +143,11 @@ def settle(settings: TrainSettings) -> TrainSettings:
     record = folder.read() if settings.resume else None
     if record is None:
         folder.check_unused()
-        return settings
+        return settings.with_length()
     given = settings.model_dump(exclude_unset=True)
     if given.get("mixed_precision") == "auto":
         del given["mixed_precision"]
-    before = recorded_settings(record).model_dump()
+    before = recorded_settings(record).record()
     recorded = {k: v for k, v in before.items() if k not in _FREE}
     differences = [
         f"--{name.replace('_', '-')} was {recorded[name]}, not {value}"

@@ -18,9 +18,14 @@ from qat.utils.tables import generic_name
 
 Table = tuple[list[str], list[list[str]]]
 
+NOT_LEARNED = (
+    "Without --finetune the data only guides the rounding: the model does not learn what it says."
+)
 _FIGURES = {
+    "loss": ("held-out loss", ".4f"),
     "perplexity": ("perplexity", ".2f"),
     "kl": ("KL to float", ".4f"),
+    "teacher_kl": ("KL to teacher", ".4f"),
     "top1": ("top-1 agreement", ".1%"),
     "accuracy": ("accuracy", ".1%"),
     "cosine_distance": ("cosine distance to float", ".5f"),
@@ -43,22 +48,52 @@ def metrics_table(results: Mapping[str, Mapping[str, Any]]) -> Table:
     return ["model", *(_FIGURES[key][0] for key in keys)], rows
 
 
-def notes_of(metrics: Mapping[str, Any]) -> list[str]:
-    return [
+def verdict(metrics: Mapping[str, Any]) -> list[str]:
+    """What a run's figures mean, in a few sentences."""
+    stages, about, lines = metrics["stages"], metrics.get("about", {}), []
+    rounded, trained = metrics["rounded"], metrics["trained"]
+    if "source" in metrics:
+        losses = [_with_loss(metrics[k])["loss"] for k in ("source", "float", "rounded", "trained")]
+        lines.append(
+            "Held-out loss: {:.4g} for the source, {:.4g} tuned, {:.4g} tuned and only rounded, "
+            "and {:.4g} for this model.".format(*losses)
+        )
+        if losses[1] > losses[0]:
+            lines.append("Tuning made the held-out loss worse; try fewer --epochs or a lower --lr.")
+    if undone := [name for name, stage in stages.items() if stage.get("kept") is False]:
+        lines.append(f"Made things worse on held-out data, and so undone: {', '.join(undone)}.")
+    (figure, before), (_, after) = distance(rounded), distance(trained)
+    if "teacher_kl" in trained:
+        figures = (metrics[name]["teacher_kl"] for name in ("float", "rounded", "trained"))
+        lines.append(
+            "KL to the teacher: {:.4g} in float, {:.4g} rounded, {:.4g} now.".format(*figures)
+        )
+    elif about.get("learns") and "source" not in metrics:
+        figures = (_with_loss(result)["loss"] for result in (rounded, trained))
+        lines.append("The held-out loss went from {:.4g} to {:.4g}.".format(*figures))
+    elif before and after is not None and after > before:
+        lines.append(
+            f"Training made things worse: {figure} to the float model is higher than rounding's."
+        )
+    elif before and after is not None:
+        lines.append(f"Won back {1 - after / before:.0%} of the {figure} that rounding lost.")
+    if about.get("data") and not about["learns"]:
+        lines.append(NOT_LEARNED)
+    return lines + [
         f"{stage['experts with few tokens']} of {stage['experts']} experts saw few tokens, and "
         "were also fitted on those of their layer's others."
-        for stage in metrics["stages"].values()
+        for stage in stages.values()
         if stage.get("experts with few tokens")
     ]
 
 
 def run_table(metrics: Mapping[str, Any]) -> Table:
     stages = {f"  {name}": result for name, result in metrics["stages"].items()}
-    results = (
-        {key: metrics[key] for key in ("float", "rounded")}
-        | stages
-        | {"trained": metrics["trained"]}
-    )
+    results = {"float": metrics["float"], "rounded": metrics["rounded"], **stages}
+    results["trained"] = metrics["trained"]
+    if "source" in metrics:
+        results = {"source": metrics["source"], "tuned float": results.pop("float"), **results}
+        results = {name: _with_loss(r) | {"perplexity": None} for name, r in results.items()}
     header, rows = metrics_table(results)
     for row, (name, result) in zip(rows, results.items(), strict=True):
         note = f"{result['seconds']:.0f} s" if name in stages and "seconds" in result else ""
@@ -98,11 +133,46 @@ def write_run_page(
         "run.html",
         title=f"Training {model}",
         table=run_table(metrics),
-        chart=charts.curve(metrics["losses"], "step", "loss"),
-        sample=metrics["sample"],
-        notes=notes_of(metrics),
+        charts={
+            title: charts.curve(history["losses"], "step", "loss", history["held_out"])
+            for title, history in (("Tuning", metrics["tuning"]), ("Training", metrics))
+            if history
+        },
+        generations=metrics["generations"],
+        names={"float": "tuned float"} if metrics["tuning"] else {},
+        notes=verdict(metrics),
+        about=_about_rows(metrics["about"]),
         **(_heat_maps(sensitivity, ["Plain rounding, before any stage"]) if sensitivity else {}),
     )
+
+
+def _with_loss(result: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's figures, with the mean cross-entropy in nats."""
+    perplexity, error = result.get("perplexity"), result.get("perplexity_error")
+    if perplexity is None:
+        return dict(result)
+    return {**result, "loss": math.log(perplexity), "loss_error": error and error / perplexity}
+
+
+def _about_rows(about: Mapping[str, Any]) -> dict[str, str]:
+    def each(part: str, form: str) -> str:
+        return "\n".join(form.format(*pair) for pair in about[part].items())
+
+    data = about["data"] or "text that the model sampled"
+    rows = {
+        "Model": about["model"],
+        "Teacher": about["teacher"],
+        "Formats": each("formats", "{1} layers: {0}"),
+        "Data": f"{data}; {about['sequences']:,} sequences to train on",
+        "Scored on": about["eval_data"] or "a part of that, which is held out of all training",
+        "Steps": each("steps", f"{{}}: {{:,}} of {about['batch_size']} sequences") or "none",
+        "Files": "\n".join(
+            f"{name}: {size / 1e6:,.1f} MB" for name, size in about["files"].items()
+        ),
+        "Versions": each("versions", "{} {}"),
+        "Command": about["command"],
+    }
+    return {name: text for name, text in rows.items() if text}
 
 
 @dataclass(frozen=True)

@@ -1,42 +1,40 @@
 """One run, from its settings to a saved model and `metrics.json`."""
 
 import logging
-import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from functools import partial
-from itertools import islice
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from qat.conversion.manifest import describe, restore
-from qat.conversion.modes import quantized_layers, set_fastforward, set_low_bit_products
+from qat.conversion.modes import set_low_bit_products
 from qat.conversion.prepare import report
 from qat.conversion.probing import check_quantizers_run
+from qat.data.splits import Splits
 from qat.exporters import exporting
-from qat.fusion.policies import unfuse
 from qat.layers import apex
 from qat.layers.loss import UNLABELLED
-from qat.methods.adapters import merge_adapters
-from qat.methods.sensitivity import Sensitivity, linear_layers, measure_sensitivity
-from qat.runs.costs import training_options
+from qat.runs import reporting
+from qat.runs.costs import guessed_rows
 from qat.runs.fitting import Clock, fit
 from qat.runs.folder import METRICS, RunFolder, settle
-from qat.runs.pages import write_run_page
+from qat.runs.pages import NOT_LEARNED, write_run_page
+from qat.runs.phases import History, Phase
 from qat.runs.planning import Planning
 from qat.runs.settings import TrainSettings
 from qat.runs.stages import Stages
 from qat.runs.subject import Subject
+from qat.runs.tuning import learned_splits, tune
 from qat.storage.saved import RUN_SUBFOLDER, save
 from qat.storage.stores import FileStore, widen
-from qat.training.checkpoints import Checkpoints
-from qat.training.loop import FP16_OVERFLOW, Loop, TrainingOptions, make_trainable
+from qat.training.loop import FP16_OVERFLOW
 from qat.training.optimizers import AdamW8bit
 from qat.training.pipeline import check_pipeline
-from qat.training.teacher import TeacherCache
 from qat.training.tensor_parallel import check_split
 from qat.training.world import World, fsdp_options, precision_of
 from qat.utils.batches import as_dict
@@ -51,9 +49,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 _SAMPLES = "samples.safetensors"
+_WHOLE = 2**40  # so many steps need all of the data
 
 
 def train(**settings: Any) -> dict[str, Any]:
@@ -83,7 +80,8 @@ class Run:
         precision = precision_of(settings.mixed_precision, world.device)
         self.settings = settings.model_copy(update={"mixed_precision": precision})
         self.folder = RunFolder(str(settings.output))
-        self.checkpoints = Checkpoints(self.folder.work, world)
+        if settings.eval_every and world.mode == "shard":
+            raise ValueError("a pipeline cannot score on the way; leave out --eval-every")
         if precision == "fp16" and world.splits_model:
             raise ValueError(f"{world.mode} needs --mixed-precision bf16 or no")
         if settings.optimizer == "adamw-8bit":
@@ -109,10 +107,9 @@ class Run:
         try:
             with scratch_near(folder.path):
                 self._begin(outline)
-                clock = Clock(self.forecast)
-                self.stages.run(describe(outline), clock.announce)
-                model, losses, seconds = self._train(clock)
-                return world.first(lambda: self._finish(model, losses, seconds))
+                with self._tracking():
+                    model, histories = self._work(outline, Clock(self.forecast))
+                return world.first(lambda: self._finish(model, histories))
         finally:
             folder.release()
 
@@ -122,6 +119,10 @@ class Run:
         memory = world.first(lambda: settings.max_memory or world.memory_of_each())
         self.subject = Subject(settings, FileStore(world.device, memory))
         self.subject.check_data()
+        if settings.retain and self.subject.task.needs_data:
+            raise ValueError("--retain needs a causal language model, which can write its own text")
+        if settings.teacher is not None:
+            self.subject.learn_from(settings.teacher)
         outline = self.subject.source.outline()
         left = self.planning.apply(outline).left
         if settings.export is not None:
@@ -135,13 +136,25 @@ class Run:
             check_split(outline, world.tp_size)
         if world.mode == "shard":
             check_pipeline(outline, world.size)
+        self._asked, rows = settings, guessed_rows(settings)
+        self._fit(outline, rows)
+        if settings.epochs and settings.dry_run:
+            logger.info("The data is not read yet; taking an epoch as %s sequences.", f"{rows:,}")
+        if settings.dry_run or not settings.epochs:
+            logger.info("%s", self.forecast)
+        return outline
+
+    def _fit(self, outline: "PreTrainedModel", rows: int) -> None:
+        settings, world = self._asked.for_rows(rows), self.world
         self.forecast = world.first(lambda: fit(settings, self.subject, outline, world))
         self.settings = settings.model_copy(
             update=self.forecast.choices | {"task": self.subject.task_name}
         )
-        return outline
+        splits_blocks = world.tp_size > 1 or world.mode == "shard"
+        if settings.teacher and splits_blocks and not self.settings.cache_teacher:
+            raise ValueError(f"{world.mode} needs the answers of --teacher cached; use fsdp")
 
-    def _begin(self, outline: nn.Module) -> None:
+    def _begin(self, outline: "PreTrainedModel") -> None:
         """Open the weights and the data, and only then make the folder."""
         settings, world, folder, subject = self.settings, self.world, self.folder, self.subject
         if settings.export is not None:
@@ -149,28 +162,41 @@ class Run:
         if settings.from_scratch:
             subject.source.randomise(settings.seed)
 
-        def split() -> None:
+        def split() -> int:
             if (folder.work / _SAMPLES).is_file():
                 subject.synthetic = read_tensors(folder.work / _SAMPLES)["input_ids"]
-            self.splits = subject.split(settings.batch_size, settings.steps)
+            steps = max(settings.steps, settings.quantizing.steps)
+            self.splits = subject.split(settings.batch_size, _WHOLE if settings.epochs else steps)
+            self.learned = learned_splits(settings, self.splits)
+            return self.learned.order.size
+
+        rows = world.first(split)
+        if settings.epochs:
+            self._fit(outline, rows)
+            settings = self.settings
+            logger.info("An epoch has %d sequences: %d steps in all.", rows, settings.steps)
+            logger.info("%s", self.forecast)
+        if settings.data is not None and not settings.learns:
+            logger.warning(NOT_LEARNED)
 
         def claim() -> None:
-            split()
-            if not settings.distils and UNLABELLED in subject.task.labels(self.splits.few[0]):
-                raise ValueError("the data has no labels for this task, so leave out --loss")
+            if settings.learns and UNLABELLED in subject.task.labels(self.splits.few[0]):
+                flag = "--finetune" if settings.finetune else "--loss"
+                raise ValueError(f"the data has no labels for this task, so leave out {flag}")
             # The stages are saved as what differs from the float model, so that must stay too.
-            found = {
-                "data": self.splits.fingerprint,
-                "model": zlib.crc32(fingerprint(subject.model)),
-            }
-            folder.check_unchanged(**found)
+            models = {"model": subject.model} | (
+                {"teacher": subject.teacher} if settings.teacher else {}
+            )
+            found = {name: zlib.crc32(fingerprint(model)) for name, model in models.items()}
+            folder.check_unchanged(data=self.splits.fingerprint, **found)
             restore(model := subject.source.open(), describe(outline))
             with subject.store.running(model):
                 check_quantizers_run(model, self.splits.few[0])
-            if settings.mixed_precision == "fp16" and settings.training_steps:
+            if settings.mixed_precision == "fp16" and settings.phases:
                 self._check_fp16()
+            self.retained = self._own_text()
             folder.claim()
-            folder.update(settings=settings.model_dump(), **found)
+            folder.update(settings=settings.record(), data=self.splits.fingerprint, **found)
             folder.work.mkdir(exist_ok=True)
             if subject.synthetic is not None:  # another machine would sample other text
                 write_tensors(folder.work / _SAMPLES, {"input_ids": subject.synthetic})
@@ -178,12 +204,18 @@ class Run:
         world.first(claim)
         if not world.is_first:
             split()
+            self.retained = self._own_text()
         logger.info(
             "Working in %s with %d process%s (%s) on %s, %d threads; mixed precision: %s.",
             *(folder.path, world.size, "es" * (world.size > 1), world.mode or "not parallel"),
             *(device_name(world.device), torch.get_num_threads(), settings.mixed_precision),
         )
-        self.stages = Stages(settings, subject, self.splits, folder, world)
+
+    def _own_text(self) -> Splits | None:
+        if not self.settings.retain:
+            return None
+        steps = max(phase.steps for phase in self.settings.phases)
+        return self.subject.own_text(self.settings.retained_rows, steps)
 
     @torch.no_grad()
     def _check_fp16(self) -> None:
@@ -193,118 +225,93 @@ class Run:
         if not found.hidden.isfinite().all():
             raise ValueError(FP16_OVERFLOW)
 
-    def _train(self, clock: Clock) -> tuple["PreTrainedModel", list[float], float]:
-        settings, world, student = self.settings, self.world, self.stages.open()
-        if not settings.training_steps:
-            return student, [], 0.0
-        clock.announce("train")
-        start = time.perf_counter()
-        teacher, options = self._teacher(), training_options(settings, self.subject.source.dtype)
-        caching = time.perf_counter() - start
-        release_memory()
-        set_low_bit_products(student, settings.low_bit_products)
-        loop = Loop(
-            self.subject.task, student, teacher, self.splits, options, world, self.checkpoints
-        )
-        world.accelerator.project_configuration.logging_dir = str(self.folder.path)
-        world.accelerator.init_trackers("logs", {k: str(v) for k, v in settings})
+    @contextmanager
+    def _tracking(self) -> Iterator[None]:
+        accelerator = self.world.accelerator
+        if self.settings.phases:
+            accelerator.project_configuration.logging_dir = str(self.folder.path)
+            accelerator.init_trackers("logs", {k: str(v) for k, v in self.settings})
         try:
-            loop.run()
+            yield
         finally:
-            for tracker in world.accelerator.trackers:
+            for tracker in accelerator.trackers:
                 tracker.finish()
-        return (
-            self._join(options) if world.splits_model else student,
-            loop.losses,
-            caching + loop.seconds,
+
+    def _work(
+        self, outline: nn.Module, clock: Clock
+    ) -> tuple["PreTrainedModel", dict[str, History]]:
+        settings, places = self.settings, (self.folder, self.world)
+        self.source, histories = self.subject, {"train": History()}
+        if settings.finetune:
+            clock.announce("tune")
+            phase = Phase(settings.tuning, self.source, self.learned, self.retained, *places)
+            histories["tune"] = tune(phase)
+            self.subject = self.source.tuned(self.folder.tuned)
+            release_memory()
+        self.stages = stages = Stages(settings.quantizing, self.subject, self.splits, *places)
+        untuned = self.source.model if settings.finetune else None
+        stages.run(describe(outline), clock.announce, untuned)
+        if not settings.quantizing.training_steps:
+            widen(model := stages.open())
+            return model.eval(), histories
+        clock.announce("train")
+        earlier = settings.steps * settings.finetune
+        phase = Phase(
+            settings.quantizing, self.subject, self.splits, self.retained, *places, earlier
         )
+        model, histories["train"] = phase.run(stages.open)
+        return model, histories
 
-    def _teacher(self) -> nn.Module | TeacherCache | None:
-        settings, subject, splits = self.settings, self.subject, self.splits
-        if not settings.distils:
-            return None
-        if not settings.cache_teacher:
-            return subject.source.open()
-        rows = splits.order.take(0, min(settings.steps * settings.batch_size, splits.order.size))
-        place = self.folder.work / "teacher", settings.mixed_precision, self.world
-        return TeacherCache(
-            subject.task, subject.model, subject.store, splits.examples, rows, *place
-        )
-
-    def _join(self, options: TrainingOptions) -> "PreTrainedModel":
-        """In the first process, the whole trained model, from the last checkpoint."""
-        model = self.stages.open()
-        if self.world.is_first:
-            widen(model, writable=True)
-            make_trainable(model, options, self.checkpoints.trained())
-            named = model.named_parameters()
-            trained = {f"value/{name}": p.detach() for name, p in named if p.requires_grad}
-            self.checkpoints.load(Path(str(self.checkpoints.latest())), trained)
-        return model
-
-    def _finish(
-        self, model: "PreTrainedModel", losses: list[float], seconds: float
-    ) -> dict[str, Any]:
-        settings, folder, stages = self.settings, self.folder, self.stages
-        release_memory()  # the optimizer's state
-        unfuse(model)
-        set_fastforward(model, False)
-        set_low_bit_products(model, False)
-        merge_adapters(model)
-        widen(model.eval())
-        release_memory()
+    def _finish(self, model: "PreTrainedModel", histories: dict[str, History]) -> dict[str, Any]:
+        settings, folder, stages, subject = self.settings, self.folder, self.stages, self.subject
         if settings.from_scratch:
             stages.freeze_inputs(model)
-        if losses and not stages.judge("train", model, seconds):
+        history = histories["train"]
+        if history.losses and not stages.judge("train", model, history.seconds):
             widen(model := stages.open())
 
-        save(model, folder.path / RUN_SUBFOLDER, tokenizer=self.subject.processor)
+        files = [folder.path / RUN_SUBFOLDER] + [folder.tuned] * settings.finetune
+        save(model, files[0], tokenizer=subject.processor)
         folder.write_held_out(self.splits.evaluation)
         release_memory()
         if settings.export is not None:
-            path = folder.path / (
-                exporting.exporter_for(settings.export).file_name or settings.export
-            )
-            options = {"tokenizer": self.subject.processor, "overwrite": True}
+            name = exporting.exporter_for(settings.export).file_name or settings.export
+            files.append(path := folder.path / name)
+            options = {"tokenizer": subject.processor, "overwrite": True}
             logger.info("%s", exporting.export(model, path, settings.export, **options))
             release_memory()
-        results = stages.results
+
+        models = {"source": self.source.model} if settings.finetune else {}
+        models |= {} if settings.from_scratch else {"float": subject.model}
+        write = partial(reporting.generations, models | {"quantized": model}, subject, self.splits)
+        written = reporting.optional("generations", write) or []
+        samples = [{"prompt": row["prompt"], "continuation": row["quantized"]} for row in written]
+        results = dict(stages.results)
         metrics = {
             "format": "qat-metrics",
             "version": 1,
-            "float": results["float"],
-            "rounded": results["rounded"],
             "trained": results[str(stages.current)],
-            "stages": {k: v for k, v in results.items() if k not in ("float", "rounded")},
-            "losses": losses,
-            "sample": _optional("a sample", partial(self._sample, model)),
+            **{
+                name: results.pop(name)
+                for name in ("source", "float", "rounded")
+                if name in results
+            },
+            "stages": results,
+            "losses": history.losses,
+            "held_out": history.held_out,
+            "tuning": asdict(histories["tune"]) if settings.finetune else None,
+            "sample": next(iter(samples), None),
+            "generations": written,
+            "about": reporting.about(settings, model, self.learned.order.size, files),
             "output": str(folder.path),
         }
-        sensitivity = _optional("each layer's sensitivity", partial(self._sensitivity, model))
+        measure = partial(reporting.sensitivity, model, subject, self.splits)
+        sensitivity = (
+            None
+            if settings.from_scratch
+            else reporting.optional("each layer's sensitivity", measure)
+        )
         write_run_page(folder.path / "report.html", settings.model, metrics, sensitivity)
         write_json(folder.path / METRICS, metrics)
         folder.tidy()
         return metrics
-
-    def _sample(self, model: "PreTrainedModel") -> dict[str, str] | None:
-        subject = self.subject
-        with subject.store.running(model):
-            return subject.task.show(model, subject.processor, self.splits.evaluation[0])
-
-    def _sensitivity(self, model: nn.Module) -> Sensitivity | None:
-        """What rounding each layer to its format does to the float model."""
-        specs = {name: [layer.spec] for name, layer in quantized_layers(model).items()}
-        original = self.subject.model
-        if self.settings.from_scratch or specs.keys().isdisjoint(linear_layers(original)):
-            return None
-        with self.subject.store.running(original):
-            return measure_sensitivity(original, list(islice(self.splits.few, 2)), specs)
-
-
-def _optional(part: str, make: Callable[[], T]) -> T | None:
-    """A part of the report, whose failure must not cost a finished run its figures."""
-    try:
-        return make()
-    except Exception as error:
-        logger.warning("The report lacks %s: %s: %s", part, type(error).__name__, error)
-        return None

@@ -49,7 +49,7 @@ def _saved(settings: EvalSettings) -> Scoring:
     if given := settings.model_fields_set & FormatSettings.model_fields.keys():
         raise ValueError(f"{settings.model} has its formats already, so leave out --{min(given)}")
     path, data = Path(settings.model), settings.eval_data or settings.data
-    folder = next((f for f in map(RunFolder, (path, path.parent)) if f.read()), None)
+    folder = RunFolder.around(path)
     original = recorded_settings(folder.read() or {}) if folder else None
     if data is None and folder is None:
         raise ValueError(f"{path} is not a run's folder, so name the text with --eval-data")
@@ -58,9 +58,7 @@ def _saved(settings: EvalSettings) -> Scoring:
     model = open_saved(model_folder(path), None, True, trusted)
     named = (original or settings).task
     task = TASKS[named]() if named else task_of(model)
-    name = settings.reference or (
-        original.model if original and not original.from_scratch else None
-    )
+    name = settings.reference or (folder.float_model() if folder else None)
     reference = Pretrained(name, trusted).opened_by(task.auto_model).open() if name else None
 
     batches: Sequence[Inputs] | None = folder.read_held_out() if folder and not data else None

@@ -5,9 +5,10 @@ This module must not import torch, so that `--help` answers at once.
 
 import dataclasses
 import difflib
+import math
 import re
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -31,6 +32,7 @@ from qat.utils.registry import Registry
 
 T = TypeVar("T")
 _NO = ("no", "false", "off")
+_EPOCHS = 3
 
 
 def _listed(value: object) -> object:
@@ -46,6 +48,19 @@ def _stages(given: list[str]) -> list[str]:
     )
     named = {known.name_of(name) for name in given}
     return [name for name in known.names if name in named - {"rtn"}]
+
+
+def as_flags(settings: Mapping[str, object]) -> list[str]:
+    """The words of a command line that gives these."""
+    words = []
+    for name, value in settings.items():
+        flag = name.replace("_", "-")
+        text = ",".join(value) or "none" if isinstance(value, list) else str(value)
+        if isinstance(value, bool):
+            words.append(f"--{'no-' * (not value)}{flag}")
+        else:
+            words += [f"--{flag}={text}"] if text.startswith("-") else [f"--{flag}", text]
+    return words
 
 
 Names = Annotated[list[str], BeforeValidator(_listed)]
@@ -196,8 +211,17 @@ class FormatSettings(Settings):
 
 
 class TrainSettings(FormatSettings, DataSettings):
-    """Quantize a model, and win back what rounding loses."""
+    """Quantize a model, and win back what rounding loses. It learns nothing new from --data
+    unless --finetune is given."""
 
+    finetune: bool = False
+    """First teach the float model --data, and then quantize the tuned one."""
+    retain: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+    """Limits forgetting: the weight, such as 1, of a KL to the teacher on text that the model
+    samples itself."""
+    teacher: str | None = None
+    """A model with the same vocabulary, such as a larger one, to distil from in place of the float
+    model. With --finetune, tuning learns from it beside the labels."""
     stages: Annotated[Names, AfterValidator(_stages)] = ["reshape", "initialise", "train"]
     """Any of reshape (smoothquant, awq, quarot), initialise (gptq), reconstruct and train
     (distillation); they run in this order. rtn only rounds."""
@@ -206,7 +230,13 @@ class TrainSettings(FormatSettings, DataSettings):
     reconstruct_steps: PositiveInt = 32
     """Steps for each block in `reconstruct`."""
     steps: NonNegativeInt = 48
-    """Optimizer steps of `train`."""
+    """Optimizer steps of `train`; with --finetune, of tuning."""
+    epochs: Rate | None = None
+    """Passes over the data, in place of --steps; with --finetune by default 3."""
+    qat_steps: NonNegativeInt = 48
+    """With --finetune, the optimizer steps of `train`."""
+    eval_every: PositiveInt | None = None
+    """Steps between scores on held-out data."""
     batch_size: PositiveInt = 2
     """Sequences in one optimizer step, over all processes."""
     micro_batch_size: PositiveInt | None = None
@@ -227,7 +257,8 @@ class TrainSettings(FormatSettings, DataSettings):
     train_embeddings: bool = False
     """Also train the embeddings, the head, MoE routers and towers where they are not quantized."""
     lr: Rate | None = None
-    """The peak learning rate; by default each tensor's follows the size of its values."""
+    """The peak learning rate, with --finetune of tuning alone; by default each tensor's follows the
+    size of its values."""
     lr_scale: Rate = 1.0
     """Multiplies every learning rate."""
     warmup: Share = 0.1
@@ -274,6 +305,19 @@ class TrainSettings(FormatSettings, DataSettings):
             raise ValueError("--from-scratch needs --data, and has no model to distil from")
         if self.from_scratch and self.trainable != "all":
             raise ValueError("--from-scratch trains everything, so leave out --trainable")
+        if self.finetune and (self.data is None or self.from_scratch):
+            raise ValueError("--finetune needs --data to learn, and cannot go with --from-scratch")
+        if self.epochs is not None and "steps" in self.model_fields_set:
+            raise ValueError("give the length in --epochs or in --steps, not in both")
+        if self.finetune and not self.steps:
+            raise ValueError("--finetune needs at least one of --steps")
+        if not self.finetune and self.qat_steps != TrainSettings.model_fields["qat_steps"].default:
+            raise ValueError("--qat-steps goes with --finetune; give --steps")
+        if self.retain and (self.data is None or self.from_scratch):
+            raise ValueError("--retain needs --data, and a model that has something to forget")
+        for name in ("teacher", "retain", "epochs", "eval_every") if not self.phases else ():
+            if getattr(self, name):
+                raise ValueError(f"--{name.replace('_', '-')} needs the stage `train`, with steps")
         if self.resume and self.output is None:
             raise ValueError("--resume needs the run's folder as --output")
         if self.tp_size is not None and self.parallel not in ("tp", "fsdp+tp"):
@@ -292,6 +336,59 @@ class TrainSettings(FormatSettings, DataSettings):
     @property
     def training_steps(self) -> int:
         return self.steps if "train" in self.stages else 0
+
+    @property
+    def learns(self) -> bool:
+        """Whether the run learns the data's labels, or only follows a model."""
+        return any(not phase.distils for phase in self.phases)
+
+    @property
+    def is_taught(self) -> bool:
+        """Whether any term of the loss needs a teacher."""
+        return self.distils or bool(self.teacher or self.retain)
+
+    @property
+    def retained_rows(self) -> int:
+        """Of the model's own text, in each step."""
+        return max(self.batch_size // 2, 1) if self.retain else 0
+
+    @property
+    def tuning(self) -> Self:
+        """The settings as they hold for tuning."""
+        trainable = "all" if self.trainable == "all" else "lora"
+        changes = {"loss": "labels", "stages": ["train"], "trainable": trainable}
+        return self.model_copy(update=changes | {"low_bit_products": False})
+
+    @property
+    def quantizing(self) -> Self:
+        """The settings as they hold for the stages. A tuned model is their source and teacher."""
+        changes = {"finetune": False, "steps": self.qat_steps, "lr": None, "teacher": None}
+        return self.model_copy(update=changes) if self.finetune else self
+
+    @property
+    def phases(self) -> list[Self]:
+        """Of those two, the ones that take optimizer steps."""
+        found = [self.tuning] * self.finetune + [self.quantizing]
+        return [phase for phase in found if phase.training_steps]
+
+    @property
+    def phase_name(self) -> str:
+        return "tune" if self.finetune else "train"
+
+    def with_length(self) -> Self:
+        """With the default length of tuning filled in."""
+        unsaid = self.finetune and self.epochs is None and "steps" not in self.model_fields_set
+        return self.model_copy(update={"epochs": float(_EPOCHS)}) if unsaid else self
+
+    def for_rows(self, rows: int) -> Self:
+        """With the steps that the epochs take, over so many sequences."""
+        if self.epochs is None:
+            return self
+        return self.model_copy(update={"steps": math.ceil(self.epochs * rows / self.batch_size)})
+
+    def record(self) -> dict[str, Any]:
+        """As plain data that gives the same run. Steps that follow from epochs are left out."""
+        return self.model_dump(exclude={"steps"} if self.epochs else None)
 
 
 class EvalSettings(FormatSettings, DataSettings):

@@ -1,6 +1,7 @@
 """The stages before training, and judging every stage."""
 
 import logging
+import math
 import shutil
 import time
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from qat.methods.observers import freeze_input_scales
 from qat.runs.folder import RunFolder
 from qat.runs.settings import TrainSettings
 from qat.runs.subject import Subject
+from qat.sequential.evaluator import Evaluator
 from qat.sequential.runner import Method, NotApplicable, run_sequential
 from qat.storage.stage import open_stage, save_stage
 from qat.storage.stores import FileStore, drop_outputs
@@ -59,11 +61,18 @@ class Stages:
         self._validation = self._evaluation = subject.evaluator(splits.validation)
         if splits.evaluation is not splits.validation:
             self._evaluation = subject.evaluator(splits.evaluation)
+        self._teacher = None
+        if settings.teacher and settings.distils:
+            self._teacher = Evaluator(
+                subject.teacher, splits.validation, subject.task, subject.store
+            )
         self._read()
 
-    def run(self, formats: dict[str, Any], announce: Callable[[str], None]) -> None:
+    def run(
+        self, formats: dict[str, Any], announce: Callable[[str], None], untuned: nn.Module | None
+    ) -> None:
         """From the float model and the `formats` of its layers to what training starts from."""
-        self._on_first(partial(self._round, formats))
+        self._on_first(partial(self._round, formats, untuned))
         for name in self.settings.methods:
             if name not in self.results:
                 announce(name)
@@ -92,10 +101,14 @@ class Stages:
     def freeze_inputs(self, model: nn.Module) -> None:
         freeze_input_scales(model, self.subject.store, self.splits.few)
 
-    def _round(self, formats: dict[str, Any]) -> None:
+    def _round(self, formats: dict[str, Any], untuned: nn.Module | None) -> None:
         if self.current is not None:
             return
         self.results["float"] = self._measure(None)
+        if untuned is not None:
+            self.results["source"] = self._measure(untuned)
+            losses = (math.log(self.results[name]["perplexity"]) for name in ("source", "float"))
+            logger.info("Tuning took the held-out loss from %.4g to %.4g.", *losses)
         restore(model := self.subject.source.open(), formats)
         if "reshape" in self.settings.methods:
             self._rotate(model, 0)  # that stage brings it back
@@ -153,6 +166,9 @@ class Stages:
         if self.settings.from_scratch:  # there is no float model to be near
             result |= dict.fromkeys(("kl", "kl_error", "top1", "top1_error"))
         judged = distance(vars(held_out))[1] if self.settings.distils else held_out.perplexity
+        if self._teacher is not None:
+            scored = self._teacher.score(self.subject.model if model is None else model)
+            judged = result["teacher_kl"] = distance(vars(scored))[1]
         return result | {"validation": judged}
 
     def _keep(self, stage: str, result: dict[str, Any]) -> None:

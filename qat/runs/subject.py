@@ -1,12 +1,15 @@
 """What a command works on: a float model in its files, its task, and its data."""
 
+import copy
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qat.data.options import DataOptions
 from qat.data.splits import Splits
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _LARGE_BLOCK = 2**23
+_OWN_WINDOWS = 8
 
 
 def store_for(settings: ModelSettings) -> FileStore:
@@ -53,7 +57,9 @@ class Subject:
         self.task = TASKS[self.task_name]()
         source.opened_by(self.task.auto_model)
         self.synthetic: Tensor | None = None
-        """What the model made up, if there is no data."""
+        """What the model made up, if there is no data or something is to be retained."""
+        self.teacher_source: Pretrained | None = None
+        """One other than the float model."""
 
     @cached_property
     def model(self) -> "PreTrainedModel":
@@ -69,20 +75,73 @@ class Subject:
     def processor(self) -> "PreTrainedTokenizerBase":
         return self.source.processor(self.task.auto_processor, self.settings.tokenizer)
 
+    @cached_property
+    def teacher(self) -> "PreTrainedModel":
+        """Like `model`, which it is by default."""
+        return self.model if self.teacher_source is None else self.open_teacher()
+
+    def open_teacher(self) -> "PreTrainedModel":
+        model = (self.teacher_source or self.source).open()
+        if self.teacher_source and (head := model.get_output_embeddings()) is not None:
+            # The sizes of one family may pad their vocabulary differently.
+            size = len(self.model.get_output_embeddings().weight)
+            for name, parameter in list(head.named_parameters(recurse=False)):
+                setattr(head, name, nn.Parameter(parameter.data[:size]))
+        return model
+
+    def learn_from(self, name: str) -> None:
+        """Take that model as the teacher, if its predictions can be compared with ours."""
+        other = Pretrained(name, self.settings.trust_remote_code).opened_by(self.task.auto_model)
+        ours, theirs = self.source.outline(), other.outline()
+        if hasattr(self.processor, "get_vocab") and self.settings.tokenizer is None:
+            known = other.processor(self.task.auto_processor).get_vocab()
+            if any(known.get(token) != n for token, n in self.processor.get_vocab().items()):
+                raise ValueError(f"the teacher {name} has another vocabulary than this model's")
+        heads = [model.get_output_embeddings() for model in (ours, theirs)]
+        if None in heads:
+            fits = ours.config.id2label == theirs.config.id2label
+        else:
+            fits = len(heads[0].weight) <= len(heads[1].weight)
+        if not fits:
+            raise ValueError(f"the teacher {name} does not predict all that this model does")
+        self.teacher_source = other
+
+    def tuned(self, folder: Path) -> Self:
+        """With the weights in `folder`. Exports still carry over what the source has beside its."""
+        twin = copy.copy(self)
+        twin.source = Pretrained(str(folder), self.settings.trust_remote_code)
+        twin.source.opened_by(self.task.auto_model).open()
+        twin.source.config.name_or_path = self.model.config.name_or_path
+        twin.teacher_source = None
+        for name in ("model", "teacher"):
+            vars(twin).pop(name, None)
+        return twin
+
     def check_data(self) -> None:
         if self.task.needs_data and self.settings.data is None:
             raise ValueError(f"a model for {self.task_name} needs --data")
 
     def split(self, batch_size: int = 1, steps: int = 0) -> Splits:
-        task, store, parts = self.task, self.store, (self.options, self.model, self.processor)
-        if self.settings.data is None and self.synthetic is None:
-            self.check_data()
+        self.check_data()
+        return self._split(self.options, batch_size, steps)
+
+    def own_text(self, batch_size: int, steps: int) -> Splits:
+        """What the model writes, beside the data: no more than so many steps take."""
+        tokens = min(self.options.sample_tokens, batch_size * steps * self.options.seq_len)
+        windows = min(self.options.eval_windows, _OWN_WINDOWS)
+        options = replace(self.options, data=None, eval_data=None, calibration_tokens=1)
+        options = replace(options, sample_tokens=tokens, eval_windows=windows)
+        return self._split(options, batch_size, steps)
+
+    def _split(self, options: DataOptions, batch_size: int, steps: int) -> Splits:
+        task, store, parts = self.task, self.store, (options, self.model, self.processor)
+        if options.data is None and self.synthetic is None:
             dtype = torch.bfloat16 if has_bf16(store.device) else torch.float32
             with store.running(self.model, dtype):
                 self.synthetic = task.synthesize(*parts, batch_size)
             release_memory()
         with store.running(self.model):
-            return task.split(*parts, batch_size, steps, self.synthetic)
+            return task.split(*parts, batch_size, steps, None if options.data else self.synthetic)
 
     def evaluator(self, batches: Sequence[Batch]) -> Evaluator:
         return Evaluator(self.model, batches, self.task, self.store)

@@ -11,6 +11,7 @@ from qat.data.options import DataOptions
 from qat.data.splits import Splits
 from qat.layers.loss import IGNORED, UNLABELLED, Logits, summed_loss
 from qat.tasks.evaluation import Metrics, sequence_sums, summarise
+from qat.tasks.writing import Prompt
 from qat.utils.batches import Inputs, call
 
 if TYPE_CHECKING:
@@ -127,11 +128,15 @@ class Task(ABC):
             raise ValueError("these batches have no labels, so they need a float reference")
         return summarise(torch.cat(sums), compared, labelled)
 
+    def prompts(self, batches: Sequence[Inputs], processor: Processor) -> list[Prompt]:
+        """A few from held-out batches, for the report, if the model writes."""
+        return []
+
     def show(
-        self, model: "PreTrainedModel", processor: Processor, batch: Inputs
-    ) -> dict[str, str] | None:
-        """A `prompt` and the model's `continuation`, for the report."""
-        return None
+        self, model: "PreTrainedModel", processor: Processor, prompts: Sequence[Prompt], tokens: int
+    ) -> list[str]:
+        """What the model writes after each, in at most so many tokens."""
+        raise NotImplementedError
 
 
 def _for_each(found: Logits, labels: Tensor) -> Tensor:

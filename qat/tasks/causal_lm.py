@@ -6,19 +6,18 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from qat.conversion.modes import evaluating
 from qat.data.options import DataOptions
-from qat.data.sampling import plain_generation
 from qat.data.splits import Splits
 from qat.data.text import read_evaluation, read_text, sample_text
 from qat.layers.loss import Logits
 from qat.tasks.base import Processor, Task
 from qat.tasks.heads import has_plain_head, logits_of
-from qat.utils.batches import Batch, Inputs, as_dict, longest_sequence, next_tokens
+from qat.tasks.writing import Prompt, answers, held_out_prompts
+from qat.utils.batches import Batch, Inputs, as_dict, next_tokens
 from qat.utils.devices import device_of
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PreTrainedModel
 
 
 class CausalLM(Task):
@@ -66,19 +65,13 @@ class CausalLM(Task):
     def head(self, model: "PreTrainedModel") -> nn.Module | None:
         return model.get_output_embeddings() if has_plain_head(model) else None
 
-    @torch.no_grad()
+    def prompts(self, batches: Sequence[Inputs], processor: Processor) -> list[Prompt]:
+        return held_out_prompts(batches, processor)
+
     def show(
-        self, model: "PreTrainedModel", processor: "PreTrainedTokenizerBase", batch: Inputs
-    ) -> dict[str, str] | None:
-        half = longest_sequence(model) // 2
-        ids = batch["input_ids"][:, : min(12, half)].to(device_of(model))
-        ends = {"eos_token_id": model.generation_config.eos_token_id, "pad_token_id": 0}
-        with evaluating(model), plain_generation(model):
-            made = model.generate(
-                ids, attention_mask=torch.ones_like(ids), max_new_tokens=min(24, half), **ends
-            )
-        prompt, rest = (processor.decode(part) for part in (ids[0], made[0, ids.shape[1] :]))
-        return {"prompt": prompt, "continuation": rest}
+        self, model: "PreTrainedModel", processor: Processor, prompts: Sequence[Prompt], tokens: int
+    ) -> list[str]:
+        return answers(model, processor, prompts, tokens)
 
 
 def lm_loss(model: nn.Module, batch: Batch, teacher: nn.Module | None = None) -> Tensor:

@@ -58,11 +58,6 @@ class ImageTextToText(CausalLM):
             return _Chats().evaluation(options, model, _processor(model, options))
         return super().evaluation(options, model, processor)
 
-    def show(
-        self, model: "PreTrainedModel", processor: Processor, batch: Inputs
-    ) -> dict[str, str] | None:
-        return None if "pixel_values" in batch else super().show(model, processor, batch)
-
 
 class _Chats(ByExample):
     """Each example's `texts` are a whole chat, and what precedes its last answer."""

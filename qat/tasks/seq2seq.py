@@ -13,10 +13,12 @@ from qat.conversion.modes import evaluating
 from qat.data.columns import text_columns, text_of
 from qat.data.rows import Example
 from qat.data.sources import naming
+from qat.data.splits import strided
 from qat.layers.loss import IGNORED, UNLABELLED
 from qat.tasks.base import Processor
 from qat.tasks.by_example import ByExample, OnAudio, OnText, Reading
-from qat.utils.batches import Inputs, as_dict
+from qat.tasks.writing import CUT, PROMPTS, Prompt
+from qat.utils.batches import Inputs, as_dict, longest_sequence
 from qat.utils.devices import device_of
 from qat.utils.progress import progress
 
@@ -72,12 +74,30 @@ class EncoderDecoder(ByExample):
         mask = batch.get("decoder_attention_mask", torch.ones_like(batch["decoder_input_ids"]))
         return torch.where(mask != 0, UNLABELLED, IGNORED)
 
-    def show(self, model: "PreTrainedModel", processor: Processor, batch: Inputs) -> dict[str, str]:
-        given = {k: v[:1] for k, v in batch.items() if k not in ("labels", "decoder_input_ids")}
-        (written,) = _write(model, given, min(24, batch["labels"].shape[1]))
-        rows = batch["input_ids"][0].tolist() if "input_ids" in batch else [], written
-        prompt, rest = (processor.decode(row, skip_special_tokens=True) for row in rows)
-        return {"prompt": f"{prompt} " if prompt else "", "continuation": rest}
+    def prompts(self, batches: Sequence[Inputs], processor: Processor) -> list[Prompt]:
+        def text(ids: Tensor) -> str:
+            decoded: str = processor.decode(ids[ids >= 0].tolist(), skip_special_tokens=True)
+            return decoded
+
+        return [
+            Prompt(
+                {k: v[:1] for k, v in batch.items() if k not in ("labels", "decoder_input_ids")},
+                f"{text(batch['input_ids'][0])} " if "input_ids" in batch else "",
+                text(batch["labels"][0]),
+            )
+            for batch in (batches[index] for index in strided(len(batches), PROMPTS))
+        ]
+
+    def show(
+        self, model: "PreTrainedModel", processor: Processor, prompts: Sequence[Prompt], tokens: int
+    ) -> list[str]:
+        most = getattr(model.config, "max_target_positions", longest_sequence(model)) // 2
+        length = min(tokens, _WRITTEN, most)
+        rows = [_write(model, prompt.inputs, length)[0] for prompt in prompts]
+        return [
+            processor.decode(row, skip_special_tokens=True) + CUT * (len(row) > length)
+            for row in rows
+        ]
 
 
 class Seq2Seq(EncoderDecoder, OnText):

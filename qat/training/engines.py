@@ -22,6 +22,8 @@ from qat.utils.devices import autocast
 class MicroBatch(NamedTuple):
     inputs: dict[str, Tensor]
     seed: int  # for dropout and stochastic rounding, so that no generator has to be saved
+    distils: bool
+    weight: Tensor  # of each prediction in the step's loss
 
 
 class Objective(nn.Module):
@@ -46,6 +48,7 @@ class Objective(nn.Module):
         # A head that neither trains nor is rounded is the teacher's too.
         own = task.head(student)
         self.shares_head = own is not None and not any(p.requires_grad for p in own.parameters())
+        self.shares_head &= getattr(teacher, "is_source", True)
         for name, tensor in (("head_weight", head.weight), ("head_bias", head.bias)):
             kept = None if tensor is None or self.shares_head else tensor.detach()
             self.register_buffer(name, kept, persistent=False)
@@ -54,12 +57,12 @@ class Objective(nn.Module):
     def models(self) -> list[nn.Module]:
         return [self.student] if self.teacher is None else [self.student, self.teacher]
 
-    def forward(self, batch: Inputs) -> Tensor:
+    def forward(self, batch: Inputs, distils: bool) -> Tensor:
         batch, target = dict(batch), None
         with autocast(batch["labels"].device, self.precision):
             if (hidden := batch.pop(CACHED, None)) is not None:
                 target = Logits(hidden.flatten(0, -2), *self._head(), self.softcap)
-            elif self.teacher is not None:
+            elif distils and self.teacher is not None:
                 with torch.no_grad():
                     target = self.task.predict(self.teacher, batch, self.chunked)
             return self.task.loss(self.student, batch, target, self.chunked)
@@ -86,10 +89,10 @@ class Engine:
     def backward(self, batches: Sequence[MicroBatch], scale: Tensor | float) -> Tensor:
         """Accumulate the gradient of `scale` times the loss of all processes. Returns our loss."""
         total = torch.zeros((), device=self.world.device)
-        for index, (inputs, seed) in enumerate(batches):
+        for index, (inputs, seed, distils, weight) in enumerate(batches):
             torch.manual_seed(seed)
             with nullcontext() if index == len(batches) - 1 else self._unsynchronised():
-                loss = self.module(as_dict(inputs, self.world.device))
+                loss = self.module(as_dict(inputs, self.world.device), distils) * weight
                 (loss * (scale * self.replicas)).backward()  # the replicas' gradients are averaged
             total += loss.detach()
         return total

@@ -5,7 +5,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from qat.conversion.modes import quantized_layers, set_fastforward
-from qat.data.splits import Splits
 from qat.fusion.policies import fuse
 from qat.fusion.replacer import Replacer
 from qat.layers import apex
@@ -29,8 +28,9 @@ from qat.training.checkpoints import Checkpoints
 from qat.training.engines import Engine, MicroBatch, Objective, Replicated, Sharded, by_layout
 from qat.training.optimizers import AdamW, AdamW8bit, ApexAdamW
 from qat.training.pipeline import Pipeline
-from qat.training.teacher import CACHED, TeacherCache
+from qat.training.terms import Term
 from qat.training.world import World, asks_for_checkpointing
+from qat.utils.batches import as_dict
 from qat.utils.devices import release_memory
 from qat.utils.progress import progress
 
@@ -61,7 +61,6 @@ class TrainingOptions:
     """As the flags of the same names, with nothing left to choose."""
 
     steps: int
-    batch_size: int
     seed: int
     lr: float | None
     micro_batch_size: int | None = None
@@ -79,6 +78,9 @@ class TrainingOptions:
     backend: str = "auto"
     checkpoint_every: int | None = None
     stop_after: int | None = None
+    eval_every: int | None = None
+    earlier_steps: int = 0
+    """Those of the run's phases before this one, which `stop_after` and the trackers count."""
     dropout: bool = True
     """Whether the model is in train mode."""
     frozen_dtype: torch.dtype = torch.float32
@@ -114,16 +116,16 @@ class Loop:
         self,
         task: Task,
         student: "PreTrainedModel",
-        teacher: nn.Module | TeacherCache | None,
-        splits: Splits,
+        teacher: nn.Module | None,
+        terms: Sequence[Term],
         options: TrainingOptions,
         world: World,
         checkpoints: Checkpoints | None = None,
+        held_out: Term | None = None,
     ) -> None:
-        """The models may rest on files. Without a teacher, the student learns the labels."""
-        self.task, self.splits, self.options = task, splits, options
+        """The models may rest on files. `teacher` serves the terms that distil without a cache."""
+        self.task, self.terms, self.held_out, self.options = task, terms, held_out, options
         self.world, self.checkpoints = world, checkpoints
-        self.cache = teacher if isinstance(teacher, TeacherCache) else None
         make_trainable(student, options, checkpoints.trained() if checkpoints else ())
         rates = learning_rates(student, options.lr)
         compact = not world.splits_model and compact_frozen(
@@ -133,8 +135,10 @@ class Loop:
         # By name, since sharding replaces the parameters and a pipeline drops some.
         names = {parameter: name for name, parameter in student.named_parameters()}
         aliases = {n: names[p] for n, p in student.named_parameters(remove_duplicate=False)}
-        objective = Objective(task, student, teacher, options.policies, options.mixed_precision)
-        if isinstance(teacher, nn.Module):
+        taught_by = next((term.cache for term in terms if term.cache), teacher)
+        objective = Objective(task, student, taught_by, options.policies, options.mixed_precision)
+        self.objective = objective
+        if teacher is not None:
             teacher.requires_grad_(False)
         student.train(options.dropout)
 
@@ -154,11 +158,11 @@ class Loop:
             if options.dropout and name.endswith(("running_mean", "running_var"))
         }
 
-        self.share = -(-options.batch_size // self.engine.replicas)
-        usual = usual_micro_batch(task.labels(splits.examples.batch([0])).numel(), world.mode)
-        self.at_once = min(options.micro_batch_size or usual, self.share)
+        share = self._share(terms[0])
+        usual = usual_micro_batch(task.labels(terms[0].examples.batch([0])).numel(), world.mode)
+        self.at_once = min(options.micro_batch_size or usual, share)
         lean = world.splits_model or recompute or options.trainable != "all"
-        if self.at_once < self.share and not lean:
+        if self.at_once < share and not lean:
             set_fastforward(student)  # each weight is rounded once for all the micro-batches
 
         kind = AdamW8bit if options.optimizer == "adamw-8bit" else ApexAdamW if with_apex else AdamW
@@ -167,6 +171,7 @@ class Loop:
             world.device.type, enabled=options.mixed_precision == "fp16"
         )
         self.losses: list[float] = []
+        self.scores: list[list[float]] = []
         self.seconds = 0.0
 
     def run(self) -> None:
@@ -181,28 +186,27 @@ class Loop:
                 signalled = self._step(step, caught)
                 self.seconds += time.perf_counter() - start
                 bar.set_postfix(loss=f"{self.losses[-1]:.4f}", refresh=False)
+                done, every = step + 1, options.eval_every
+                if self.held_out and every and (done % every == 0 or done == options.steps):
+                    self._score(self.held_out, done)
                 if checkpoints is None:
                     continue
-                done = step + 1
-                stopping = signalled or done == options.stop_after
+                stopping = signalled or options.earlier_steps + done == options.stop_after
                 due = done % (options.checkpoint_every or options.steps) == 0
                 # A model in parts is joined through its last checkpoint.
                 if stopping or (due if done < options.steps else self.world.splits_model):
                     self._save(checkpoints)
                 if stopping:
                     bar.close()
-                    raise Stopped(
-                        f"Stopped after step {done} of {options.steps}. To go on, add: "
-                        f"--resume --output {checkpoints.folder.parent}",
-                        128 + signalled if signalled else 0,
-                    )
+                    message = f"Stopped after step {done} of {options.steps}."
+                    raise Stopped(message, 128 + signalled if signalled else 0)
 
     def _step(self, step: int, caught: list[int]) -> int:
         """Returns the signal that any process has caught, or 0."""
         options, engine = self.options, self.engine
-        batches, tokens = self._micro_batches(step)
-        scale = self.scaler.scale(torch.ones((), device=self.world.device)) / tokens
-        ours = engine.backward(batches, scale) / (tokens * engine.copies)
+        batches = [batch for term in self.terms for batch in self._micro_batches(term, step)]
+        scale = self.scaler.scale(torch.ones((), device=self.world.device))
+        ours = engine.backward(batches, scale) / engine.copies
         if self.scaler.is_enabled():
             self.scaler.unscale_(self.optimizer.inner)
         parameters = list(self.parameters.values())
@@ -233,26 +237,46 @@ class Loop:
         self.optimizer.set_rates(factor)
         self.optimizer.step(self.scaler)
         self.losses.append(loss)
-        self.world.accelerator.log({"loss": loss, "grad_norm": norm, "lr_factor": factor}, step)
+        self._log(step, loss=loss, grad_norm=norm, lr_factor=factor)
         return signal.SIGTERM if terminated else signal.SIGINT if interrupted else 0
 
-    def _micro_batches(self, step: int) -> tuple[list[MicroBatch], Tensor]:
-        """Ours, and the number of predictions that count in the whole batch."""
-        size, examples = self.options.batch_size, self.splits.examples
-        rows = self.splits.order.take(step * size, size)
-        first = self.engine.replica * self.share
-        batches = []
-        for start in range(first, first + self.share, self.at_once):
-            count = min(self.at_once, first + self.share - start)
+    def _share(self, term: Term) -> int:
+        return -(-term.size // self.engine.replicas)
+
+    def _micro_batches(self, term: Term, step: int) -> list[MicroBatch]:
+        """Ours, weighted by the number of predictions that count in all processes."""
+        rows, share, found = term.rows(step), self._share(term), []
+        first = self.engine.replica * share
+        for start in range(first, first + share, self.at_once):
+            count = min(self.at_once, first + share - start)
             part = rows[start : start + count]
             # Rows of padding keep the processes in step, and a pipeline's shapes fixed.
             part += [-1] * ((self.at_once if self.world.mode == "shard" else count) - len(part))
             seed = np.random.SeedSequence([self.options.seed, step, start]).generate_state(1)[0]
-            cached = {} if self.cache is None else {CACHED: self.cache.hidden(part)}
-            batches.append(MicroBatch(examples.batch(part) | cached, int(seed)))
-        ours = torch.stack([self.task.count(batch.inputs) for batch in batches]).sum()
+            found.append((term.inputs(part), int(seed)))
+        ours = torch.stack([self.task.count(inputs) for inputs, _ in found]).sum()
         copies = self.world.size // self.engine.replicas
-        return batches, self.world.sum(ours.to(self.world.device)) // copies
+        weight = term.weight / (self.world.sum(ours.to(self.world.device)) // copies)
+        return [MicroBatch(inputs, seed, term.distils, weight) for inputs, seed in found]
+
+    @torch.no_grad()
+    def _score(self, term: Term, done: int) -> None:
+        """Every process runs every batch, since one may hold only a part of the model."""
+        self.objective.student.eval()
+        total, count = torch.zeros((), device=self.world.device), 0
+        for row in range(len(term.examples)):
+            inputs = term.inputs([row])
+            total += self.objective(as_dict(inputs, self.world.device), term.distils)
+            count += int(self.task.count(inputs))
+        self.objective.student.train(self.options.dropout)
+        self.scores.append([done, loss := float(total) / max(count, 1)])
+        self._log(done - 1, held_out_loss=loss)
+        logger.info(
+            "After step %d: held-out %s %.4g.", done, "KL" if term.distils else "loss", loss
+        )
+
+    def _log(self, step: int, **figures: float) -> None:
+        self.world.accelerator.log(figures, self.options.earlier_steps + step)
 
     def _groups(self, rates: dict[str, float]) -> list[dict[str, Any]]:
         options, kinds = self.options, dict[tuple[float, float], list[nn.Parameter]]()
@@ -277,7 +301,9 @@ class Loop:
     def _save(self, checkpoints: Checkpoints) -> None:
         record = {"losses": self.losses, "seconds": self.seconds, "updates": self.optimizer.updates}
         checkpoints.save(
-            len(self.losses), self._tensors(), record | {"scaler": self.scaler.state_dict()}
+            len(self.losses),
+            self._tensors(),
+            record | {"scaler": self.scaler.state_dict(), "scores": self.scores},
         )
 
     def _restore(self, checkpoints: Checkpoints) -> None:
@@ -285,6 +311,7 @@ class Loop:
             return
         record = checkpoints.load(path, self._tensors())
         self.losses, self.seconds = record["losses"], record["seconds"]
+        self.scores = record.get("scores", [])
         self.scaler.load_state_dict(record["scaler"])
         self.optimizer.set_updates(record["updates"])
         logger.info("Going on after step %d.", len(self.losses))

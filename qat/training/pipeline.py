@@ -75,13 +75,13 @@ class _Stage(nn.Module):
         self.batches: Sequence[MicroBatch] = ()
 
     def forward(self, received: Tensor, number: Tensor) -> Tensor:
-        inputs, seed = self.batches[int(number)]
+        inputs, seed, distils, weight = self.batches[int(number)]
         batch = as_dict(inputs, self.device)
         torch.manual_seed(seed)
         for index, part in enumerate(self.parts):
             part.received = None if self.is_first else received[:, index]
         if self.is_last:
-            loss: Tensor = self.objective(batch)
+            loss: Tensor = self.objective(batch, distils) * weight
             return loss[None]
         batch.pop(CACHED, None)
         with autocast(self.device, self.objective.precision):

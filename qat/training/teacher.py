@@ -31,6 +31,9 @@ class TeacherCache:
     """Takes the teacher's place in training. Each row is computed alone and once, so its values
     depend neither on the batches nor on the number of processes."""
 
+    is_source = True
+    """Whether the student was made from the teacher, and so began with its head."""
+
     def __init__(
         self,
         task: Task,

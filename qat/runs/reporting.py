@@ -1,0 +1,98 @@
+"""What a finished run says of itself, beside its figures."""
+
+import logging
+import platform
+import shlex
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from torch import nn
+
+from qat.conversion.modes import quantized_layers
+from qat.data.splits import Splits
+from qat.methods.sensitivity import Sensitivity, linear_layers, measure_sensitivity
+from qat.runs.costs import generated_tokens
+from qat.runs.settings import TrainSettings, as_flags
+from qat.runs.subject import Subject
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_PACKAGES = "qat-toolkit", "torch", "transformers"
+_OF_ONE_ATTEMPT = {"resume", "stop_after"}
+
+
+def optional(part: str, make: Callable[[], T]) -> T | None:
+    """A part of the report, whose failure must not cost a finished run its figures."""
+    try:
+        return make()
+    except Exception as error:
+        logger.warning("The report lacks %s: %s: %s", part, type(error).__name__, error)
+        return None
+
+
+def generations(
+    models: Mapping[str, "PreTrainedModel"], subject: Subject, splits: Splits
+) -> list[dict[str, str]]:
+    """For a few held-out prompts, what each model writes; and the `data`'s own answer, if any."""
+    task, processor, store = subject.task, subject.processor, subject.store
+    prompts = task.prompts(splits.evaluation, processor)
+    rows = [{"prompt": p.text} | ({"data": p.answer} if p.answer else {}) for p in prompts]
+    tokens = generated_tokens(sum(p.numel() for p in subject.model.parameters()), store)
+    for name, model in models.items() if prompts else ():
+        with store.running(model):
+            for row, text in zip(rows, task.show(model, processor, prompts, tokens), strict=True):
+                row[name] = text
+    return rows
+
+
+def sensitivity(model: nn.Module, subject: Subject, splits: Splits) -> Sensitivity | None:
+    """What rounding each layer to its format does to the float model."""
+    specs = {name: [layer.spec] for name, layer in quantized_layers(model).items()}
+    if specs.keys().isdisjoint(linear_layers(subject.model)):
+        return None
+    with subject.store.running(subject.model):
+        return measure_sensitivity(subject.model, list(islice(splits.few, 2)), specs)
+
+
+def about(
+    settings: TrainSettings, model: nn.Module, sequences: int, files: list[Path]
+) -> dict[str, Any]:
+    """What was run. `sequences` are those of one epoch."""
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    fields = TrainSettings.model_fields
+    changed = {
+        name: value
+        for name, value in settings.record().items()
+        if value != fields[name].default and name not in _OF_ONE_ATTEMPT
+    }
+    return {
+        "model": settings.model,
+        "teacher": settings.teacher,
+        "formats": dict(Counter(str(layer.spec) for layer in quantized_layers(model).values())),
+        "data": settings.data,
+        "eval_data": settings.eval_data,
+        "sequences": sequences,
+        "batch_size": settings.batch_size,
+        "steps": {phase.phase_name: phase.steps for phase in settings.phases},
+        "learns": settings.learns,
+        "files": {path.name: _size(path) for path in files},
+        "versions": versions,
+        "command": shlex.join(["qat", "train", *as_flags(changed)]),
+    }
+
+
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
