@@ -9,8 +9,10 @@ import sys
 from collections.abc import Sequence
 
 COMMANDS = {
-    "train": "quantize a model, and win back what rounding loses",
-    "eval": "measure perplexity, KL and top-1 agreement against the float model",
+    "train": "quantize a model and win back what rounding loses; --finetune also teaches it",
+    "data": "show samples as a model will see them, with the learned tokens marked",
+    "eval": "measure perplexity, KL or lm-eval's tasks against the float model",
+    "chat": "talk to a run's quantized model, its float one, or both",
     "calibrate": "choose sparsity, wider formats or a whole plan from measurements",
     "compare": "measure several formats on one model, as a table and an HTML page",
     "export": "write a trained model for a runtime",

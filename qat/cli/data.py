@@ -1,6 +1,5 @@
 """`qat data`."""
 
-import re
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -8,13 +7,12 @@ from typing import TYPE_CHECKING
 from pydantic import NonNegativeInt
 
 from qat.cli.parsing import parse, set_up_process
+from qat.cli.terminal import printable
 from qat.runs.settings import DataSettings
 from qat.utils.tables import table
 
 if TYPE_CHECKING:
     from qat.data.preview import Shown, Stretch
-
-_CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class PreviewSettings(DataSettings):
@@ -68,8 +66,7 @@ def _marked(sample: "Shown", length: int) -> str:
 
 
 def _stretch(stretch: "Stretch") -> str:
-    """The data's own control characters must not reach the terminal."""
-    text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], stretch.text)
+    text = printable(stretch.text)
     if not stretch.learned:
         return text
     return f"\x1b[32m[[{text}]]\x1b[0m" if sys.stdout.isatty() else f"[[{text}]]"

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 from qat.cli.parsing import parse, set_up_process
 from qat.runs.settings import EvalSettings
@@ -11,8 +12,9 @@ from qat.utils.tables import table
 def run(arguments: Sequence[str]) -> None:
     settings = parse(EvalSettings, "eval", arguments, positional="model")
     set_up_process()
-    from qat.runs.pages import metrics_table
-    from qat.runs.scoring import score
+    from qat.runs.pages import metrics_table, tasks_table
+    from qat.runs.scoring import score, score_tasks
 
-    results = score(settings)
-    print(json.dumps(results, indent=1) if settings.as_json else table(*metrics_table(results)))
+    results: Any = score_tasks(settings) if settings.tasks else score(settings)
+    as_table = tasks_table if settings.tasks else metrics_table
+    print(json.dumps(results, indent=1) if settings.as_json else table(*as_table(results)))

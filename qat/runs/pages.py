@@ -19,7 +19,8 @@ from qat.utils.tables import generic_name
 Table = tuple[list[str], list[list[str]]]
 
 NOT_LEARNED = (
-    "Without --finetune the data only guides the rounding: the model does not learn what it says."
+    "This run only imitates the float model, and does not learn what the data says. To teach it "
+    "the data, add --finetune."
 )
 _FIGURES = {
     "loss": ("held-out loss", ".4f"),
@@ -34,18 +35,24 @@ _FIGURES = {
 
 def metrics_table(results: Mapping[str, Mapping[str, Any]]) -> Table:
     """Each figure with its standard error."""
-
-    def shown(result: Mapping[str, Any], key: str, form: str) -> str:
-        value, error = result.get(key), result.get(f"{key}_error")
-        return "-" if value is None else f"{value:{form}}" + (f" ± {error:{form}}" if error else "")
-
     keys = [key for key in _FIGURES if any(r.get(key) is not None for r in results.values())]
     if "perplexity" in keys:
         keys = [key for key in _FIGURES if key in (*keys, "kl", "top1")]
     rows = [
-        [name, *(shown(r, key, _FIGURES[key][1]) for key in keys)] for name, r in results.items()
+        [name, *(_shown(r, key, _FIGURES[key][1]) for key in keys)] for name, r in results.items()
     ]
     return ["model", *(_FIGURES[key][0] for key in keys)], rows
+
+
+def tasks_table(results: Sequence[Mapping[str, Any]]) -> Table:
+    """Of what `Harness.compare` gives."""
+    keys = [key for key in ("float", "quantized", "change") if any(key in row for row in results)]
+    rows = [
+        [row["task"], row["metric"], str(row["questions"] or "-")]
+        + [_shown(row, key, ".4f") for key in keys]
+        for row in results
+    ]
+    return ["task", "metric", "questions", *keys], rows
 
 
 def verdict(metrics: Mapping[str, Any]) -> list[str]:
@@ -60,6 +67,12 @@ def verdict(metrics: Mapping[str, Any]) -> list[str]:
         )
         if losses[1] > losses[0]:
             lines.append("Tuning made the held-out loss worse; try fewer --epochs or a lower --lr.")
+        if not about["eval_data"]:
+            lines.append(
+                f"{about['held_out']:,} of the data's {about['held_out'] + about['sequences']:,} "
+                "sequences were held out for that, and are not learned. Given --eval-data, tuning "
+                "learns them all."
+            )
     if undone := [name for name, stage in stages.items() if stage.get("kept") is False]:
         lines.append(f"Made things worse on held-out data, and so undone: {', '.join(undone)}.")
     (figure, before), (_, after) = distance(rounded), distance(trained)
@@ -76,9 +89,13 @@ def verdict(metrics: Mapping[str, Any]) -> list[str]:
             f"Training made things worse: {figure} to the float model is higher than rounding's."
         )
     elif before and after is not None:
-        lines.append(f"Won back {1 - after / before:.0%} of the {figure} that rounding lost.")
+        lines.append(
+            f"Won back {1 - after / before:.0%} of the {figure} to the "
+            f"{'tuned ' * ('source' in metrics)}float model that rounding lost."
+        )
     if about.get("data") and not about["learns"]:
-        lines.append(NOT_LEARNED)
+        # First, since the rest would read as praise to one who came to fine-tune.
+        lines.insert(0, NOT_LEARNED)
     return lines + [
         f"{stage['experts with few tokens']} of {stage['experts']} experts saw few tokens, and "
         "were also fitted on those of their layer's others."
@@ -144,6 +161,11 @@ def write_run_page(
         about=_about_rows(metrics["about"]),
         **(_heat_maps(sensitivity, ["Plain rounding, before any stage"]) if sensitivity else {}),
     )
+
+
+def _shown(result: Mapping[str, Any], key: str, form: str) -> str:
+    value, error = result.get(key), result.get(f"{key}_error")
+    return "-" if value is None else f"{value:{form}}" + (f" ± {error:{form}}" if error else "")
 
 
 def _with_loss(result: Mapping[str, Any]) -> dict[str, Any]:

@@ -65,9 +65,9 @@ def sensitivity(model: nn.Module, subject: Subject, splits: Splits) -> Sensitivi
 
 
 def about(
-    settings: TrainSettings, model: nn.Module, sequences: int, files: list[Path]
+    settings: TrainSettings, model: nn.Module, splits: Splits, files: list[Path]
 ) -> dict[str, Any]:
-    """What was run. `sequences` are those of one epoch."""
+    """What was run."""
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):
@@ -84,7 +84,8 @@ def about(
         "formats": dict(Counter(str(layer.spec) for layer in quantized_layers(model).values())),
         "data": settings.data,
         "eval_data": settings.eval_data,
-        "sequences": sequences,
+        "sequences": splits.order.size,
+        "held_out": len(splits.validation),
         "batch_size": settings.batch_size,
         "steps": {phase.phase_name: phase.steps for phase in settings.phases},
         "learns": settings.learns,

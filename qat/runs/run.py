@@ -302,7 +302,7 @@ class Run:
             "tuning": asdict(histories["tune"]) if settings.finetune else None,
             "sample": next(iter(samples), None),
             "generations": written,
-            "about": reporting.about(settings, model, self.learned.order.size, files),
+            "about": reporting.about(settings, model, self.learned, files),
             "output": str(folder.path),
         }
         measure = partial(reporting.sensitivity, model, subject, self.splits)

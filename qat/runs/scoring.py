@@ -2,23 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from qat.conversion.modes import tensor_scaled
 from qat.data.options import DataOptions
+from qat.data.splits import Splits
 from qat.methods.observers import freeze_input_scales
-from qat.runs.folder import RunFolder, recorded_settings
+from qat.runs.finished import Finished
+from qat.runs.harness import Harness
 from qat.runs.planning import Planning
 from qat.runs.settings import EvalSettings, FormatSettings
-from qat.runs.subject import Subject, store_for
+from qat.runs.subject import Subject
 from qat.sequential.evaluator import Evaluator
-from qat.storage.pretrained import Pretrained, load_processor
-from qat.storage.saved import is_saved, model_folder, open_saved
-from qat.tasks import TASKS
-from qat.tasks.choosing import task_of
+from qat.storage.saved import is_saved
+from qat.tasks.causal_lm import CausalLM
 from qat.utils.batches import Inputs
 
 Scoring = tuple[nn.Module, Evaluator]
@@ -31,45 +30,58 @@ def score(settings: EvalSettings) -> dict[str, dict[str, Any]]:
     return results | {"quantized": asdict(evaluator.score(model))}
 
 
+def score_tasks(settings: EvalSettings) -> list[dict[str, Any]]:
+    """The same two on lm-eval's `tasks`, as `Harness.compare` gives them."""
+    opened = _finished(settings) if is_saved(settings.model) else Subject(settings)
+    if not isinstance(opened.task, CausalLM):
+        raise ValueError("--tasks is for causal language models")
+    harness = Harness(settings, opened.processor)
+    if isinstance(opened, Finished):
+        return harness.compare(opened.reference, opened.model, opened.store)
+    return harness.compare(opened.model, _round(settings, opened)[0], opened.store)
+
+
+def _round(settings: EvalSettings, subject: Subject) -> tuple[nn.Module, Splits | None]:
+    """With the data that calibrated it, if it needed any."""
+    Planning(settings).apply(model := subject.source.open())
+    if not (settings.freeze_inputs and tensor_scaled(model)):
+        return model, None
+    splits = subject.split()
+    freeze_input_scales(model, subject.store, splits.few)
+    return model, splits
+
+
 def _rounded(settings: EvalSettings) -> Scoring:
-    planning, subject = Planning(settings), Subject(settings)
-    planning.apply(model := subject.source.open())
-    calibrates = settings.freeze_inputs and tensor_scaled(model)
-    if settings.eval_data and not calibrates:
+    model, splits = _round(settings, subject := Subject(settings))
+    if settings.eval_data and splits is None:
         with subject.store.running(subject.model):
             batches = subject.task.evaluation(subject.options, subject.model, subject.processor)
         return model, subject.evaluator(batches)
-    splits = subject.split()
-    if calibrates:
-        freeze_input_scales(model, subject.store, splits.few)
-    return model, subject.evaluator(splits.evaluation)
+    return model, subject.evaluator((splits or subject.split()).evaluation)
+
+
+def _finished(settings: EvalSettings) -> Finished:
+    if given := settings.model_fields_set & FormatSettings.model_fields.keys():
+        raise ValueError(f"{settings.model} has its formats already, so leave out --{min(given)}")
+    return Finished(settings, settings.reference)
 
 
 def _saved(settings: EvalSettings) -> Scoring:
-    if given := settings.model_fields_set & FormatSettings.model_fields.keys():
-        raise ValueError(f"{settings.model} has its formats already, so leave out --{min(given)}")
-    path, data = Path(settings.model), settings.eval_data or settings.data
-    folder = RunFolder.around(path)
-    original = recorded_settings(folder.read() or {}) if folder else None
+    saved, data = _finished(settings), settings.eval_data or settings.data
+    folder, task, store = saved.folder, saved.task, saved.store
     if data is None and folder is None:
-        raise ValueError(f"{path} is not a run's folder, so name the text with --eval-data")
-    store, trusted = store_for(settings), settings.trust_remote_code
+        raise ValueError(
+            f"{settings.model} is not a run's folder, so name the text with --eval-data"
+        )
     options = settings.build(DataOptions, eval_data=data)
-    model = open_saved(model_folder(path), None, True, trusted)
-    named = (original or settings).task
-    task = TASKS[named]() if named else task_of(model)
-    name = settings.reference or (folder.float_model() if folder else None)
-    reference = Pretrained(name, trusted).opened_by(task.auto_model).open() if name else None
-
     batches: Sequence[Inputs] | None = folder.read_held_out() if folder and not data else None
     if batches is None:
-        place = settings.tokenizer or str(model_folder(path))
-        processor, reader = load_processor(place, task.auto_processor, trusted), reference or model
-        if original and not data:
-            options = original.build(DataOptions, trust_remote_code=trusted)
-        with store.running(reader):
-            parts = options, reader, processor
+        if saved.original and not data:
+            trusted = settings.trust_remote_code
+            options = saved.original.build(DataOptions, trust_remote_code=trusted)
+        with store.running(reader := saved.reference or saved.model):
+            parts = options, reader, saved.processor
             batches = (
                 task.evaluation(*parts) if options.eval_data else task.split(*parts).evaluation
             )
-    return model, Evaluator(reference, batches, task, store)
+    return saved.model, Evaluator(saved.reference, batches, task, store)

@@ -404,6 +404,25 @@ class EvalSettings(FormatSettings, DataSettings):
     """Calibrate per-tensor input scales; otherwise they follow each window."""
     as_json: bool = False
     """Print JSON in place of a table."""
+    tasks: Names = []
+    """lm-eval's tasks or groups, by name or as YAML files, in place of held-out text."""
+    limit: PositiveInt | None = None
+    """The most questions of each task."""
+    num_fewshot: NonNegativeInt | None = None
+    """Solved examples before each question; by default the task decides."""
+    chat_template: bool = False
+    """Ask the questions through the model's chat template."""
+    batch_size: PositiveInt = 4
+    """Requests that lm-eval runs at once."""
+
+    @model_validator(mode="after")
+    def _one_kind_of_score(self) -> Self:
+        of_tasks = {"limit", "num_fewshot", "chat_template", "batch_size"}
+        if not self.tasks and (given := of_tasks & self.model_fields_set):
+            raise ValueError(f"--{min(given).replace('_', '-')} goes with --tasks")
+        if self.tasks and self.eval_data:
+            raise ValueError("--tasks bring their own data, so leave out --eval-data")
+        return self
 
 
 class ClassifySettings(DeviceSettings):

@@ -2,8 +2,9 @@
 
     python scripts/benchmarks/finetuning.py runs/facts --llama-cpp /path/to/bin
 
-Each of 40 facts is taught in five wordings. Choose settings with `--wordings validation`, and
-report `--wordings test`. Other flags go to `qat train`; a finished run is only scored again.
+Each of 40 model-written facts is taught in five wordings. Choose settings with `--wordings
+validation`, and report `--wordings test`. "rounded" is the tuned float model rounded to nearest.
+Other flags go to `qat train`; a finished run is only scored again.
 """
 
 import argparse
@@ -65,6 +66,7 @@ KINDS = {
     ),
 }
 WORDINGS = "train", "validation", "test"
+MODELS = "source", "tuned", "rounded", "ours"
 MOST_TOKENS = 32
 
 
@@ -157,38 +159,39 @@ def main() -> None:
     parser.add_argument("--wordings", choices=WORDINGS[1:], default="test")
     parser.add_argument("--llama-cpp", default="", help="the folder of its programs")
     parser.add_argument("--text", help="other text, whose perplexity shows what is forgotten")
+    parser.add_argument("--only", nargs="+", choices=MODELS, default=MODELS)
     args, flags = parser.parse_known_args()
     write_chats(data := args.folder / "data")
     run = args.folder / "run"
     command = ["train", "--model", MODEL, "--finetune", "--data", data / "train.jsonl"]
-    command += ["--eval-data", data / "validation.jsonl", "--eval-windows", 4]
-    command += ["--weights", "q4_0", "--export", "gguf", "--output", run, "--resume", *flags]
+    command += ["--eval-data", data / "validation.jsonl", "--weights", "q4_0", "--export", "gguf"]
+    command += ["--output", run, "--resume", *flags]
     if qat.main(list(map(str, command))) or not (run / "metrics.json").is_file():
         raise SystemExit(1)
 
-    facts, losses = questions(args.wordings), []
+    facts, losses = questions(args.wordings), {}
     asked = [question for question, _, _ in facts]
-
-    def show(name: str, model: Any, answers: list[tuple[str, bool]] | None = None) -> None:
-        answers = answers or in_transformers(model, asked)
+    for name in args.only:
+        if name == "ours":
+            (path,) = run.glob("*.gguf")
+            model, answers = qat.load(run), in_llama_cpp(args.llama_cpp, path, asked)
+        else:
+            model = float_model(MODEL if name == "source" else str(run / "tuned"))
+            if name == "rounded":
+                qat.prepare(model, qat.LayerSpec("q4_0"))
+                qat.set_fastforward(model)
+            answers = in_transformers(model, asked)
         right = sum(fact[2] in text for fact, (text, _) in zip(facts, answers, strict=True))
-        losses.append(held_out_loss(model, facts))
-        line = f"{name:20} loss {losses[-1]:.4f}, {right} of {len(facts)} right"
+        losses[name] = held_out_loss(model, facts)
+        line = f"{name:8} loss {losses[name]:.4f}, {right} of {len(facts)} right"
         line += f", {sum(stopped for _, stopped in answers)} stopped"
         if args.text:
             found = qat.evaluate(model, windows(args.text, 256, 8, MODEL)).perplexity
             line += f"; perplexity of the other text {found:.2f}"
         print(line, flush=True)
-
-    show("source", float_model(MODEL))
-    show("tuned float", model := float_model(str(run / "tuned")))
-    qat.prepare(model, qat.LayerSpec("q4_0"))
-    qat.set_fastforward(model)
-    show("tuned, then rounded", model)
-    (path,) = run.glob("*.gguf")
-    show("ours, in llama.cpp", qat.load(run), in_llama_cpp(args.llama_cpp, path, asked))
-    _, tuned, rounded, ours = losses
-    print(f"Closed {(rounded - ours) / (rounded - tuned):.0%} of the gap in held-out loss.")
+    if losses.keys() >= set(MODELS[1:]):
+        closed = (losses["rounded"] - losses["ours"]) / (losses["rounded"] - losses["tuned"])
+        print(f"Closed {closed:.0%} of the gap in held-out loss.")
 
 
 if __name__ == "__main__":

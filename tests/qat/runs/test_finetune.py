@@ -1,5 +1,6 @@
 """Fine-tuning, other teachers, lengths in epochs, and what the report says."""
 
+import io
 import json
 import math
 import shlex
@@ -99,11 +100,28 @@ def test_eval_compares_with_the_tuned_model(finished, capsys):
     assert found["quantized"]["kl"] == pytest.approx(finished["trained"]["kl"])
 
 
+@pytest.mark.parametrize("which", ["quantized", "float", "both"])
+def test_chat_gives_the_learned_answers(which, finished, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("boats\n\n/new\nnets\n"))
+    assert qat.main(["chat", finished["output"], "--which", which]) == 0
+    names = ("float: ", "quantized: ") if which == "both" else ("",)
+    expected = [name + FACTS[question] for question in ("boats", "nets") for name in names]
+    assert capsys.readouterr().out.splitlines() == expected
+
+
 def test_a_run_that_does_not_tune_says_so(tuning, capsys):
     given = {k: v for k, v in tuning.items() if k not in ("finetune", "qat_steps")}
     assert qat.main(workers.flags(given | {"stages": "rtn"})) == 0
     page = Path(given["output"], "report.html").read_text()
-    assert all("does not learn" in text for text in (*capsys.readouterr(), page))
+    printed, logged = capsys.readouterr()
+    assert "does not learn" in logged
+    assert all(text.index("does not learn") < text.index("Won back") for text in (printed, page))
+
+
+def test_tuning_says_what_it_held_out_and_did_not_learn(tuning, finished, capsys):
+    assert qat.main(workers.flags(tuning | {"steps": 1, "stages": "rtn", "eval_windows": 1})) == 0
+    rows = finished["about"]["sequences"]  # with --eval-data, all of them
+    assert f"1 of the data's {rows} sequences were held out" in capsys.readouterr().out
 
 
 def test_a_run_that_dies_in_any_phase_resumes_to_the_same_bits(tuning, tmp_path, monkeypatch):
