@@ -37,8 +37,10 @@ class Harness:
         files = [Path(name) for name in settings.tasks if name.endswith((".yaml", ".yml"))]
         if missing := [file for file in files if not file.is_file()]:
             raise ValueError(f"cannot read the task {missing[0]}: there is no such file")
-        # It takes some seconds to list the tasks that come with lm-eval.
-        self.manager = TaskManager(include_defaults=len(files) < len(settings.tasks))
+        if (folder := settings.include_path) is not None and not Path(folder).is_dir():
+            raise ValueError(f"cannot read the tasks in {folder}: there is no such folder")
+        named = len(files) < len(settings.tasks)  # to list lm-eval's own takes some seconds
+        self.manager = TaskManager(include_path=folder, include_defaults=named)
         for name in settings.tasks:
             self._check(name)
 

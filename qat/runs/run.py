@@ -277,7 +277,10 @@ class Run:
         if settings.export is not None:
             name = exporting.exporter_for(settings.export).file_name or settings.export
             files.append(path := folder.path / name)
-            options = {"tokenizer": subject.processor, "overwrite": True}
+            options = {"tokenizer": subject.processor, "overwrite": True, "saved": files[0]}
+            options["source"] = None if settings.from_scratch else settings.model
+            if not settings.finetune:  # there it is the KL to the tuned model, not to the source
+                options["kl"] = stages.results[str(stages.current)].get("kl")
             logger.info("%s", exporting.export(model, path, settings.export, **options))
             release_memory()
 

@@ -405,7 +405,9 @@ class EvalSettings(FormatSettings, DataSettings):
     as_json: bool = False
     """Print JSON in place of a table."""
     tasks: Names = []
-    """lm-eval's tasks or groups, by name or as YAML files, in place of held-out text."""
+    """lm-eval's tasks or groups by name, or YAML files of tasks, in place of held-out text."""
+    include_path: str | None = None
+    """A folder of your own tasks and groups, for --tasks to name."""
     limit: PositiveInt | None = None
     """The most questions of each task."""
     num_fewshot: NonNegativeInt | None = None
@@ -417,7 +419,7 @@ class EvalSettings(FormatSettings, DataSettings):
 
     @model_validator(mode="after")
     def _one_kind_of_score(self) -> Self:
-        of_tasks = {"limit", "num_fewshot", "chat_template", "batch_size"}
+        of_tasks = {"include_path", "limit", "num_fewshot", "chat_template", "batch_size"}
         if not self.tasks and (given := of_tasks & self.model_fields_set):
             raise ValueError(f"--{min(given).replace('_', '-')} goes with --tasks")
         if self.tasks and self.eval_data:

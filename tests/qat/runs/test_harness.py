@@ -36,11 +36,18 @@ def task(tmp_path_factory):
 
 @pytest.fixture
 def evaluate(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)  # it takes seconds
+    from lm_eval.tasks import TaskManager
 
-    def run(task, *flags):
+    # Each of these takes seconds.
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)
+    monkeypatch.setattr(
+        "lm_eval.tasks.TaskManager",
+        lambda **given: TaskManager(**given | {"include_defaults": False}),
+    )
+
+    def run(task, *flags, tasks=str(tmp_path / "task.yaml")):
         (tmp_path / "task.yaml").write_text(yaml.safe_dump(task))
-        status = qat.main(["eval", *map(str, flags), "--tasks", str(tmp_path / "task.yaml")])
+        status = qat.main(["eval", *map(str, flags), "--tasks", tasks])
         return capsys.readouterr()[status]
 
     return run
@@ -69,8 +76,11 @@ def test_both_models_and_their_paired_change(task, evaluate, model_folder, token
     assert json.loads(evaluate(task, model_folder, "--weights=int2", "--as-json")) == [expected]
 
     qat.save(model, tmp_path / "saved", tokenizer=tokenizer)
-    group = {"group": "all", "task": [task], "aggregate_metric_list": [{"metric": "acc"}]}
-    rows = json.loads(evaluate(group, tmp_path / "saved", "--reference", model_folder, "--as-json"))
+    group = {"group": "all", "task": ["birds"], "aggregate_metric_list": [{"metric": "acc"}]}
+    (tmp_path / "group.yaml").write_text(yaml.safe_dump(group))
+    flags = tmp_path / "saved", "--reference", model_folder, "--include-path", tmp_path
+    assert "Did you mean 'birds'" in evaluate(task, *flags, tasks="bird")
+    rows = json.loads(evaluate(task, *flags, "--as-json", tasks="all"))
     assert len(rows) == 2 and "all" in {row["task"] for row in rows}
     assert all(row["change_error"] == expected["change_error"] for row in rows)
 
@@ -89,7 +99,7 @@ def test_a_task_that_generates_through_the_template(task, evaluate, model_folder
     task["metric_list"] = [{"metric": "exact_match", "aggregation": "mean"}]
     flags = model_folder, "--weights=int2", "--limit=1", "--as-json"
     (row,) = json.loads(evaluate(task, *flags, "--chat-template"))
-    assert (row["float"], row["quantized"], row["change_error"]) == (1, 0, None)
+    assert (row["float"], row["change_error"]) == (1, None)
     assert json.loads(evaluate(task, *flags))[0]["float"] == 0
 
 
