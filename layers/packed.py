@@ -84,16 +84,18 @@ def _from_codes(layer: QuantizedLayer, args: Sequence[object]) -> FromCodes | No
     if not (isinstance(layer, Projection) and args and isinstance(x := args[0], Tensor)):
         return None
     # A module's attributes are slow to look up, for one token.
-    weight, quantizer = cast(Tensor, layer._parameters["weight"]), layer._modules["quantizer"]
+    weight = cast(Tensor, layer._parameters["weight"])
+    quantizer = cast(Any, layer._modules["quantizer"])
     suits = (
         x.ndim == 3
         and x.shape[1] == 1
         and 0 < x.shape[0] <= _FEW_SEQUENCES
         and x.is_cpu
+        and not quantizer.fastforward  # which evaluation takes, for sums in the usual order
         and x.dtype == weight.dtype == torch.float32
         and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or is_watched(x))
     )
-    return cast(Any, quantizer)._modules["stored"].product() if suits else None
+    return quantizer._modules["stored"].product() if suits else None
 
 
 def _unpack(layer: QuantizedLayer, args: Sequence[object]) -> None:

@@ -63,6 +63,7 @@ def run_settings(model_folder, text_file, tmp_path):
         "batch_size": 4,
         "steps": 6,
         "calibration_tokens": 512,
+        "mix": 0,
         "eval_windows": 4,
         "mixed_precision": "no",
     }

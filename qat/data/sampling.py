@@ -69,7 +69,7 @@ def _sample(
     is_chat = torch.tensor([start.is_chat for start in starts])
     chances = torch.rand(rows, length, generator=torch.Generator().manual_seed(seed))
     special = torch.tensor(sorted(set(tokenizer.all_special_ids)), dtype=torch.long, device=device)
-    at_once = cache_bytes(model, model.dtype) // _token_bytes(model, model.dtype)
+    at_once = cache_bytes(model, model.dtype, rows * length) // _token_bytes(model, model.dtype)
     count = min(max(round(rows * length / at_once), 1), rows)  # equal parts
 
     def write(part: Tensor) -> Tensor:
@@ -127,9 +127,9 @@ def plain_generation(model: "PreTrainedModel") -> Iterator[None]:
         model.generation_config = own
 
 
-def cache_bytes(model: "PreTrainedModel", dtype: torch.dtype) -> int:
+def cache_bytes(model: "PreTrainedModel", dtype: torch.dtype, tokens: int) -> int:
     """About the most that the keys and values take while sampling."""
-    return min(_TOKENS_AT_ONCE * _token_bytes(model, dtype), _CACHE_BYTES)
+    return min(min(tokens, _TOKENS_AT_ONCE) * _token_bytes(model, dtype), _CACHE_BYTES)
 
 
 def _token_bytes(model: "PreTrainedModel", dtype: torch.dtype) -> int:

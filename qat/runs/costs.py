@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from qat.data.mixing import for_sampling
 from qat.data.options import FEW_TOKENS
 from qat.data.sampling import cache_bytes
 from qat.data.sources import Source
@@ -75,6 +76,7 @@ class Costs:
         self, settings: TrainSettings, subject: Subject, outline: "PreTrainedModel", world: World
     ) -> None:
         self.settings, self.outline, self.world = settings, outline, world
+        self.options = subject.options
         self.store, self.dtype, self.sizes = subject.store, subject.source.dtype, Sizes.of(outline)
         self.base = own_memory() + _WORKING if world.device.type == "cpu" else _GPU_CONTEXT
         self.rate = _operations_a_second(world.device, "no")
@@ -91,7 +93,7 @@ class Costs:
 
     def before_training(self) -> list[Estimate]:
         settings, sizes, found = self.settings, self.sizes, []
-        if settings.data is None or settings.retain:
+        if settings.data is None or settings.retain or settings.mix:
             found.append(self._sampling())
         found.append(self._evaluation())
         for name in settings.methods:
@@ -230,10 +232,11 @@ class Costs:
         weights = dtype.itemsize * (self.total if whole else sizes.outside + sizes.block)
         if dtype == self.dtype != torch.float32 and self.world.device.type == "cpu":
             weights = 0
-        tokens = settings.sample_tokens + settings.eval_windows * settings.seq_len
+        options = for_sampling(self.options) if settings.mix else self.options
+        tokens = options.sample_tokens + options.eval_windows * settings.seq_len
         seconds = 4 * self.total * tokens / self.rate
         return self._estimate(
-            "sample text", weights + 1.5 * cache_bytes(self.outline, dtype), seconds
+            "sample text", weights + 1.5 * cache_bytes(self.outline, dtype, tokens), seconds
         )
 
     def _evaluation(self) -> Estimate:

@@ -10,6 +10,7 @@ from qat.structure.sizes import Sizes
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+CHOSEN = ("calibration_tokens", "fisher_tokens", "steps", "mix", "sample_tokens")
 _MIX = 0.25
 _MOST_TOKENS = 2**19
 
@@ -24,7 +25,7 @@ class _Tokens(NamedTuple):
 
 
 _LEVELS = {
-    "fast": _Tokens(10, 8, 2**13),
+    "fast": _Tokens(10, 0, 2**13),
     "balanced": _Tokens(24, 16, 2**16),
     "best": _Tokens(48, 32, 2**18),
 }
@@ -34,22 +35,34 @@ def choose_effort(
     settings: TrainSettings, task: str, outline: "PreTrainedModel", store: FileStore
 ) -> dict[str, Any]:
     """Values for the settings that the user left out. `outline` is the converted model."""
-    chosen: dict[str, Any] = {}
-    if task == "causal-lm" and not settings.from_scratch:
-        sizes, tokens = Sizes.of(outline), _LEVELS[settings.effort]
-        widest = max(inputs for _, inputs in sizes.matrices)
-        calibration = _rounded_up(min(tokens.calibration * widest, _MOST_TOKENS))
-        chosen["calibration_tokens"] = chosen["sample_tokens"] = calibration
-        chosen["fisher_tokens"] = _rounded_up(tokens.fisher * sizes.width)
-        if settings.distils and not settings.finetune:
-            training = tokens.training if _training_pays(outline) else tokens.training // 4
-            chosen["steps"] = max(training // (settings.batch_size * settings.seq_len), 1)
-            # Sampling loads a model that is not held whole for every token, and remote code for
-            # generation seldom works with today's transformers.
-            samples = store.holds(2 * (sizes.inside + sizes.outside)) and outline.can_generate()
-            if settings.data is not None and samples and not settings.trust_remote_code:
-                chosen["mix"] = _MIX
-    return {k: v for k, v in chosen.items() if k not in settings.model_fields_set}
+    given, chosen = settings.model_fields_set, dict[str, Any]()
+    if task != "causal-lm" or settings.from_scratch:
+        if settings.effort != "fast":
+            raise ValueError("--effort is for a trained causal language model; give --steps")
+        return chosen
+
+    def choose(name: str, value: float) -> Any:
+        return getattr(settings, name) if name in given else chosen.setdefault(name, value)
+
+    sizes, tokens, training = Sizes.of(outline), _LEVELS[settings.effort], 0
+    widest = max(inputs for _, inputs in sizes.matrices)
+    usual = _rounded_up(min(tokens.calibration * widest, _MOST_TOKENS))
+    calibration = choose("calibration_tokens", usual)
+    if tokens.fisher and "initialise" in settings.methods:
+        choose("fisher_tokens", _rounded_up(tokens.fisher * sizes.width))
+    if settings.distils and not settings.finetune:
+        if settings.training_steps and settings.epochs is None:
+            step = settings.batch_size * settings.seq_len
+            usual = tokens.training if _training_pays(outline) else tokens.training // 4
+            training = step * choose("steps", max(usual // step, 1))
+        # Sampling loads a model that is not held whole for every token, and remote code for
+        # generation seldom works with today's transformers.
+        samples = store.holds(2 * (sizes.inside + sizes.outside)) and outline.can_generate()
+        if settings.data and samples and not (settings.trust_remote_code or settings.retain):
+            choose("mix", _MIX)
+    if settings.data is None or chosen.get("mix", settings.mix):
+        choose("sample_tokens", max(calibration, min(training // 2, _MOST_TOKENS)))
+    return chosen
 
 
 def _training_pays(model: "PreTrainedModel") -> bool:

@@ -26,6 +26,7 @@ _FIGURES = {
     "loss": ("held-out loss", ".4f"),
     "perplexity": ("perplexity", ".2f"),
     "kl": ("KL to float", ".4f"),
+    "kl_own_text": ("KL on its own text", ".4f"),
     "teacher_kl": ("KL to teacher", ".4f"),
     "top1": ("top-1 agreement", ".1%"),
     "accuracy": ("accuracy", ".1%"),
@@ -93,6 +94,9 @@ def verdict(metrics: Mapping[str, Any]) -> list[str]:
             f"Won back {1 - after / before:.0%} of the {figure} to the "
             f"{'tuned ' * ('source' in metrics)}float model that rounding lost."
         )
+        if lost := rounded.get("kl_own_text"):
+            left = trained["kl_own_text"] / lost
+            lines.append(f"On text of many kinds that the model wrote, {1 - left:.0%}.")
     if about.get("data") and not about["learns"]:
         # First, since the rest would read as praise to one who came to fine-tune.
         lines.insert(0, NOT_LEARNED)

@@ -17,6 +17,7 @@ from qat.conversion.modes import quantized_layers
 from qat.data.splits import Splits
 from qat.methods.sensitivity import Sensitivity, linear_layers, measure_sensitivity
 from qat.runs.costs import generated_tokens
+from qat.runs.effort import CHOSEN
 from qat.runs.settings import TrainSettings, as_flags
 from qat.runs.subject import Subject
 
@@ -76,7 +77,7 @@ def about(
     changed = {
         name: value
         for name, value in settings.record().items()
-        if value != fields[name].default and name not in _OF_ONE_ATTEMPT
+        if (value != fields[name].default or name in CHOSEN) and name not in _OF_ONE_ATTEMPT
     }
     return {
         "model": settings.model,

@@ -21,12 +21,13 @@ from qat.layers import apex
 from qat.layers.loss import UNLABELLED
 from qat.runs import reporting
 from qat.runs.costs import guessed_rows
+from qat.runs.effort import choose_effort
 from qat.runs.fitting import Clock, fit
 from qat.runs.folder import METRICS, RunFolder, settle
 from qat.runs.pages import NOT_LEARNED, write_run_page
 from qat.runs.phases import History, Phase
 from qat.runs.planning import Planning
-from qat.runs.settings import TrainSettings
+from qat.runs.settings import TrainSettings, as_flags
 from qat.runs.stages import Stages
 from qat.runs.subject import Subject
 from qat.runs.tuning import learned_splits, tune
@@ -119,8 +120,9 @@ class Run:
         memory = world.first(lambda: settings.max_memory or world.memory_of_each())
         self.subject = Subject(settings, FileStore(world.device, memory))
         self.subject.check_data()
-        if settings.retain and self.subject.task.needs_data:
-            raise ValueError("--retain needs a causal language model, which can write its own text")
+        if (settings.retain or settings.mix) and self.subject.task.needs_data:
+            flag = "--retain" if settings.retain else "--mix"
+            raise ValueError(f"{flag} needs a causal language model, which can write its own text")
         if settings.teacher is not None:
             self.subject.learn_from(settings.teacher)
         outline = self.subject.source.outline()
@@ -136,6 +138,9 @@ class Run:
             check_split(outline, world.tp_size)
         if world.mode == "shard":
             check_pipeline(outline, world.size)
+        if chosen := choose_effort(settings, self.subject.task_name, outline, self.subject.store):
+            logger.info("For --effort %s: %s.", settings.effort, " ".join(as_flags(chosen)))
+            self.subject.settle(settings := settings.model_copy(update=chosen))
         self._asked, rows = settings, guessed_rows(settings)
         self._fit(outline, rows)
         if settings.epochs and settings.dry_run:

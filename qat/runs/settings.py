@@ -225,6 +225,14 @@ class TrainSettings(FormatSettings, DataSettings):
     stages: Annotated[Names, AfterValidator(_stages)] = ["reshape", "initialise", "train"]
     """Any of reshape (smoothquant, awq, quarot), initialise (gptq), reconstruct and train
     (distillation); they run in this order. rtn only rounds."""
+    effort: Literal["fast", "balanced", "best"] = "fast"
+    """Chooses a language model's --calibration-tokens, --fisher-tokens, --sample-tokens, --mix and
+    --steps from its widths and formats. Those that you give stay."""
+    mix: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of what calibrates and trains that the model samples itself, beside --data, so
+    that it stays good on other text."""
+    fisher_tokens: NonNegativeInt = 0
+    """Tokens on which `initialise` first measures which errors change the model's answers."""
     smoothing: Share | None = None
     """How far `reshape` evens out input channels; by default it depends on the formats."""
     reconstruct_steps: PositiveInt = 32
@@ -315,6 +323,11 @@ class TrainSettings(FormatSettings, DataSettings):
             raise ValueError("--qat-steps goes with --finetune; give --steps")
         if self.retain and (self.data is None or self.from_scratch):
             raise ValueError("--retain needs --data, and a model that has something to forget")
+        if self.mix and (self.data is None or self.finetune or self.retain or not self.distils):
+            raise ValueError(
+                "--mix adds to --data in a run that only distils; where a run learns its data, "
+                "--retain limits forgetting"
+            )
         for name in ("teacher", "retain", "epochs", "eval_every") if not self.phases else ():
             if getattr(self, name):
                 raise ValueError(f"--{name.replace('_', '-')} needs the stage `train`, with steps")

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import nn
 
@@ -61,6 +61,7 @@ class Stages:
         self._validation = self._evaluation = subject.evaluator(splits.validation)
         if splits.evaluation is not splits.validation:
             self._evaluation = subject.evaluator(splits.evaluation)
+        self._broad = subject.evaluator(splits.broad) if splits.broad else None
         self._teacher = None
         if settings.teacher and settings.distils:
             self._teacher = Evaluator(
@@ -169,6 +170,10 @@ class Stages:
         if self._teacher is not None:
             scored = self._teacher.score(self.subject.model if model is None else model)
             judged = result["teacher_kl"] = distance(vars(scored))[1]
+        if self._broad is not None:
+            result["kl_own_text"] = kl = cast(float, self._broad.score(model).kl)
+            if self._teacher is None:
+                judged = (1 - self.settings.mix) * cast(float, judged) + self.settings.mix * kl
         return result | {"validation": judged}
 
     def _keep(self, stage: str, result: dict[str, Any]) -> None:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
 import torch
 from torch import Tensor, nn
 
+from qat.data.mixing import for_sampling, mixed
 from qat.data.options import DataOptions
 from qat.data.splits import Splits
 from qat.runs.settings import DataSettings, ModelSettings
@@ -50,16 +51,20 @@ class Subject:
     """Making one checks the flags and reads the config. The rest is opened when it is needed."""
 
     def __init__(self, settings: DataSettings, store: FileStore | None = None) -> None:
-        self.settings, self.store = settings, store or store_for(settings)
-        self.options = settings.build(DataOptions)
+        self.store = store or store_for(settings)
+        self.settle(settings)
         self.source = source = Pretrained(settings.model, settings.trust_remote_code)
         self.task_name = settings.task or _task_name(source)
         self.task = TASKS[self.task_name]()
         source.opened_by(self.task.auto_model)
         self.synthetic: Tensor | None = None
-        """What the model made up, if there is no data or something is to be retained."""
+        """What the model made up, in place of data or beside it."""
         self.teacher_source: Pretrained | None = None
         """One other than the float model."""
+
+    def settle(self, settings: DataSettings) -> None:
+        """Take other settings for the data, before any is read."""
+        self.settings, self.options = settings, settings.build(DataOptions)
 
     @cached_property
     def model(self) -> "PreTrainedModel":
@@ -135,13 +140,15 @@ class Subject:
 
     def _split(self, options: DataOptions, batch_size: int, steps: int) -> Splits:
         task, store, parts = self.task, self.store, (options, self.model, self.processor)
-        if options.data is None and self.synthetic is None:
+        if (options.data is None or options.mix) and self.synthetic is None:
             dtype = torch.bfloat16 if has_bf16(store.device) else torch.float32
             with store.running(self.model, dtype):
-                self.synthetic = task.synthesize(*parts, batch_size)
+                wanted = for_sampling(options) if options.mix else options
+                self.synthetic = task.synthesize(wanted, *parts[1:], batch_size)
             release_memory()
         with store.running(self.model):
-            return task.split(*parts, batch_size, steps, None if options.data else self.synthetic)
+            splits = task.split(*parts, batch_size, steps, None if options.data else self.synthetic)
+        return mixed(splits, cast(Tensor, self.synthetic), options) if options.mix else splits
 
     def evaluator(self, batches: Sequence[Batch]) -> Evaluator:
         return Evaluator(self.model, batches, self.task, self.store)

@@ -22,8 +22,9 @@ CALIBRATE = {
     "stages": "reshape,initialise",
     "calibration_tokens": 8192,
     "export": "compressed-tensors",
+    "mix": 0,
 }
-TRAIN = {"weights": "int4g32", "stages": "train", "steps": 3, "eval_windows": 4}
+TRAIN = {"weights": "int4g32", "stages": "train", "steps": 3, "eval_windows": 4, "mix": 0}
 RUNS: dict[str, dict[str, object]] = {
     "4-blocks": {"model": 4, **CALIBRATE},
     "40-blocks": {"model": 40, **CALIBRATE},

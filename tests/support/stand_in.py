@@ -13,6 +13,7 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
+from torch.distributed.checkpoint import filesystem
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_map_only
 
@@ -71,6 +72,8 @@ def install():
     copying = Tensor.__deepcopy__  # it would ask for an allocator
     Tensor.__deepcopy__ = lambda x, memo: x.clone() if _is_ours(x) else copying(x, memo)
     torch._has_compatible_shallow_copy_type = lambda *_: True
+    # Checkpoints are otherwise copied on a stream, to pinned memory.
+    filesystem._OverlappingCpuLoader = lambda find, **_: filesystem._SerialCpuLoader(find)
     return torch.device(NAME, 0)
 
 
@@ -154,6 +157,8 @@ def _run(op, *args, **kwargs):
     if kind is aten.resize_:
         fresh = torch.empty(args[1], dtype=args[0].dtype, device="cpu", **kwargs)
         return args[0] if fresh.shape == args[0].shape else _adopt(fresh, args[0])
+    if kind is aten.histc and not args[0].is_floating_point():  # CUDA counts integers too
+        return op(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     indices = [i for i in args[1] if i is not None] if kind in _INDEXING else []
     if kind in _WAITING or any(i.dtype == torch.bool and _is_ours(i) for i in indices):
         _note(kind.__name__)

@@ -39,7 +39,7 @@ for arguments in ([], *([command] for command in {list(COMMANDS)})):
     with contextlib.suppress(SystemExit):
         qat.main([*arguments, "--help"])
 assert "torch" not in sys.modules
-[getattr(qat, name) for name in qat.__all__]
+[getattr(qat, name) for name in qat.__all__ if name != "QuantizationCallback"]  # it is theirs too
 assert not sys.modules.keys() & {{"transformers", "accelerate", "datasets"}}
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

@@ -1,0 +1,78 @@
+"""What `--effort` chooses, and the model's own text in the data."""
+
+import json
+import shlex
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import torch
+
+import qat
+import tiny
+from qat.data.mixing import for_sampling
+from qat.runs.effort import choose_effort
+from qat.runs.settings import TrainSettings
+from qat.runs.subject import Subject
+from qat.storage.stores import FileStore
+
+
+def chosen(memory=2**30, widths=(64, 128), **given):
+    model = tiny.model(hidden_size=widths[0], intermediate_size=widths[1])
+    settings = TrainSettings.checked(given)
+    qat.prepare(model, qat.LayerSpec(settings.weights, settings.inputs))
+    return choose_effort(settings, "causal-lm", model, FileStore(torch.device("cpu"), memory))
+
+
+def test_effort_follows_the_model_and_the_format_and_leaves_what_is_given():
+    levels = [chosen(effort=level) for level in ("fast", "balanced", "best")]
+    for name in ("calibration_tokens", "steps", "fisher_tokens"):
+        assert all(a.get(name, 0) < b[name] for a, b in pairwise(levels))
+    assert chosen(widths=(64, 1024))["calibration_tokens"] > levels[0]["calibration_tokens"]
+    for coarse in ({"weights": "int2g64"}, {"inputs": "nvfp4"}):
+        assert chosen(**coarse)["steps"] > levels[0]["steps"]
+    assert chosen(steps=48, calibration_tokens=50_000) == {"sample_tokens": 50_000}
+    assert "mix" not in levels[0] and chosen(data="text")["mix"] > 0
+    for other in ({"memory": 10**5}, {"finetune": True}, {"retain": 1}, {"loss": "labels"}):
+        assert "mix" not in chosen(data="text", **other)
+
+
+def test_own_text_takes_its_share_and_what_is_held_out_stays_so(run_settings):
+    given = run_settings | {"mix": 0.25, "sample_tokens": 1024}
+    subject = Subject(TrainSettings.checked(given))
+    plain, splits = Subject(TrainSettings.checked(run_settings)).split(), subject.split()
+    assert for_sampling(subject.options).sample_tokens == 256
+    own = {tuple(row) for row in subject.synthetic.tolist()}
+
+    def rows(batches):
+        return [tuple(row) for batch in batches for row in batch["input_ids"].tolist()]
+
+    trained = rows([splits.examples.batch(splits.order.take(0, splits.order.size))])
+    for used in (trained, rows(splits.calibration)):
+        assert sum(row in own for row in used) / len(used) == pytest.approx(0.25, abs=0.01)
+        assert not set(used) & set(rows([*splits.broad, *splits.validation]))
+    assert set(rows(splits.broad)) <= own and rows(splits.evaluation) == rows(plain.evaluation)
+
+
+def test_mixing_keeps_skill_on_other_text_and_the_command_repeats_the_run(run_settings, tmp_path):
+    (narrow := tmp_path / "narrow.txt").write_text("The heron sold the nets. " * 900)
+    given = run_settings | {"data": str(narrow), "weights": "int3g32", "calibration_tokens": 2048}
+    mixed = qat.train(**given | {"mix": 0.5})
+    qat.train(**given | {"output": str(tmp_path / "plain")})
+    plain, broad = (
+        qat.evaluate(qat.load(folder), tiny.batches(), tiny.model()).kl
+        for folder in (tmp_path / "plain", given["output"])
+    )
+    assert broad < 0.9 * plain
+    found = mixed["trained"]
+    assert found["validation"] == pytest.approx((found["kl"] + found["kl_own_text"]) / 2)
+    assert "on its own text" in Path(given["output"], "report.html").read_text()
+    words = shlex.split(mixed["about"]["command"])[1:]
+    assert qat.main([*words, f"--output={tmp_path / 'again'}"]) == 0
+    assert json.loads((tmp_path / "again/metrics.json").read_text())["losses"] == mixed["losses"]
+
+
+@pytest.mark.parametrize("other", [{"data": None}, {"finetune": True}, {"loss": "labels"}])
+def test_a_mix_that_would_mean_nothing_is_refused(other, run_settings):
+    with pytest.raises(ValueError, match="--mix"):
+        qat.train(**run_settings | {"mix": 0.2} | other)
