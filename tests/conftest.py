@@ -21,6 +21,14 @@ def _own_caches(tmp_path_factory):
         os.environ[name] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _short_generations():
+    """A random model never ends an answer, and every run's report would wait for it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("qat.runs.costs._GENERATED", (12, 12))
+        yield
+
+
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
 def device(request):
     return request.param

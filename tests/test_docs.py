@@ -58,7 +58,8 @@ def test_examples_run(page, model_folder, tmp_path, monkeypatch):
         )
         Path("chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in turns))
         (command,) = (words for words in commands(page) if "chats.jsonl" in words)
-        assert qat.main([*command, f"--model={model_folder}", "--seq-len=100", "--steps=2"]) == 0
+        short = "--seq-len=100", "--steps=2", "--qat-steps=2"
+        assert qat.main([*command, f"--model={model_folder}", *short]) == 0
     families, scope = FAMILIES.copy(), {"__name__": "example"}
     try:
         for code in fenced(page, "python"):
