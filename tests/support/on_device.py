@@ -295,6 +295,7 @@ def a_run_and_every_command(device, settings):
     assert len(counts) == 3 and (len(counts[1]) == 1 or device.type == "cuda"), counts
     for trainable, precision in (("scales", "fp16"), ("lora", "no")):
         changes = {"output": trainable, "trainable": trainable, "mixed_precision": precision}
+        stand_in.has_float64 = precision == "fp16"  # torch's scaler spares only Apple's by name
         qat.train(**settings | small | changes, stages="train", cache_teacher=trainable == "lora")
 
     data = {key: settings[key] for key in ("model", "data", "seq_len")} | {
