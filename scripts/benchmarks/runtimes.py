@@ -1,14 +1,13 @@
 """Exports of SmolLM2-135M in the programs that serve them.
 
-    python scripts/benchmarks/runtimes.py wiki.valid.raw wiki.test.raw --llama-cpp /path/to/bin
+    python scripts/benchmarks/runtimes.py wiki.valid.raw wiki.test.raw
 
-Each model first takes a few distillation steps. --q4-0 names a finished `--weights q4_0` run to
-compare with llama-quantize's own Q4_0.
+Each model first takes a few distillation steps. llama.cpp must be on the PATH.
 """
 
 import argparse
 import copy
-import re
+import math
 import subprocess
 import sys
 import tempfile
@@ -18,13 +17,14 @@ from typing import Any
 import torch
 from common import MODEL, float_model, windows
 from safetensors.torch import load_file, save_file
+from torch.nn.functional import cross_entropy
 from transformers import AutoTokenizer
 
 import qat
 from qat import LayerSpec
 from qat.conversion.modes import quantized_layers
 from qat.exporters import exporting
-from qat.exporters.gguf.exporter import Gguf
+from qat.exporters.gguf import llama_cpp
 
 COMPRESSED = {
     **{name: LayerSpec(name) for name in ("int4g32", "mxfp4", "nvfp4", "fp8")},
@@ -37,6 +37,7 @@ COMPRESSED = {
     ),
     **{f"{name} with inputs": LayerSpec(name, name) for name in ("mxfp4", "nvfp4")},
 }
+GGUF = {name: LayerSpec(name) for name in ("q4_0", "q8_0", "mxfp4", "nvfp4")} | {"q4_k_m": "q4_k_m"}
 # This process never imports qat.
 STOCK = """
 import pathlib, sys, torch, transformers
@@ -92,69 +93,21 @@ def in_transformers(
     print(line, flush=True)
 
 
-def llama(folder: str, program: str, *arguments: Any) -> str:
-    command = [str(Path(folder, program)), *map(str, arguments)]
-    done = subprocess.run(
-        command, check=True, capture_output=True, text=True, stdin=subprocess.DEVNULL
-    )
-    return done.stdout if program == "llama-completion" else done.stdout + done.stderr
-
-
-def perplexity(args: argparse.Namespace, path: Path, *more: Any) -> str:
-    return llama(
-        args.llama_cpp,
-        "llama-perplexity",
-        "-m",
-        path,
-        "-f",
-        args.test,
-        "-c",
-        512,
-        "--chunks",
-        args.chunks,
-        *more,
-    )
-
-
-def in_llama_cpp(label: str, model: Any, args: argparse.Namespace, root: Path) -> None:
+@torch.no_grad()
+def in_llama_cpp(label: str, model: Any, texts: list[str], root: Path) -> None:
+    """With its quantized kernels, on every position of each text."""
     done = qat.export(model, root / "m.gguf", "gguf", overwrite=True)
-    theirs = float(re.findall(r"PPL = ([\d.]+)", perplexity(args, done.path))[-1])
-    ids = AutoTokenizer.from_pretrained(MODEL)(Path(args.test).read_text()[: 10**5]).input_ids
-    rows = torch.tensor(ids).unfold(0, 512, 512)[: args.chunks]
-    labels = rows.masked_fill(torch.arange(512) <= 256, -100)  # it scores each second half
-    batches = [{"input_ids": i[None], "labels": t[None]} for i, t in zip(rows, labels, strict=True)]
-    ours = qat.evaluate(model, batches).perplexity
-    assert ours is not None
-    prompt = ["-p", "The capital of France is", "-n", 12, "--temp", 0, "-no-cnv"]
-    text = llama(args.llama_cpp, "llama-completion", "-m", done.path, *prompt).strip()
+    found = []
+    for ids, theirs in (llama_cpp.logits(done.path, text) for text in texts):
+        ours = model(ids[None]).logits[0]
+        losses = [float(cross_entropy(logits[:-1], ids[1:])) for logits in (theirs, ours)]
+        found.append([*losses, kl(theirs, ours)])
+    there, here, apart = torch.tensor(found).mean(0).tolist()
     print(
-        f"{label:8} {done.nbytes / 1e6:5.1f} MB  llama.cpp {theirs:.3f}, ours {ours:.3f} "
-        f"({theirs / ours - 1:+.2%})  {text!r}",
+        f"{label:8} {done.nbytes / 1e6:5.1f} MB  perplexity {math.exp(there):.3f}, ours "
+        f"{math.exp(here):.3f} ({math.expm1(there - here):+.2%})  KL to ours {apart:.4f}",
         flush=True,
     )
-
-
-def against_llama_quantize(args: argparse.Namespace, root: Path) -> None:
-    Gguf().write(float_model(), root / "float.gguf", AutoTokenizer.from_pretrained(MODEL))
-    same_table = ["--pure", "--token-embedding-type", "bf16"]
-    llama(
-        args.llama_cpp,
-        "llama-quantize",
-        *same_table,
-        root / "float.gguf",
-        root / "theirs.gguf",
-        "Q4_0",
-    )
-    qat.export(qat.load(args.q4_0), root / "ours.gguf", "gguf")
-    base = ["--kl-divergence-base", root / "logits"]
-    perplexity(args, root / "float.gguf", *base)
-    for name in ("theirs", "ours"):
-        printed = perplexity(args, root / f"{name}.gguf", *base, "--kl-divergence")
-        figures = [
-            re.findall(rf"Mean\s+{key}\s*:\s*([\d.]+)", printed)[0] for key in ("KLD", r"PPL\(Q\)")
-        ]
-        size = (root / f"{name}.gguf").stat().st_size / 1e6
-        print(f"Q4_0, {name}: {size:.1f} MB  KL {figures[0]}  perplexity {figures[1]}", flush=True)
 
 
 def main() -> None:
@@ -162,12 +115,10 @@ def main() -> None:
     parser.add_argument("train")
     parser.add_argument("test")
     parser.add_argument("--only", nargs="*", default=["packed", "compressed-tensors", "gguf"])
-    parser.add_argument("--llama-cpp", default="", help="the folder of its programs")
-    parser.add_argument("--chunks", type=int, default=8)
-    parser.add_argument("--q4-0")
     args = parser.parse_args()
     teacher, batches = float_model().cpu(), windows(args.train, 64, 2)
     ids = torch.cat(windows(args.test, 256, 4))
+    texts = AutoTokenizer.from_pretrained(MODEL).batch_decode(ids)
     with torch.no_grad():
         expected = teacher(ids).logits
     with tempfile.TemporaryDirectory() as folder:
@@ -183,10 +134,8 @@ def main() -> None:
             in_transformers(
                 label, trained(teacher, plan, "compressed-tensors", batches), ids, expected, root
             )
-        for desc in ("q4_0", "q8_0", "mxfp4", "nvfp4") if "gguf" in args.only else ():
-            in_llama_cpp(desc, trained(teacher, LayerSpec(desc), "gguf", batches), args, root)
-        if args.q4_0:
-            against_llama_quantize(args, root)
+        for label, plan in GGUF.items() if "gguf" in args.only else ():
+            in_llama_cpp(label, trained(teacher, plan, "gguf", batches), texts, root)
 
 
 if __name__ == "__main__":
