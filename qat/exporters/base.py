@@ -1,5 +1,6 @@
 """`Exporter`: what a runtime can hold, and how its files are written."""
 
+import tempfile
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, TypeAlias
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from qat.conversion.manifest import describe
 from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
+from qat.storage.side_files import side_files
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase | None"
 HELD_BYTES = 2**27
 """How much of an export may wait in memory. The rest waits on disk."""
+_ABOUT_A_MODEL, _ABOUT_A_TENSOR = 2**14, 2**10  # bytes of configs, the card and headers
 
 
 class Exporter(ABC):
@@ -33,6 +36,10 @@ class Exporter(ABC):
         """The same formats with the runtime's scale rules and scale types, to train with."""
         return spec
 
+    def joined(self, model: nn.Module) -> list[tuple[str, ...]]:
+        """The layers that the runtime joins under one tensor scale, if it joins unusual ones."""
+        return []
+
     @abstractmethod
     def nearest(self, spec: LayerSpec) -> LayerSpec:
         """The closest spec that the runtime computes exactly."""
@@ -47,6 +54,21 @@ class Exporter(ABC):
     def float_bytes(self, parameter: Tensor, source: torch.dtype, unchanged: bool) -> int:
         """What a parameter in float takes, which the source held in that dtype."""
         return parameter.numel() * (source.itemsize if unchanged else 4)
+
+    def left_out(self, model: nn.Module) -> set[nn.Module]:
+        """The modules that the export does not hold."""
+        return set()
+
+    def other_bytes(self, model: nn.Module, tokenizer: Tokenizer) -> int:
+        """The most that it takes beside the parameters' values and the source's unused tensors."""
+        sizes = {name: path.stat().st_size for name, path in side_files(model, tokenizer).items()}
+        with tempfile.TemporaryDirectory() as folder:
+            if tokenizer is not None:
+                tokenizer.save_pretrained(folder)
+            for path in Path(folder).iterdir():
+                sizes[path.name] = max(sizes.get(path.name, 0), path.stat().st_size)
+        described = _ABOUT_A_MODEL + _ABOUT_A_TENSOR * len(model.state_dict())
+        return sum(sizes.values()) + sum(tensor.nbytes for tensor in model.buffers()) + described
 
     def usage(self, model: nn.Module, name: str) -> dict[str, str]:
         """For the card: by runtime, the lines that run the export `name` from beside it."""

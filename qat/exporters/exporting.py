@@ -172,21 +172,32 @@ def expected_bytes(
     model: "PreTrainedModel", format: str, source: torch.dtype, unchanged: Collection[Tensor]
 ) -> int:
     """The size of the export, from shapes alone. `source` is the checkpoint's dtype."""
-    exporter, sizes = exporter_for(format), dict[tuple[Tensor, QType | None], float]()
-    for module in model.modules():
+    vocabulary = getattr(model.config.get_text_config(), "vocab_size", 0)
+    words = vocabulary * exporter_for(format).vocabulary_bytes
+    return weight_bytes(model, format, source, unchanged) + words
+
+
+def weight_bytes(
+    model: nn.Module, format: str, source: torch.dtype, unchanged: Collection[Tensor]
+) -> int:
+    """The part of that which the values of the parameters take."""
+    exporter, sizes = exporter_for(format), dict[tuple[Tensor, QType | None], int]()
+    for module in set(model.modules()) - exporter.left_out(model):
         formats = module.quantizers() if isinstance(module, QuantizedLayer) else {}
         for name, parameter in module.named_parameters(recurse=False):
             qtype = formats[name].spec.weight if name in formats else None
-            if qtype is None:
-                sizes[parameter, None] = exporter.float_bytes(
-                    parameter, source, parameter in unchanged
-                )
-                continue
-            fmt, count = qtype.format, parameter.numel()
-            rows = count // parameter.shape[-1] if fmt.span == "row" else 0
-            sizes[parameter, qtype] = (count * qtype.bits + rows * fmt.rule.bits(fmt)) / 8
-    vocabulary = getattr(model.config.get_text_config(), "vocab_size", 0)
-    return int(sum(sizes.values()) + vocabulary * exporter.vocabulary_bytes)
+            sizes[parameter, qtype] = (
+                exporter.float_bytes(parameter, source, parameter in unchanged)
+                if qtype is None
+                else packed_bytes(parameter, qtype)
+            )
+    return sum(sizes.values())
+
+
+def packed_bytes(parameter: Tensor, qtype: QType) -> int:
+    fmt, count = qtype.format, parameter.numel()
+    rows = count // parameter.shape[-1] if fmt.span == "row" else 0
+    return int(count * qtype.bits + rows * fmt.rule.bits(fmt)) // 8
 
 
 def _write_beside(path: Path, texts: dict[str, str], overwrite: bool) -> None:

@@ -1,20 +1,38 @@
-"""Which layers need a wider format: a ranking, and the best plan within a budget of bits."""
+"""Which layers need a wider format: a ranking, and the best plan within bits or bytes."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from glob import escape
+from typing import NamedTuple
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from qat.conversion.plan import Plan
+from qat.conversion.prepare import plan_of
 from qat.layers import LayerSpec
 from qat.methods.sensitivity import linear_layers, measure_sensitivity
 from qat.methods.solver import choose
 from qat.methods.sparsity import candidate_ratios
 from qat.qtypes import QType
+from qat.qtypes.fitting import search_ranges
+from qat.qtypes.ops import quantize
 from qat.structure.families import fused_sets
+from qat.structure.sites import Site, survey
 from qat.utils.batches import Batch
+
+_PROBE, _SAMPLED_ROWS = QType("int4g32"), 32
+# What `initialise` leaves of the harm of rounding, beyond what searched scales save. A head is
+# spared less than a block, whose successors make up for it, and an embedding not at all.
+_LEFT_BY_GPTQ = {None: 0.2, "output head": 0.5, "embedding": 1.0}
+
+
+class Choice(NamedTuple):
+    """Layers that get one format, and the bytes that they take together in each."""
+
+    names: tuple[str, ...]
+    nbytes: dict[QType, int]
 
 
 def calibrate_mixfp(
@@ -88,6 +106,40 @@ def search_plan(
     return Plan((f"^{escape(name)}", options[index]) for group, index in chosen for name in group)
 
 
+def estimate_costs(
+    model: nn.Module, batches: Iterable[Batch], choices: Sequence[Choice], fitted: bool
+) -> list[list[float]]:
+    """The KL of each format of each choice, after `initialise` if the layers will be `fitted`.
+
+    One format is measured. A layer's KL is proportional to the squared error of its weights, which
+    gives those of all others, and keeps the noise of measuring out of their order.
+    """
+    probes = {name: [LayerSpec(_PROBE)] for choice in choices for name in choice.names}
+    measured = measure_sensitivity(model, batches, probes, any_kind=True).costs
+    sites, costs = {site.name: site for site in survey(model)}, []
+    for choice in choices:
+        total = np.zeros(len(choice.nbytes))
+        for site in (sites[name] for name in choice.names):
+            rows, left = _sampled_rows(site), _LEFT_BY_GPTQ[site.special] if fitted else 1
+            errors = np.array([_error(rows, qtype, fitted) for qtype in choice.nbytes])
+            total += left * float(measured[site.name]) * errors / _error(rows, _PROBE, False)
+        costs.append(total.tolist())
+    return costs
+
+
+def plan_within(choices: Sequence[Choice], costs: Sequence[Sequence[float]], room: int) -> Plan:
+    """The formats of least cost whose bytes fit into `room`."""
+    count = max(len(choice.nbytes) for choice in choices)
+
+    def table(rows: Iterable[Iterable[float]]) -> np.ndarray:
+        return np.array([np.resize(list(row), count) for row in rows])  # short rows repeat
+
+    shares = table(choice.nbytes.values() for choice in choices) / room
+    chosen = zip(choices, choose(table(costs), [(shares, 1)]), strict=True)
+    formats = {names: list(nbytes)[index % len(nbytes)] for (names, nbytes), index in chosen}
+    return plan_of({name: qtype.desc for names, qtype in formats.items() for name in names})
+
+
 def checked_candidates(
     candidates: Sequence[LayerSpec | QType | str], bits: float
 ) -> list[LayerSpec]:
@@ -108,3 +160,19 @@ def checked_candidates(
 def _bits(spec: LayerSpec) -> float:
     """A layer that stays in float ships in 16 bits."""
     return 16.0 if spec.weight is None else spec.weight.bits
+
+
+def _sampled_rows(site: Site) -> list[Tensor]:
+    assert site.target is not None
+    layer = site.target.adopt(site.module)
+    # A convolution's blocks run along its second axis too.
+    firsts = (layer.matrices(name)[0].detach().movedim(1, -1) for name in layer.weight_names())
+    return [rows[:: max(len(rows) // _SAMPLED_ROWS, 1)].flatten(0, -2).float() for rows in firsts]
+
+
+def _error(matrices: Iterable[Tensor], qtype: QType, searched: bool) -> float:
+    total = torch.finfo(torch.float32).tiny
+    for rows in matrices:
+        ranges = search_ranges(rows, qtype, None, rows.new_ones(())) if searched else None
+        total += float((quantize(rows, qtype, block_ranges=ranges) - rows).square().sum())
+    return total

@@ -11,6 +11,7 @@ token to token and hardly adds up, so there the steady figure alone chooses bett
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,13 +20,14 @@ import torch
 from torch import Tensor, nn
 
 from qat.layers import LayerSpec, core
+from qat.layers.base import QuantizedLayer
 from qat.layers.linear import QConv1D
 from qat.layers.products import MATMUL
 from qat.layers.sparsity import sparsify
 from qat.methods.fisher import output_gradients
 from qat.qtypes import QType
 from qat.structure.matrices import Matrix
-from qat.structure.sites import survey
+from qat.structure.sites import own_matrices, survey
 from qat.tasks.base import Task
 from qat.tasks.choosing import task_of
 from qat.utils.batches import Batch, Inputs, each_batch, unpadded_rows
@@ -60,13 +62,20 @@ def measure_sensitivity(
     batches: Iterable[Batch],
     candidates: Sequence[LayerSpec] | Mapping[str, Sequence[LayerSpec]],
     steady: bool = False,
+    any_kind: bool = False,
 ) -> Sensitivity:
     """Reads one sequence at a time, without its padding, and leaves the model as it was.
 
     `candidates` are for every layer, or by name for the layers to measure. With `steady`, errors
-    are squared token by token only.
+    are squared token by token only. With `any_kind`, the names may also be those of a float model's
+    head, embeddings, experts and convolutions.
     """
     layers, device = linear_layers(model), device_of(model)
+    others = dict[nn.Module, type[QuantizedLayer]]()
+    for site in survey(model) if any_kind else ():
+        layers[site.name] = site.module
+        if site.target is not None and not site.becomes(nn.Linear, QConv1D):
+            others[site.module] = site.target
     if not layers:
         raise ValueError("this model has no linear layer to calibrate")
     if not isinstance(candidates, Mapping):
@@ -75,7 +84,11 @@ def measure_sensitivity(
     tally, task = _Tally(layers, candidates, device), task_of(model)
     generator, tokens, sequences = torch.Generator().manual_seed(_SEED), 0, 0
     listeners = {layer: partial(tally.watch, name, layer) for name, layer in layers.items()}
-    with output_gradients(model, listeners):
+    compared = {layer: name for name, layer in layers.items() if layer in others}
+    listeners |= {m: partial(tally.compare, name, m, others[m]) for m, name in compared.items()}
+    with output_gradients(model, listeners), ExitStack() as hooks:
+        for layer in compared:
+            hooks.enter_context(layer.register_forward_pre_hook(tally.note, with_kwargs=True))
         for batch in each_batch(progress(batches, "Measuring sensitivity"), device):
             for row in unpadded_rows(batch):
                 tokens += _backward(task, model, row, generator)
@@ -88,7 +101,7 @@ def measure_sensitivity(
     costs = {name: cost / (2 * tokens) for name, cost in sums.items()}
     if broken := [name for name, cost in costs.items() if not cost.isfinite().all()]:
         raise ValueError(f"{broken[0]} has non-finite activations or gradients")
-    sizes = {name: _matrix(layer).numel() for name, layer in layers.items()}
+    sizes = {name: sum(p.numel() for p in own_matrices(layer)) for name, layer in layers.items()}
     outliers = {
         n: float((e.max() / e.median().clamp(min=1e-30)).sqrt()) for n, e in tally.energy.items()
     }
@@ -114,6 +127,7 @@ class _Tally:
             for name in layers
         }
         self.energy: dict[str, Tensor] = {}
+        self._call: tuple[tuple[object, ...], dict[str, object]] = (), {}
 
     def steady(self) -> dict[str, Tensor]:
         return {name: sums[0].cpu().double() for name, sums in self.costs.items()}
@@ -133,6 +147,30 @@ class _Tally:
         self.energy[name] = self.energy.get(name, 0) + x.float().square().sum(0)
         return partial(self._count, name, _matrix(layer).detach(), x)
 
+    def note(self, layer: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        self._call = args, kwargs
+
+    @torch.no_grad()
+    def compare(
+        self, name: str, layer: nn.Module, kind: type[QuantizedLayer], x: Tensor
+    ) -> Callable[[Tensor], None]:
+        """For a layer that is no single product: the noted call runs again with each candidate."""
+        (args, kwargs), twin, changes = self._call, kind.adopt(layer), []
+        exact = twin.forward(*args, **kwargs)
+        for spec in self.candidates[name]:
+            twin.configure(spec)
+            changes.append(twin.forward(*args, **kwargs) - exact)
+
+        def count(grad: Tensor) -> None:
+            for index, change in enumerate(changes):
+                self._add(name, index, grad * change)
+
+        return count
+
+    def _add(self, name: str, index: int, products: Tensor) -> None:
+        change = products.sum(-1, dtype=torch.float32)
+        self.costs[name][:, index] += torch.stack((change.square().sum(), change.sum() ** 2))
+
     def _count(self, name: str, weight: Tensor, x: Tensor, grad: Tensor) -> None:
         grad, x = grad.reshape(len(x), -1).to(weight.dtype), x.to(weight.dtype)
         # g W for each weight format, since g · (W x) = (g W) · x
@@ -144,8 +182,7 @@ class _Tally:
                     weight, spec.weight, MATMUL, weight.dtype
                 )
             changed = core.cast_activation(sparsify(x, spec), spec.input, MATMUL, x.dtype)
-            change = (pulls[spec.weight] * changed - exact).sum(-1, dtype=torch.float32)
-            self.costs[name][:, index] += torch.stack((change.square().sum(), change.sum() ** 2))
+            self._add(name, index, pulls[spec.weight] * changed - exact)
 
 
 def _matrix(layer: nn.Module) -> Tensor:

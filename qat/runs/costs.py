@@ -6,6 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from torch import nn
 
 from qat.data.mixing import for_sampling
 from qat.data.options import FEW_TOKENS
@@ -14,6 +15,7 @@ from qat.data.sources import Source
 from qat.exporters import exporting
 from qat.layers.linear import Projection
 from qat.methods import METHODS
+from qat.methods.head_fit import ends_of
 from qat.qtypes import QType
 from qat.qtypes.blocks import layout_of
 from qat.runs.settings import TrainSettings
@@ -67,6 +69,15 @@ def guessed_rows(settings: TrainSettings) -> int:
         return max(settings.sample_tokens // settings.seq_len, 1)
     size = sum(file.stat().st_size for file in Source(settings.data).files())
     return max(size // (_BYTES_A_TOKEN * settings.seq_len), 1) if size else _UNKNOWN_ROWS
+
+
+def unchanged_parameters(settings: TrainSettings, outline: nn.Module) -> set[nn.Parameter]:
+    """Those that the run leaves as the source has them."""
+    if settings.from_scratch or (settings.phases and settings.train_embeddings):
+        return set()
+    treated = [*blocks_or_none(outline), *map(outline.get_submodule, ends_of(outline))]
+    changed = {p for module in treated for p in module.parameters()}
+    return set(outline.parameters()) - (changed if settings.methods or settings.phases else set())
 
 
 class Costs:
@@ -189,17 +200,16 @@ class Costs:
         settings, outline = self.settings, self.outline
         if settings.export is None:
             return None
-        untouched = set(outline.parameters())
-        if settings.methods or settings.phases:
-            untouched -= {p for block in blocks_or_none(outline) for p in block.parameters()}
-        trained = settings.from_scratch or (settings.phases and settings.train_embeddings)
-        unchanged = set() if trained else untouched
+        unchanged = unchanged_parameters(settings, outline)
         return exporting.expected_bytes(outline, settings.export, self.dtype, unchanged)
 
     def disk(self, settings: TrainSettings) -> int:
         """At its fullest: two stages and what waits between blocks, or one stage and the result."""
         sizes, stages = self.sizes, len(settings.methods)
-        stage = 4 * (sizes.inside + self.scales)
+        ends = (
+            p for n in ends_of(self.outline) for p in self.outline.get_submodule(n).parameters()
+        )
+        stage = 4 * (sizes.inside + self.scales + sum(p.numel() for p in ends))
         activations = 4 * settings.calibration_tokens * (sizes.features + 4 * sizes.width)
         early = min(stages, 2) * stage + activations * bool(stages)
         late = min(stages, 1) * stage + stage + 8 * sizes.outside + 2 * (self.export_bytes() or 0)

@@ -13,6 +13,7 @@ from torch import nn
 
 from qat.conversion.manifest import describe, restore
 from qat.conversion.modes import set_low_bit_products
+from qat.conversion.plan import resolve
 from qat.conversion.prepare import report
 from qat.conversion.probing import check_quantizers_run
 from qat.data.splits import Splits
@@ -28,6 +29,7 @@ from qat.runs.pages import NOT_LEARNED, write_run_page
 from qat.runs.phases import History, Phase
 from qat.runs.planning import Planning
 from qat.runs.settings import TrainSettings, as_flags
+from qat.runs.sizing import Sizing
 from qat.runs.stages import Stages
 from qat.runs.subject import Subject
 from qat.runs.tuning import learned_splits, tune
@@ -50,7 +52,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_SAMPLES = "samples.safetensors"
+_SAMPLES, _PLAN = "samples.safetensors", "plan.json"
 _WHOLE = 2**40  # so many steps need all of the data
 
 
@@ -108,6 +110,8 @@ class Run:
         try:
             with scratch_near(folder.path):
                 self._begin(outline)
+                if self.sizing is not None:
+                    outline = self._searched(self.sizing)
                 with self._tracking():
                     model, histories = self._work(outline, Clock(self.forecast))
                 return world.first(lambda: self._finish(model, histories))
@@ -125,11 +129,10 @@ class Run:
             raise ValueError(f"{flag} needs a causal language model, which can write its own text")
         if settings.teacher is not None:
             self.subject.learn_from(settings.teacher)
-        outline = self.subject.source.outline()
-        left = self.planning.apply(outline).left
-        if settings.export is not None:
-            exporting.adapt(outline, settings.export, settings.share_scales)
-        logger.info("%s", report(outline, left))
+        self.sizing = None if settings.target_size is None else Sizing(settings, self.subject)
+        if self.sizing is not None:
+            self.planning.plan = world.first(self.sizing.guess)
+        outline = self._converted(reported=self.sizing is None)
         if settings.low_bit_products:
             if world.tp_size > 1:
                 raise ValueError("--low-bit-products takes whole layers; use --parallel fsdp")
@@ -147,6 +150,28 @@ class Run:
             logger.info("The data is not read yet; taking an epoch as %s sequences.", f"{rows:,}")
         if settings.dry_run or not settings.epochs:
             logger.info("%s", self.forecast)
+        return outline
+
+    def _converted(self, reported: bool = True) -> "PreTrainedModel":
+        settings, outline = self.settings, self.subject.source.outline()
+        left = self.planning.apply(outline).left
+        if settings.export is not None:
+            exporting.adapt(outline, settings.export, settings.share_scales)
+        if reported:
+            logger.info("%s", report(outline, left))
+        return outline
+
+    def _searched(self, sizing: Sizing) -> "PreTrainedModel":
+        """The outline with the formats that fit best. A resumed run keeps those that it had."""
+        path = self.folder.path / _PLAN
+        self.world.first(
+            lambda: None if path.is_file() else sizing.search(self.splits.few).save(path)
+        )
+        self.planning.plan = resolve(path)
+        outline = self._converted()
+        exporting.check(outline, str(self.settings.export), self.subject.processor)
+        if self.world.tp_size > 1:
+            check_split(outline, self.world.tp_size)
         return outline
 
     def _fit(self, outline: "PreTrainedModel", rows: int) -> None:
@@ -286,7 +311,9 @@ class Run:
             options["source"] = None if settings.from_scratch else settings.model
             if not settings.finetune:  # there it is the KL to the tuned model, not to the source
                 options["kl"] = stages.results[str(stages.current)].get("kl")
-            logger.info("%s", exporting.export(model, path, settings.export, **options))
+            logger.info("%s", done := exporting.export(model, path, settings.export, **options))
+            if (excess := done.nbytes - (settings.target_size or done.nbytes)) > 0:
+                logger.warning("That is %s bytes over --target-size.", f"{excess:,}")
             release_memory()
 
         models = {"source": self.source.model} if settings.finetune else {}

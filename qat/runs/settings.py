@@ -32,6 +32,7 @@ from qat.utils.registry import Registry
 
 T = TypeVar("T")
 _NO = ("no", "false", "off")
+_FORMAT_FLAGS = "weights", "inputs", "grads", "kv", "rotation"
 _EPOCHS = 3
 
 
@@ -202,12 +203,13 @@ class FormatSettings(Settings):
 
     @model_validator(mode="after")
     def _one_plan(self) -> Self:
-        formats = ("weights", "inputs", "grads", "kv", "rotation")
-        fields = FormatSettings.model_fields
-        changed = [name for name in formats if getattr(self, name) != fields[name].default]
-        if self.plan is not None and changed:
+        if self.plan is not None and (changed := self._changed(*_FORMAT_FLAGS)):
             raise ValueError(f"--plan sets the formats, so leave out --{changed[0]}")
         return self
+
+    def _changed(self, *names: str) -> list[str]:
+        fields = FormatSettings.model_fields
+        return [name for name in names if getattr(self, name) != fields[name].default]
 
 
 class TrainSettings(FormatSettings, DataSettings):
@@ -306,6 +308,8 @@ class TrainSettings(FormatSettings, DataSettings):
     """Accelerate's trackers, such as tensorboard or wandb."""
     export: Target | None = None
     """packed, compressed-tensors or gguf: train with its numerics, and export when done."""
+    target_size: Bytes | None = None
+    """The most that the export may take, such as 100MB. Each layer's format is then searched."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -331,6 +335,11 @@ class TrainSettings(FormatSettings, DataSettings):
         for name in ("teacher", "retain", "epochs", "eval_every") if not self.phases else ():
             if getattr(self, name):
                 raise ValueError(f"--{name.replace('_', '-')} needs the stage `train`, with steps")
+        if self.target_size is not None:
+            if self.export is None or self.from_scratch:
+                raise ValueError("--target-size needs --export, and a trained model to measure")
+            if changed := self._changed("plan", "ranking", *_FORMAT_FLAGS):
+                raise ValueError(f"--target-size chooses the formats, so leave out --{changed[0]}")
         if self.resume and self.output is None:
             raise ValueError("--resume needs the run's folder as --output")
         if self.tp_size is not None and self.parallel not in ("tp", "fsdp+tp"):

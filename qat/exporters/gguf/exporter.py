@@ -3,13 +3,14 @@
 import logging
 import re
 import shlex
+import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import gguf
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qat.conversion.mixes import MIXES, mix_formats, row_lengths
 from qat.exporters.base import Exporter, Tokenizer
@@ -57,6 +58,22 @@ class Gguf(Exporter):
         generation.check_ends(model, vocabulary.tokenizer)
         if tower_modules(model):
             logger.warning("A gguf file holds the language model only, without what sees or hears.")
+
+    def float_bytes(self, parameter: Tensor, source: torch.dtype, unchanged: bool) -> int:
+        return super().float_bytes(parameter, source, unchanged and parameter.ndim > 1)
+
+    def left_out(self, model: nn.Module) -> set[nn.Module]:
+        return tower_modules(model)
+
+    def other_bytes(self, model: "PreTrainedModel", tokenizer: Tokenizer) -> int:
+        """Of the file itself, without its card and its Modelfile."""
+        tensors = _tensors(model)
+        with tempfile.TemporaryDirectory() as folder:
+            writer = _described(tensors, path := Path(folder, "header"), tokenizer)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.close()
+            return path.stat().st_size + tensors.most_overhead()
 
     def write(self, model: "PreTrainedModel", path: Path, tokenizer: Tokenizer) -> tuple[int, int]:
         tensors, size, count = _tensors(model), 0, 0

@@ -21,6 +21,7 @@ from qat.structure.sites import tower_modules
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+_ABOUT_A_TENSOR = 112  # bytes, with its padding
 _EXPERTS = {"gate_up_proj": ("ffn_gate_exps", "ffn_up_exps"), "down_proj": ("ffn_down_exps",)}
 
 
@@ -77,6 +78,15 @@ class Tensors:
                     f"llama.cpp has no tensor scale for {name}{' with its bias' * biased}, which "
                     "nvfp4 needs; iq4_nl and q4_k are as small"
                 )
+
+    def most_overhead(self) -> int:
+        """The tensors' descriptions and padding, rotary factors, and routers widened to fp32."""
+        weights = (f"{name}.{w}" for name, m in self.layers.items() for w in m.weight_names())
+        names = {key: self.names(key) for key in (*self.floats, *weights)}
+        routers = (t for key, t in self.floats.items() if "ffn_gate_inp" in names[key][0])
+        factors = rotary.factors(self.architecture, self.config).values()
+        count = sum(map(len, names.values())) + len(factors) + 1
+        return _ABOUT_A_TENSOR * count + 4 * sum(t.numel() for t in (*routers, *factors))
 
     def entries(self) -> Iterator[Entry]:
         for key, tensor in self.floats.items():

@@ -294,3 +294,10 @@ def test_a_run_trains_a_mix_and_exports_it(run_settings, tokenizer, tmp_path):
     again = exported(qat.load(tmp_path / "packed"), tmp_path, tokenizer)
     for ours, theirs in zip(*(gguf.GGUFReader(p).tensors for p in (path, again)), strict=True):
         assert (ours.name, ours.data.tobytes()) == (theirs.name, theirs.data.tobytes())
+
+
+def test_a_mix_is_no_format():
+    with pytest.raises(ValueError, match=r"cannot stand in a rule.*weight: q4_k"):
+        Plan([("mlp", "q4_k_m")])
+    with pytest.raises(ValueError, match="Closest presets: q4_k_m"):
+        qat.prepare(tiny.model(), "q4_km")
