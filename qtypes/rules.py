@@ -246,6 +246,15 @@ class AbsMax(_Float):
             step = round_to(step, scale_type)
         return Scales(step, step)
 
+    def search_factors(self, fmt: "Format") -> list[float]:
+        """A narrow integer has a level more below zero. A negative scale gives it to the other
+        side, where the block's largest value may lie."""
+        assert fmt.element is not None
+        factors, element = super().search_factors(fmt), fmt.element
+        lopsided = element.bits <= 4 and element.lowest == -element.highest - 1
+        signed = lopsided and self.measure(fmt) is Measure.LARGEST
+        return factors + [-factor for factor in factors if signed]
+
 
 class MinMax(AbsMax):
     """A range that includes 0, with an integer zero point."""

@@ -120,8 +120,8 @@ def _round_group(
     sizes = [len(matrix.weight()) for matrix in group.matrices]
     parts = dict(zip(group.matrices, weight.split(sizes), strict=True))
     if (qtype := spec.weight) is not None:
-        grids = _Grids(parts, qtype, hessian.diagonal().clone())
         columns = rounding.Columns(hessian)
+        grids = _Grids(parts, qtype, columns.importance)
         if qtype.format.block[0] == 1 and all(matrix.module in fishers for matrix in parts):
             _round_in_turns(parts, grids, columns, fishers)
         else:

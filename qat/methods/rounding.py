@@ -40,6 +40,8 @@ class Columns:
     def __init__(self, hessian: Tensor) -> None:
         """`hessian` is overwritten: for a wide layer, each copy takes gigabytes."""
         self._order, upper = _factored(hessian)
+        self.importance = upper.diagonal().square()[self._order.argsort()]
+        """What an error in each column costs, once the later ones have made up for it."""
         self._first = upper.div_(upper.diagonal().clone()).T.contiguous()
         del upper
         self._second = hessian.div_(hessian.diagonal()[:, None].clone())

@@ -4,3 +4,4 @@ seq_len: 512
 batch_size: 1
 calibration_tokens: 24576
 steps: 24
+mix: 0

@@ -9,3 +9,4 @@ high_format: mxfp8
 high_ratio: 0.25
 sparsity: sparsity.json
 steps: 30
+mix: 0

@@ -6,3 +6,4 @@ seq_len: 512
 batch_size: 1
 calibration_tokens: 16384
 steps: 12
+mix: 0

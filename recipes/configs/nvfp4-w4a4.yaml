@@ -5,3 +5,4 @@ seq_len: 512
 batch_size: 1
 calibration_tokens: 32768
 steps: 360
+mix: 0

@@ -5,3 +5,4 @@ stages: [reshape, train]
 batch_size: 1
 steps: 250
 lr_scale: 0.45
+mix: 0

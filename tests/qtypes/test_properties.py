@@ -11,11 +11,10 @@ from hypothesis import strategies as st
 
 import qat
 from qat.qtypes import backends, hadamard, reference
-from qat.qtypes.blocks import layout_of
 from qat.qtypes.kernels import cpu, trials
 from qat.qtypes.ops import keep_mask
 from qat.qtypes.sums import mean_magnitude
-from samples import DESCRIPTORS, DTYPES, KINDS, SEARCHED, assert_same_bits, awkward
+from samples import DESCRIPTORS, DTYPES, KINDS, SEARCHED, as_searched, assert_same_bits, awkward
 from tiny import close, same
 
 SHAPES = st.lists(st.sampled_from([0, 1, 2, 7, 16, 33, 64, 130]), max_size=3).filter(
@@ -66,7 +65,7 @@ def test_every_build_with_threads_rotation_and_given_ranges(build, rotate, monke
                 same(cpu.tensor_range(x, fmt, dim, rotate), whole)
             ranges = None
             if not rotate and not fmt.elementwise:
-                ranges = 0.9 * fmt.rule.ranges(layout_of(x.shape, fmt, dim).split(x), fmt)
+                ranges = as_searched(x, fmt, dim)
             seed = torch.tensor([5, 6]) if fmt.stochastic else None
             arguments = (x, fmt, dim, whole, ranges, seed, rotate, torch.bfloat16)
             assert_same_bits(cpu.quantize(*arguments), reference.quantize(*arguments))

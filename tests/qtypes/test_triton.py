@@ -13,9 +13,8 @@ import torch
 
 import qat
 from qat.qtypes import reference
-from qat.qtypes.blocks import layout_of
 from qat.qtypes.kernels import trials
-from samples import DESCRIPTORS, DTYPES, KINDS, SEARCHED, assert_same_bits, awkward
+from samples import DESCRIPTORS, DTYPES, KINDS, SEARCHED, as_searched, assert_same_bits, awkward
 from tiny import same
 
 triton = pytest.importorskip("triton")
@@ -42,7 +41,7 @@ def check_quantizing(device):
             whole = reference.tensor_range(x, fmt, dim, rotate) if fmt.has_tensor_scale else None
             ranges = None
             if kind == "wide" and not fmt.elementwise:
-                ranges = 0.9 * fmt.rule.ranges(layout_of(x.shape, fmt, dim).split(x.float()), fmt)
+                ranges = as_searched(x, fmt, dim)
             seed = torch.tensor([2**31 - 9, 6]) if fmt.stochastic else None
             arguments = (x, fmt, dim, whole, ranges, seed, rotate, dtype)
             found = triton_launch.quantize(*trials.moved(arguments, device)).cpu()

@@ -3,6 +3,7 @@
 import torch
 
 from qat.qtypes import descriptor, table
+from qat.qtypes.blocks import layout_of
 
 DESCRIPTORS = [
     *("mxfp4", "mxfp6e2m3", "mxfp6e3m2", "mxfp8", "mxfp8e5m2", "mxint8", "nvfp4", "nvf4"),
@@ -35,6 +36,14 @@ SEARCHED = [
 ]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 KINDS = ["normal", "ties", "wide", "tiny", "huge", "zeros", "broken"]
+
+
+def as_searched(x, fmt, dim):
+    """Ranges that clip, and every other of which is negative where a search may make it so."""
+    ranges = 0.9 * fmt.rule.ranges(layout_of(x.shape, fmt, dim).split(x.float()), fmt)
+    if fmt.inner is None and min(fmt.rule.search_factors(fmt)) < 0:
+        ranges.view(-1)[::2] *= -1
+    return ranges
 
 
 def awkward(kind, shape, dtype=torch.float32, seed=0):

@@ -157,3 +157,17 @@ def test_rounding_for_the_loss_spares_the_outputs_that_count(desc):
         qat.initialise(net, TRAIN, fisher_tokens=tokens)
         found.append(qat.evaluate(net, HELD_OUT, teacher).kl)
     assert found[1] < 0.7 * found[0]
+
+
+def test_a_searched_scale_takes_the_sign_that_suits_its_block():
+    weight, qtype = torch.tensor([[2.0, 1, 0, -1] * 8, [-2.0, -1, 0, 1] * 8]), qat.QType("int2g32")
+    ranges = search_ranges(weight, qtype, None, torch.ones(32))
+    assert ranges.flatten().sign().tolist() == [-1, 1]
+    close(qat.pack(weight, qtype, block_ranges=ranges).unpack(), weight, 0.02)
+
+
+def test_a_column_that_another_can_make_up_for_counts_less():
+    x = torch.randn(4096, 3, generator=torch.Generator().manual_seed(0))
+    x[:, 0] = 2 * x[:, 1] + 0.1 * x[:, 0]
+    importance = rounding.Columns(x.T @ x).importance / len(x)
+    close(importance, torch.tensor([0.01, 1, 1]), 0.05)
