@@ -16,6 +16,7 @@ COMMANDS = {
     "calibrate": "choose sparsity, wider formats or a whole plan from measurements",
     "compare": "measure several formats on one model, as a table and an HTML page",
     "export": "write a trained model for a runtime",
+    "verify": "run an export in llama.cpp, vLLM or transformers, and compare it with the model",
     "classify": "train a quantized image classifier",
     "formats": "list the number formats and presets",
     "info": "print versions and the active backends",

@@ -16,7 +16,7 @@ class ExportSettings(DeviceSettings):
     output: str
     """The folder to write, or for gguf the file."""
     format: Target = "packed"
-    """packed is for qat, compressed-tensors for transformers and vLLM, gguf for llama.cpp."""
+    """packed is for qat, compressed-tensors for transformers, vllm for vLLM, gguf for llama.cpp."""
     tokenizer: str | None = None
     """The tokenizer's name or folder, if there is none beside the model."""
     trust_remote_code: bool = False
@@ -54,6 +54,7 @@ def _for_card(folder: Path) -> dict[str, Any]:
     if folder.resolve().name in (RUN_SUBFOLDER, "packed") and (record := run.read()):
         settings = recorded_settings(record)
         known["source"] = None if settings.from_scratch else settings.model
+        known["finetuned"] = settings.finetune
         if (run.path / METRICS).is_file():
             known["kl"] = read_settings(run.path / METRICS, 2**28)["trained"].get("kl")
     return known

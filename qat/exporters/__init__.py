@@ -11,5 +11,6 @@ EXPORTERS: Registry["Exporter"] = Registry(
     "export format",
     ("packed", "qat.exporters.packed:Packed"),
     ("compressed-tensors", "qat.exporters.compressed:CompressedTensors"),
+    ("vllm", "qat.exporters.compressed:Vllm"),
     ("gguf", "qat.exporters.gguf.exporter:Gguf"),
 )

@@ -2,6 +2,7 @@
 
 import tempfile
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from qat.conversion.manifest import describe
+from qat.conversion.modes import quantized_layers
+from qat.exporters.weights import forward_spec, key_value_quantizers
 from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
 from qat.storage.side_files import side_files
@@ -29,6 +32,8 @@ class Exporter(ABC):
     """If the export is one file and not a folder: its name in a run's folder."""
     runs_our_layers: ClassVar[bool] = False
     """Whether the runtime is this package, which also holds dynamic scales and `kv`."""
+    kv_formats: ClassVar[tuple[str, ...]] = ()
+    """Otherwise, the formats of keys and values that it holds."""
     vocabulary_bytes: ClassVar[int] = 72
     """What the tokenizer takes for each token, roughly."""
 
@@ -47,6 +52,25 @@ class Exporter(ABC):
     def obstacle(self, layer: QuantizedLayer) -> str | None:
         """Why else it cannot hold this layer, from its shape alone."""
         return None
+
+    def unheld(self, model: nn.Module) -> dict[str, list[str]]:
+        """What it cannot hold, each with the names of the modules that have it."""
+        problems = defaultdict(list)
+        for name, layer in quantized_layers(model).items():
+            spec = forward_spec(layer.spec)
+            if (nearest := self.nearest(spec)) != spec:
+                problems[f"{spec}; the nearest that would work is {nearest}"].append(name)
+            elif obstacle := self.obstacle(layer):
+                problems[obstacle].append(name)
+        if not self.runs_our_layers:
+            way_out = f"use kv={self.kv_formats[0]}" if self.kv_formats else "leave out `kv`"
+            for name, cached in key_value_quantizers(model).items():
+                if cached.qtype.desc not in self.kv_formats:
+                    problems[f"quantized keys and values in {cached.qtype}; {way_out}"].append(name)
+            for name, module in model.named_modules():
+                if hasattr(module, "base_layer"):
+                    problems["a PEFT adapter; qat's own LoRA mode merges exactly"].append(name)
+        return problems
 
     def check(self, model: nn.Module, tokenizer: Tokenizer) -> None:  # noqa: B027
         """Raise if it cannot hold the model as a whole."""
@@ -91,13 +115,18 @@ class Exporter(ABC):
         """Read `path` back, and raise unless it holds what the model computes with."""
 
 
+def loading_class(model: nn.Module) -> str:
+    """The class of transformers that opens the model's export."""
+    description = describe(model)
+    if not description["remote_code"]:
+        return str(description["class"])
+    known = getattr(model.config, "auto_map", {}).items()
+    return next((k for k, v in known if v == description["remote_code"]), "AutoModel")
+
+
 def loading_lines(model: nn.Module, name: str) -> str:
     """Python that opens the folder `name` with transformers."""
-    description, options = describe(model), ""
-    cls = description["class"]
-    if description["remote_code"]:
-        known = getattr(model.config, "auto_map", {}).items()
-        cls = next((k for k, v in known if v == description["remote_code"]), "AutoModel")
-        options = ", trust_remote_code=True"
+    cls = loading_class(model)
+    options = ", trust_remote_code=True" * bool(describe(model)["remote_code"])
     call = f"{cls}.from_pretrained({f'./{name}'!r}{options})"
     return f"from transformers import {cls}\n\nmodel = {call}"

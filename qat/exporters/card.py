@@ -39,29 +39,32 @@ class Card:
     source: str | None
     kl: float | None
     saved: PathLike | None
+    finetuned: bool
 
     def text(self, nbytes: int, bits: float, usage: Mapping[str, str], is_folder: bool) -> str:
         name, on_hub = self._source()
         stated = _licence(self.files)
         front: dict[str, Any] = stated | {"tags": ["qat", self.format]}
         if on_hub:
-            front |= {"base_model": name, "base_model_relation": "quantized"}
+            relation = "finetune" if self.finetuned else "quantized"
+            front |= {"base_model": name, "base_model_relation": relation}
         if self.saved is not None and (way := _way(self.path, Path(self.saved))):
             front["qat"] = {"version": _VERSION, "trained_model": way}
 
         licences = [file for file in self.files if _LICENCE_FILE.fullmatch(file)]
         terms = [_code(value) for value in stated.values()] + [f"see {_code(f)}" for f in licences]
+        reference = "fine-tuned float model" if self.finetuned else "source"
         facts = {
             "Source": _code(name) if name else "Not recorded",
             "Licence": ", ".join(terms) or "The source states none; its terms still apply",
             "Size": f"{nbytes / 1e6:,.1f} MB, {bits:.2f} bits for each quantized weight",
-            "KL to the source": "Not measured"
+            f"KL to the {reference}": "Not measured"
             if self.kl is None
             else f"{self.kl:.4g} on held-out data, measured before the export",
         }
         parts = [
             f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
-            f"# {_code(name or self.path.name)}, quantized",
+            f"# {_code(name or self.path.name)}, {'fine-tuned and ' * self.finetuned}quantized",
             f"A {self.format} export that holds the very codes and scales that were trained.",
             "\n".join(f"- **{label}:** {value}" for label, value in facts.items()),
             "## Formats",
@@ -131,6 +134,12 @@ def is_card(path: Path) -> bool:
     return isinstance(tags, list) and tags[:1] == ["qat"]
 
 
+def recorded_format(export: Path) -> str | None:
+    """What the export's card says it was written as."""
+    card = card_of(export, export.is_dir())
+    return str(_front_matter(card)["tags"][-1]) if is_card(card) else None
+
+
 def recorded_model(export: Path) -> Path | None:
     """The saved model that the export's card names, if it is still there."""
     card = card_of(export, export.is_dir())
@@ -152,7 +161,7 @@ def _licence(files: Mapping[str, Path]) -> dict[str, str]:
     readme = next((path for name, path in files.items() if name.lower() == README.lower()), None)
     front, found = {} if readme is None else _front_matter(readme), {}
     for key in _LICENCE_KEYS:
-        values = front[key] if isinstance(front.get(key), list) else [front.get(key)]
+        values: Any = front[key] if isinstance(front.get(key), list) else [front.get(key)]
         if values and all(isinstance(value, str) for value in values):
             found[key] = ", ".join(values)
     return found

@@ -1,36 +1,40 @@
-"""compressed-tensors, for stock transformers and vLLM."""
+"""compressed-tensors: one layout, with the numerics of stock transformers or with those of vLLM."""
 
 import copy
 import logging
 import re
+import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, ClassVar
 
-import compressed_tensors
 import torch
-from compressed_tensors.compressors import BaseCompressor, pack_to_int32
-from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 from torch import Tensor, nn
 
 from qat.conversion.manifest import describe
-from qat.exporters.as_source import changed_dtype, float_tensors, layer_names
+from qat.exporters import vllm
+from qat.exporters.as_source import Names, changed_dtype, float_tensors
 from qat.exporters.base import HELD_BYTES, Exporter, Tokenizer, loading_lines
+from qat.exporters.compressed_config import quantization_config, rotation_name
+from qat.exporters.compressed_schemes import encode, input_tensors, scheme_of, static_scale
 from qat.exporters.weights import (
     base_name,
-    codes_of,
     confirm,
     head_is_tied,
+    key_value_quantizers,
     rounded_layers,
 )
 from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
-from qat.qtypes import PackedTensor, QType
-from qat.qtypes.blocks import layout_of
-from qat.qtypes.codes import unpack_bits
-from qat.qtypes.rules import MinMax, Nvfp4, PowerOfTwo
+from qat.layers.experts import QExperts
+from qat.qtypes import QType
+from qat.qtypes.hadamard import rotate_channels
+from qat.storage.compressed import decode, pads_words
+from qat.storage.origin import Origin
 from qat.storage.saved import origin_of, save_config
 from qat.structure.families import fused_sets
+from qat.structure.sites import attention_modules, tower_modules
 from qat.utils.scratch import Scratch
 from qat.utils.shards import read_shards, write_shards
 
@@ -45,17 +49,23 @@ _WEIGHTS = re.compile(
     r"(u?int[2-8]|int8sym|fp8e4m3)(g\d+|:tensor)?(:(bf16|fp16|fp32))?|fp8e4m3:128x128(:bf16)?"
     r"|(mxfp4|mxfp8e4m3)(:(rceil|ceil|even))?|nvfp4(:4over6)?"
 )
-# The runtime computes the scales of inputs, by these rules.
+# Transformers computes the scales of inputs, by these rules.
 _SERVED_INPUTS = {"mxfp4": "mxfp4:even", "mxfp8e4m3": "mxfp8e4m3:rceil"}
 _INPUTS = re.compile(r"(int[48]|fp8e4m3)(g\d+|:tensor)?(:bf16)?|mxfp4:even|mxfp8e4m3:rceil|nvfp4")
+# It decodes experts as it loads them, from no more than codes and one level of scales.
+_EXPERTS = re.compile(r"(int[2-8](sym)?(g\d+|:tensor)?|fp8e4m3(:tensor)?)(:..\d\d)?|mxfp4.*")
 
 
 class CompressedTensors(Exporter):
+    kv_formats = ("fp8e4m3:tensor", "fp8e4m3:tensor:bf16")
+    as_stored: ClassVar[bool] = False
+    """Whether what transformers rebuilds as it loads is taken apart again."""
+
     def float_bytes(self, parameter: Tensor, source: torch.dtype, unchanged: bool) -> int:
         return parameter.numel() * (source if unchanged else changed_dtype(source)).itemsize
 
     def as_served(self, spec: LayerSpec) -> LayerSpec:
-        """Stock transformers holds free scales in bf16."""
+        """Both runtimes hold free scales in bf16."""
         weight, inputs = spec.weight, spec.input
         if weight is not None and weight.format.rule.is_free:
             weight = QType(re.sub(":(fp32|fp16|bf16)", "", weight.desc) + ":bf16")
@@ -69,26 +79,33 @@ class CompressedTensors(Exporter):
             weight = QType(base_name(inputs)) if weight is None else weight
             inputs = _nearest(QType(base_name(weight)), _INPUTS)
             inputs = inputs if inputs is not None and _pair(weight, inputs) else QType("int8")
-        return LayerSpec(weight, inputs)
+        return LayerSpec(weight, inputs, rotation=spec.rotation if weight else 0)
 
     def obstacle(self, layer: QuantizedLayer) -> str | None:
-        if not isinstance(layer, nn.Linear):
-            return f"a {type(layer).__name__}; leave it in float, or export to 'packed'"
-        for qtype in (layer.spec.weight, layer.spec.input):
-            if qtype is not None and layer.in_features % (size := qtype.format.block[1]):
-                way_out = "exclude it, or use a smaller group"
-                return f"a width of {layer.in_features} in blocks of {size}; {way_out}"
+        spec = layer.spec
+        if spec.rotation:
+            return "a rotation, which transformers would skip; export to 'vllm', which runs it"
+        read = spec.input is None and _EXPERTS.fullmatch(str(spec.weight))
+        if isinstance(layer, QExperts) and spec.weight is not None and not read:
+            formats = LayerSpec(spec.weight, spec.input)
+            way_out = "export to 'vllm', or give them int4g32 weights alone"
+            return f"experts in {formats}, which transformers misreads; {way_out}"
+        return _misfit(layer)
+
+    def problem(self, model: "PreTrainedModel") -> str | None:
+        """Why its runtime cannot run the model as a whole."""
+        layers = rounded_layers(model)
+        if len({layer.spec.weight for layer in layers.values() if isinstance(layer, QExperts)}) > 1:
+            return (
+                "transformers reads all experts in one format; give them one, or export to 'vllm'"
+            )
         return None
 
     def check(self, model: "PreTrainedModel", tokenizer: Tokenizer) -> None:
-        if not hasattr(type(model), "base_model_prefix"):
-            raise ValueError("compressed-tensors is for transformers models; export to 'packed'")
+        _check_layout(model)
+        if problem := self.problem(model):
+            raise ValueError(problem)
         layers = rounded_layers(model)
-        for names in fused_sets(model):
-            siblings = [layers.get(name) for name in names]
-            if len({s and (s.spec.weight, s.spec.input) for s in siblings}) > 1:
-                logger.warning("vLLM joins %s, so it needs one format for them.", ", ".join(names))
-                break
         for names in fused_sets(model):
             joined = [
                 layers[n] for n in names if n in layers and "nvfp4" in str(layers[n].spec.weight)
@@ -98,55 +115,52 @@ class CompressedTensors(Exporter):
                     f"servers join {', '.join(names)} under one tensor scale, but these have their "
                     "own; convert the model with qat.prepare and share_scales=True"
                 )
+        if reason := self.runtimes(model)["vllm"]:
+            message = "This is for transformers alone; to serve it, export to 'vllm'. There, %s."
+            logger.warning(message, reason)
 
-    def usage(self, model: nn.Module, name: str) -> dict[str, str]:
-        return {"transformers": loading_lines(model, name)}
+    def runtimes(self, model: "PreTrainedModel") -> dict[str, str | None]:
+        """For each runtime of this layout: why it would not compute what was trained, or None."""
+        found: dict[str, str | None] = {}
+        for runtime, exporter in (("transformers", CompressedTensors()), ("vllm", Vllm())):
+            unheld = (f"{n[0]} cannot have {why}" for why, n in exporter.unheld(model).items())
+            found[runtime] = next(unheld, None) or exporter.problem(model)
+        names = Names(model, origin_of(model))
+        if rebuilt := next(filter(names.is_rebuilt, _float_names(model)), None):
+            other = "transformers" if self.as_stored else "vllm"
+            found[other] = found[other] or f"{rebuilt} is not stored as that runtime expects it"
+        return found
+
+    def usage(self, model: "PreTrainedModel", name: str) -> dict[str, str]:
+        lines = {
+            "vllm": ("vLLM", f"vllm serve {shlex.quote(f'./{name}')}"),
+            "transformers": ("transformers", loading_lines(model, name)),
+        }
+        if describe(model)["remote_code"]:
+            lines["vllm"] = "vLLM", f"{lines['vllm'][1]} --trust-remote-code"
+        return dict(lines[runtime] for runtime, why in self.runtimes(model).items() if why is None)
 
     def write(
         self, model: "PreTrainedModel", folder: Path, tokenizer: Tokenizer
     ) -> tuple[int, int]:
-        origin, scratch = origin_of(model), Scratch(HELD_BYTES)
-        state, places = float_tensors(model, origin, scratch), layer_names(model, origin)
-        schemes: dict[tuple[QType | None, QType | None], QuantizationScheme] = {}
+        names, scratch = Names(model, origin_of(model)), Scratch(HELD_BYTES)
+        state = float_tensors(model, names, scratch, self.as_stored) | _activations(model, names)
         size = count = 0
-        for name, layer in (rounded := rounded_layers(model)).items():
-            (packed,), spec = layer.pack("weight"), layer.spec
-            key = spec.weight, spec.input
-            schemes.setdefault(key, _scheme(packed.qtype, spec.input)).targets.append(name)
-            tensors = _weight_tensors(packed, schemes[key].format)
-            size += sum(tensor.nbytes for tensor in tensors.values())
-            count += torch.Size(packed.shape).numel()
-            tensors |= _input_tensors(spec.input, layer.quantizer.input_range)
-            state |= {
-                f"{places[name]}.{k}": scratch.keep(t.cpu().contiguous())
-                for k, t in tensors.items()
-            }
-        if loose := [
-            w for w, _ in schemes if w and w.format.rule.is_free and w.format.scale_type != "bf16"
-        ]:
-            logger.warning(
-                "Transformers rounds the scales of %s when it loads in bf16; %s is exact there.",
-                *(loose[0], self.as_served(LayerSpec(loose[0])).weight),
-            )
+        for layer, parameter, places in _parameters(model, names):
+            for packed, pieces in zip(layer.pack(parameter), places, strict=True):
+                count += torch.Size(packed.shape).numel()
+                encoded = encode(packed, layer.spec.input, len(pieces))
+                for place, tensors in zip(pieces, encoded, strict=True):
+                    size += sum(tensor.nbytes for tensor in tensors.values())
+                    state |= {f"{place}.{k}": scratch.keep(_own(t)) for k, t in tensors.items()}
+        self._warn(model)
 
-        linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-        ignored = [name for name in linear if name not in rounded]
-        if len(schemes) == 1:
-            next(iter(schemes.values())).targets = ["Linear"]
-        formats = {scheme.format for scheme in schemes.values()}
-        settings = QuantizationConfig(
-            config_groups={f"group_{i}": scheme for i, scheme in enumerate(schemes.values())},
-            format=formats.pop() if len(formats) == 1 else "mixed-precision",
-            quantization_status="compressed",
-            ignore=ignored,
-        )
         config = copy.deepcopy(model.config)
         config.architectures, config.dtype = [describe(model)["class"]], torch.bfloat16
-        config.quantization_config = settings.model_dump() | {
-            "version": compressed_tensors.__version__
-        }
+        config.quantization_config = quantization_config(model, names)
         if model.can_generate():
-            config.tie_word_embeddings = head_is_tied(model)
+            for part in (config, config.get_text_config()):
+                part.tie_word_embeddings = head_is_tied(model)
         folder.mkdir()
         write_shards(folder, state)
         save_config(model, folder)
@@ -155,23 +169,77 @@ class CompressedTensors(Exporter):
             tokenizer.save_pretrained(folder)
         return size, count
 
-    def verify(self, model: nn.Module, folder: Path) -> None:
+    def verify(self, model: "PreTrainedModel", folder: Path) -> None:
         """Decodes each layer with the library's own code."""
-        tensors, origin = read_shards(folder), origin_of(model)
-        for name, place in layer_names(model, origin).items():
-            layer = cast(QuantizedLayer, model.get_submodule(name))
+        tensors, names = read_shards(folder), Names(model, origin_of(model))
+        modules: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in tensors.items():
+            place, _, last = key.rpartition(".")
+            modules.setdefault(place, {})[last] = tensor
+        for layer, parameter, places in _parameters(model, names):
             assert layer.spec.weight is not None
-            scheme = _scheme(layer.spec.weight, layer.spec.input)
-            own = {
-                k.removeprefix(f"{place}."): t
-                for k, t in tensors.items()
-                if k.startswith(f"{place}.")
-            }
-            found = BaseCompressor.get_value_from_registry(scheme.format).decompress(own, scheme)
-            confirm(name, found["weight"].bfloat16(), layer.rounded("weight", torch.bfloat16))
-        for name, tensor in float_tensors(model, origin, Scratch(HELD_BYTES)).items():
-            if name not in origin.unused:
+            scheme = scheme_of(layer.spec.weight, layer.spec.input)
+            trained = layer.rounded(parameter, torch.bfloat16)
+            matrices = trained if isinstance(layer, QExperts) else [trained]
+            for expected, pieces in zip(matrices, places, strict=True):
+                found = [
+                    decode(modules[place], scheme, scheme.format).bfloat16() for place in pieces
+                ]
+                confirm(pieces[0], torch.cat(found), expected)
+        others = float_tensors(model, names, Scratch(HELD_BYTES), self.as_stored)
+        for name, tensor in (others | _activations(model, names)).items():
+            if name not in names.origin.unused:
                 confirm(name, tensors[name], tensor)
+
+    def _warn(self, model: nn.Module) -> None:
+        for weight in dict.fromkeys(layer.spec.weight for layer in rounded_layers(model).values()):
+            assert weight is not None and weight.format.element is not None
+            if weight.format.rule.is_free and weight.format.scale_type != "bf16":
+                logger.warning(
+                    "The runtime may round the scales of %s to bf16; %s is exact there.",
+                    *(weight, self.as_served(LayerSpec(weight)).weight),
+                )
+            if pads_words(weight.format.element.bits):
+                message = "vLLM reads %s, but transformers needs compressed-tensors 0.21 for it."
+                logger.warning(message, weight)
+
+
+class Vllm(CompressedTensors):
+    as_stored = True
+
+    def as_served(self, spec: LayerSpec) -> LayerSpec:
+        return replace(super().as_served(spec), input=vllm.served_inputs(spec.input))
+
+    def joined(self, model: nn.Module) -> list[tuple[str, ...]]:
+        return vllm.joined_sets(model)
+
+    def nearest(self, spec: LayerSpec) -> LayerSpec:
+        stored = super().nearest(spec)
+        return vllm.nearest(replace(stored, input=spec.input))
+
+    def obstacle(self, layer: QuantizedLayer) -> str | None:
+        return _misfit(layer) or vllm.obstacle(layer)
+
+    def problem(self, model: "PreTrainedModel") -> str | None:
+        names = Names(model, origin_of(model))
+        for name, layer in rounded_layers(model).items():
+            if not isinstance(layer, QExperts) and names.is_rebuilt(f"{name}.weight"):
+                return f"vLLM expects {name} as the hub has it, which is another matrix; exclude it"
+        return vllm.problem(model)
+
+    def check(self, model: "PreTrainedModel", tokenizer: Tokenizer) -> None:
+        _check_layout(model)
+        if problem := self.problem(model):
+            raise ValueError(problem)
+        specs = dict.fromkeys(layer.spec for layer in rounded_layers(model).values())
+        if alone := [s.weight for s in specs if str(s.weight).startswith("mx") and not s.input]:
+            message = "On Blackwell, vLLM also rounds the inputs of %s layers; train with those."
+            logger.warning(message, alone[0])
+        if any(base_name(s.weight) == "nvfp4" and 16 <= s.rotation <= 128 for s in specs):
+            logger.warning(
+                "On Blackwell, vLLM runs rotated nvfp4 layers only with nvfp4 inputs, and gives "
+                "those a tensor scale of its own."
+            )
 
 
 def _nearest(qtype: QType | None, known: re.Pattern[str]) -> QType | None:
@@ -184,83 +252,88 @@ def _nearest(qtype: QType | None, known: re.Pattern[str]) -> QType | None:
 
 
 def _pair(weight: QType, inputs: QType) -> bool:
-    """Whether servers multiply these two together."""
+    """Whether the library multiplies these two together."""
     kinds = [re.sub(r"^u|(?<=int)\d.*|g\d+$", "", base_name(qtype)) for qtype in (weight, inputs)]
     return kinds[0] == kinds[1]
 
 
-def _arguments(qtype: QType, is_input: bool) -> QuantizationArgs:
-    fmt = qtype.format
-    assert fmt.element is not None
-    across, along = fmt.block
-    options: dict[str, Any] = {"strategy": "group", "group_size": along}
-    if fmt.span != "block":
-        options = {"strategy": "tensor" if fmt.span == "tensor" else ("channel", "token")[is_input]}
-    elif across > 1:
-        options = {"strategy": "block", "block_structure": [across, along]}
-    options["dynamic"] = is_input and fmt.span != "tensor"
-    if isinstance(fmt.rule, Nvfp4):
-        options |= {"strategy": "tensor_group", "dynamic": is_input and "local"}
-        options |= dict.fromkeys(("scale_dtype", "zp_dtype"), torch.float8_e4m3fn)
-    elif isinstance(fmt.rule, PowerOfTwo):
-        options |= dict.fromkeys(("scale_dtype", "zp_dtype"), torch.uint8)
-    kind = "float" if fmt.element.sign_bit else "int"
-    return QuantizationArgs(
-        num_bits=fmt.element.bits, type=kind, symmetric=not isinstance(fmt.rule, MinMax), **options
-    )
+def _misfit(layer: QuantizedLayer) -> str | None:
+    """Why the layout has no place for a layer."""
+    way_out = "leave it in float, or export to 'packed'"
+    if isinstance(layer, QExperts):
+        if layer.spec.weight is None:
+            return None
+        interleaved = not getattr(layer, "is_concatenated", True)
+        if layer.has_bias or layer.is_transposed or interleaved or not layer.has_gate:
+            return f"a stack of experts that are not three plain projections each; {way_out}"
+        stored = layer.quantizers()["down_proj"].stored
+        widths = tuple(layer.down_proj.shape if stored is None else stored.shape)[1:]  # type: ignore[arg-type]
+    elif isinstance(layer, nn.Linear):
+        widths = (layer.in_features,)
+    else:
+        return f"a {type(layer).__name__}; {way_out}"
+    for qtype in filter(None, (layer.spec.weight, layer.spec.input)):
+        if odd := [width for width in widths if width % qtype.format.block[1]]:
+            way_out = "exclude it, or use a smaller group"
+            return f"a width of {odd[0]} in blocks of {qtype.format.block[1]}; {way_out}"
+    return None
 
 
-def _scheme(weight: QType, inputs: QType | None) -> QuantizationScheme:
-    layouts = {
-        "nvfp4": "nvfp4-pack-quantized",
-        "mxfp4": "mxfp4-pack-quantized",
-        "mxfp8": "mxfp8-quantized",
-        "fp8e4": "naive-quantized" if inputs is None else "float-quantized",
-    }
-    plain = weight.desc.startswith("int8") and inputs is not None and inputs.desc.startswith("int8")
-    return QuantizationScheme(
-        targets=[],
-        weights=_arguments(weight, False),
-        input_activations=inputs and _arguments(inputs, True),
-        format=layouts.get(weight.desc[:5], "int-quantized" if plain else "pack-quantized"),
-    )
+def _check_layout(model: "PreTrainedModel") -> None:
+    if not hasattr(type(model), "base_model_prefix"):
+        raise ValueError("compressed-tensors is for transformers models; export to 'packed'")
+    names = Names(model, Origin())
+    for name, layer in rounded_layers(model).items():
+        if isinstance(layer, QExperts) and names.experts(name) is None:
+            raise ValueError(
+                f"no checkpoint of this family holds the experts of {name} one by one; exclude "
+                "them, or export to 'packed'"
+            )
+    if cached := key_value_quantizers(model):
+        towers = tower_modules(model)
+        for name, attention in attention_modules(model).items():
+            if name not in cached and attention not in towers:
+                raise ValueError(f"the cache has one format for all layers, but {name} has no `kv`")
+            if hasattr(attention, "kv_b_proj"):
+                raise ValueError(f"servers cache other tensors than {name} does; leave out `kv`")
 
 
-def _weight_tensors(packed: PackedTensor, layout: str | None) -> dict[str, Tensor]:
-    fmt, parts, rows = packed.qtype.format, packed.parts, packed.shape[0]
-    assert fmt.element is not None
-    counts = (1,) if fmt.span == "tensor" else layout_of(packed.shape, fmt, -1).counts[1:]
-    scale = parts["scales"].view(counts)
-    if isinstance(fmt.rule, Nvfp4):
-        extra = {
-            "weight_scale": scale.view(torch.float8_e4m3fn),
-            "weight_global_scale": parts["gain"],
-        }
-        return {"weight_packed": parts["codes"].view(rows, -1), **extra}
-    if fmt.element.sign_bit and fmt.element.bits == 4:
-        return {"weight_packed": parts["codes"].view(rows, -1), "weight_scale": scale}
-    if fmt.element.sign_bit:
-        return {
-            "weight": parts["codes"].view(torch.float8_e4m3fn).view(rows, -1),
-            "weight_scale": scale,
-        }
-
-    bits, lowest = fmt.element.bits, int(fmt.element.lowest)
-    values = (codes_of(packed).int() + lowest).to(torch.int8)
-    if layout == "int-quantized":
-        return {"weight": values, "weight_scale": scale}
-    tensors = {"weight_packed": pack_to_int32(values, bits), "weight_scale": scale}
-    if "zeros" in parts:
-        zeros = (
-            (unpack_bits(parts["zeros"], bits, scale.numel()) + lowest).to(torch.int8).view(counts)
-        )
-        tensors["weight_zero_point"] = zeros if zeros.ndim == 1 else pack_to_int32(zeros, bits, 0)
-    return tensors | {"weight_shape": torch.tensor(packed.shape)}
+def _parameters(
+    model: nn.Module, names: Names
+) -> Iterator[tuple[QuantizedLayer, str, list[list[str]]]]:
+    """Each quantized parameter, with the names of the Linears that each of its matrices becomes."""
+    for name, layer in rounded_layers(model).items():
+        if not isinstance(layer, QExperts):
+            yield layer, "weight", [[names.layer(name)]]
+            continue
+        found = names.experts(name)
+        assert found is not None
+        (place, parts), stored = found, layer.quantizers()["down_proj"].stored
+        experts = range(len(layer.down_proj if stored is None else stored.codes))  # type: ignore[arg-type]
+        for parameter, own in (("gate_up_proj", parts[:2]), ("down_proj", parts[2:])):
+            yield layer, parameter, [[f"{place}.{e}.{part}" for part in own] for e in experts]
 
 
-def _input_tensors(qtype: QType | None, whole: Tensor | None) -> dict[str, Tensor]:
-    if qtype is None or whole is None:
-        return {}
-    if isinstance(qtype.format.rule, Nvfp4):
-        return {"input_global_scale": Nvfp4.gain(whole, qtype.format)}
-    return {"input_scale": qtype.format.rule.scales(whole, qtype.format).step}
+def _activations(model: nn.Module, names: Names) -> dict[str, Tensor]:
+    """The frozen scales of inputs, keys and values, and the matrices of rotations."""
+    found: dict[str, Tensor] = {}
+    for layer, parameter, places in _parameters(model, names):
+        own = input_tensors(layer.spec.input, layer.quantizers()[parameter].input_range)
+        if size := layer.spec.rotation:  # the runtime divides it by the root of its size
+            signs = rotate_channels(torch.eye(size), size).sign().bfloat16()
+            own[f"{rotation_name(size)}_input.weight"] = signs
+        found |= {f"{p}.{k}": _own(t) for pieces in places for p in pieces for k, t in own.items()}
+    for name, quantizer in key_value_quantizers(model).items():
+        for key, whole in (("k_scale", quantizer.key_range), ("v_scale", quantizer.value_range)):
+            found[f"{names.module(name)}.{key}"] = _own(static_scale(quantizer.qtype, whole))  # type: ignore[arg-type]
+    return found
+
+
+def _float_names(model: nn.Module) -> Iterator[str]:
+    rounded = rounded_layers(model)
+    return (name for name, _ in model.named_parameters() if name.rpartition(".")[0] not in rounded)
+
+
+def _own(tensor: Tensor) -> Tensor:
+    """No two tensors of a file may share memory."""
+    return tensor.cpu().clone(memory_format=torch.contiguous_format)

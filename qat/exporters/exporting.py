@@ -1,7 +1,6 @@
 """`export`, and what all exporters share: checks first, a staged write, and reading it back."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from qat.conversion.modes import check_merged, check_prepared, quantized_layers, tensor_scaled
-from qat.conversion.prepare import reconfigure
+from qat.conversion.prepare import reconfigure, share_weight_scale
 from qat.exporters import EXPORTERS
 from qat.exporters.base import Exporter, Tokenizer
 from qat.exporters.card import Card, card_of, is_card, kept_names
-from qat.exporters.weights import forward_spec
 from qat.layers.base import QuantizedLayer
+from qat.layers.quantizer import Quantizer
 from qat.qtypes import QType
 from qat.storage import packed
 from qat.storage.pretrained import load_processor
@@ -59,6 +58,7 @@ def export(
     source: str | None = None,
     kl: float | None = None,
     saved: PathLike | None = None,
+    finetuned: bool = False,
 ) -> Exported:
     """Write the very codes and scales that `model` computes with, and check them on disk.
 
@@ -68,12 +68,13 @@ def export(
     Args:
         model: A prepared model without adapters, or a packed one.
         path: The folder to write, or for "gguf" the file.
-        format: "packed", "compressed-tensors" or "gguf".
+        format: "packed", "compressed-tensors", "vllm" or "gguf".
         tokenizer: By default the one beside the model's own files.
         overwrite: Whether to replace an earlier export.
         source: For the card: the float model's name, if not the one that `model` was opened by.
         kl: For the card: the KL to the float model, as `qat.evaluate` measured it.
         saved: For the card: where `qat.save` wrote this model, so that `qat verify` finds it.
+        finetuned: For the card: whether the source was fine-tuned; `kl` is then to the result.
 
     Returns:
         What was written: `path`, `nbytes`, and `bits` for each quantized weight.
@@ -86,22 +87,26 @@ def export(
     if path.exists() and (path.is_file() or any(path.iterdir())):
         if not overwrite:
             raise ValueError(f"{path} exists; choose another path, or ask to overwrite it")
-        if path.is_dir() and (exporter.file_name or not _is_export(path)):
+        if path.is_dir() and (exporter.file_name or not (is_export(path) and _is_plain(path))):
             raise ValueError(f"{path} is a folder that no export made, so it is not overwritten")
     tokenizer = _own_tokenizer(model) if tokenizer is None else tokenizer
     check(model, format, tokenizer)
     check_merged(model)
     if not exporter.runs_our_layers:
         for name, keeper in tensor_scaled(model).items():
-            if keeper.input_range is None:
+            is_layer = isinstance(keeper, Quantizer)
+            if (keeper.input_range if is_layer else keeper.key_range) is None:
                 raise ValueError(
                     f"{name} has a dynamic input scale; call qat.calibrate_inputs first"
                 )
     files = side_files(model, tokenizer)
-    card = Card(model, path, format, files, source, kl, saved)
+    card = Card(model, path, format, files, source, kl, saved, finetuned)
     with staged(path) as draft, scratch_near(draft):
         stored_bytes, weights = exporter.write(model, draft, tokenizer)
-        exporter.verify(model, draft)
+        try:
+            exporter.verify(model, draft)
+        except ValueError as error:
+            raise ValueError(f"{error}, so nothing was exported") from error
         bits, is_folder = 8 * stored_bytes / max(weights, 1), draft.is_dir()
         if is_folder:
             others = kept_names(files).items()
@@ -123,22 +128,9 @@ def export(
 
 def check(model: nn.Module, format: str, tokenizer: Tokenizer) -> None:
     """Refuse, by layer name, what the runtime cannot hold."""
-    exporter, layers = exporter_for(format), quantized_layers(model)
+    exporter = exporter_for(format)
     check_prepared(model)
-    problems = defaultdict(list)
-    for name, layer in layers.items():
-        spec = forward_spec(layer.spec)
-        if (nearest := exporter.nearest(spec)) != spec:
-            problems[f"{spec}; the nearest that would work is {nearest}"].append(name)
-        elif obstacle := exporter.obstacle(layer):
-            problems[obstacle].append(name)
-    if not exporter.runs_our_layers:
-        for name, module in model.named_modules():
-            if getattr(module, "kv_quantizer", None) is not None:
-                problems["quantized keys and values; leave out `kv`"].append(name)
-            if hasattr(module, "base_layer"):
-                problems["a PEFT adapter; qat's own LoRA mode merges exactly"].append(name)
-    if problems:
+    if problems := exporter.unheld(model):
         lines = [
             f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {problem}"
             for problem, names in problems.items()
@@ -149,13 +141,15 @@ def check(model: nn.Module, format: str, tokenizer: Tokenizer) -> None:
 
 def adapt(model: nn.Module, format: str, share_scales: bool) -> None:
     """Give each layer the runtime's variant of its formats: its scale rules and scale types."""
-    served, layers = exporter_for(format).as_served, quantized_layers(model)
-    specs = {name: served(layer.spec) for name, layer in layers.items()}
+    exporter, layers = exporter_for(format), quantized_layers(model)
+    specs = {name: exporter.as_served(layer.spec) for name, layer in layers.items()}
     for old, new in {layers[name].spec: spec for name, spec in specs.items()}.items():
         if old != new:
             logger.info("For %s, %s becomes %s.", format, old, new)
     if any(layers[name].spec != spec for name, spec in specs.items()):
         reconfigure(model, specs, share_scales)
+    for names in exporter.joined(model) if share_scales else ():
+        share_weight_scale(model, names)
 
 
 def exporter_for(format: str) -> Exporter:
@@ -216,11 +210,14 @@ def _size(path: Path) -> int:
     return sum(file.stat().st_size for file in files)
 
 
-def _is_export(folder: Path) -> bool:
-    plain = all(p.is_file() or SIDE_FOLDERS.fullmatch(p.name) for p in folder.iterdir())
+def is_export(folder: Path) -> bool:
     marks = (folder / MANIFEST, folder / "config.json")
     texts = (mark.read_text(errors="replace") for mark in marks if mark.is_file())
-    return plain and any(packed.FORMAT in text or "quantization_config" in text for text in texts)
+    return any(packed.FORMAT in text or "quantization_config" in text for text in texts)
+
+
+def _is_plain(folder: Path) -> bool:
+    return all(p.is_file() or SIDE_FOLDERS.fullmatch(p.name) for p in folder.iterdir())
 
 
 def _own_tokenizer(model: nn.Module) -> Tokenizer:

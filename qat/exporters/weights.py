@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from qat.conversion.modes import quantized_layers
 from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
+from qat.layers.keyvalue import KeyValueQuantizer
 from qat.layers.ranges import RangeKeeper
 from qat.qtypes import PackedTensor, QType
 from qat.qtypes.codes import unpack_bits
@@ -19,6 +20,12 @@ def rounded_layers(model: nn.Module) -> dict[str, QuantizedLayer]:
     return {
         n: layer for n, layer in quantized_layers(model).items() if layer.spec.weight is not None
     }
+
+
+def key_value_quantizers(model: nn.Module) -> dict[str, KeyValueQuantizer]:
+    """By the name of their attention module."""
+    found = ((name, getattr(m, "kv_quantizer", None)) for name, m in model.named_modules())
+    return {name: quantizer for name, quantizer in found if quantizer is not None}
 
 
 def float_state(model: nn.Module) -> dict[str, Tensor]:
@@ -65,6 +72,6 @@ def head_is_tied(model: nn.Module) -> bool:
 def confirm(name: str, found: Tensor, expected: Tensor) -> None:
     expected = expected.detach().cpu()
     if not expected.isfinite().all():
-        raise ValueError(f"{name} holds a NaN or an infinity, so nothing was exported")
+        raise ValueError(f"{name} holds a NaN or an infinity")
     if found.shape != expected.shape or not torch.equal(found.to(expected.dtype), expected):
-        raise ValueError(f"{name} did not read back as it was trained, so nothing was exported")
+        raise ValueError(f"{name} did not read back as it was trained")

@@ -309,8 +309,8 @@ class Run:
             files.append(path := folder.path / name)
             options = {"tokenizer": subject.processor, "overwrite": True, "saved": files[0]}
             options["source"] = None if settings.from_scratch else settings.model
-            if not settings.finetune:  # there it is the KL to the tuned model, not to the source
-                options["kl"] = stages.results[str(stages.current)].get("kl")
+            options["kl"] = stages.results[str(stages.current)].get("kl")
+            options["finetuned"] = settings.finetune
             logger.info("%s", done := exporting.export(model, path, settings.export, **options))
             if (excess := done.nbytes - (settings.target_size or done.nbytes)) > 0:
                 logger.warning("That is %s bytes over --target-size.", f"{excess:,}")

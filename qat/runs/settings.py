@@ -127,6 +127,31 @@ class DeviceSettings(Settings):
     """Such as cuda, cuda:1, mps or cpu; auto takes the machine's accelerator, if it has one."""
 
 
+class VerifySettings(DeviceSettings):
+    """Run an export in the runtimes that are installed, and compare it with the trained model."""
+
+    path: str
+    """An export, or a run's folder for all the exports in it."""
+    model: str | None = None
+    """The trained model: a run's folder, or a saved or packed model. By default the card tells."""
+    runtime: Literal["llama.cpp", "vllm", "transformers"] | None = None
+    """Use this one alone, even if the export is not meant for it."""
+    vllm_python: str | None = None
+    """The Python of an environment that has vLLM; by default this one, or that of `vllm`."""
+    text: str | None = None
+    """A UTF-8 file to read, in place of the built-in prose and code."""
+    tokens: Length = 256
+    """The most tokens to read."""
+    max_kl: Annotated[float, Field(ge=0)] | None = None
+    """The KL above which it is a mismatch; by default it follows from the runtime's precision."""
+    tokenizer: str | None = None
+    """The tokenizer's name or folder, if there is none beside the trained model."""
+    trust_remote_code: bool = False
+    """Run code that comes with the model."""
+    as_json: bool = False
+    """Print JSON in place of a table."""
+
+
 class ModelSettings(DeviceSettings):
     model: str = "HuggingFaceTB/SmolLM2-135M"
     """The hub name or folder of a model, or of a PEFT adapter."""
@@ -307,7 +332,7 @@ class TrainSettings(FormatSettings, DataSettings):
     log_with: Names = []
     """Accelerate's trackers, such as tensorboard or wandb."""
     export: Target | None = None
-    """packed, compressed-tensors or gguf: train with its numerics, and export when done."""
+    """packed, compressed-tensors, vllm or gguf: train with its numerics, and export when done."""
     target_size: Bytes | None = None
     """The most that the export may take, such as 100MB. Each layer's format is then searched."""
 

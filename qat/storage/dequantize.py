@@ -91,9 +91,10 @@ def _compressed(
     rest: dict[str, Tensor], settings: Mapping[str, Any]
 ) -> Iterator[tuple[str, Tensor]]:
     try:
-        from compressed_tensors.compressors import BaseCompressor
         from compressed_tensors.quantization import QuantizationConfig
         from compressed_tensors.utils import match_name
+
+        from qat.storage.compressed import decode
     except ImportError:
         raise OSError("it needs a library; run: pip install compressed-tensors") from None
 
@@ -106,6 +107,4 @@ def _compressed(
             raise OSError(f"its quantization_config says nothing of {layer}")
         keys = [key for key in rest if key.startswith(f"{layer}.weight")]
         own = {key.removeprefix(f"{layer}."): rest.pop(key) for key in keys}
-        layout = matching[0].format or config.format
-        decoded = BaseCompressor.get_value_from_registry(layout).decompress(own, matching[0])
-        yield f"{layer}.weight", decoded["weight"]
+        yield f"{layer}.weight", decode(own, matching[0], matching[0].format or config.format)

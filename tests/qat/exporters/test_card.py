@@ -90,6 +90,15 @@ def test_a_later_export_has_the_runs_source_and_kl(run_settings, tmp_path):
     assert recorded_model(out).samefile(f"{run_settings['output']}/model")
 
 
+def test_a_fine_tuned_model_is_not_passed_off_as_its_source(run_settings, tmp_path):
+    given = {"finetune": True, "steps": 1, "stages": "rtn", "export": "vllm", "weights": "int4g32"}
+    kl = qat.train(**run_settings | given)["trained"]["kl"]
+    assert qat.main(["export", run_settings["output"], "--output", str(tmp_path / "later")]) == 0
+    for folder in ("run/vllm", "later"):
+        text = (tmp_path / folder / "README.md").read_text()
+        assert "fine-tuned and quantized" in text and f"fine-tuned float model:** {kl:.4g}" in text
+
+
 def test_a_model_from_no_library_has_a_card(tmp_path):
     net = torch.nn.Sequential(torch.nn.Linear(8, 8))
     qat.prepare(net, qat.LayerSpec("int8"))
