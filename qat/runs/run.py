@@ -150,6 +150,8 @@ class Run:
             logger.info("The data is not read yet; taking an epoch as %s sequences.", f"{rows:,}")
         if settings.dry_run or not settings.epochs:
             logger.info("%s", self.forecast)
+        if settings.data is not None and not settings.learns:
+            logger.warning(NOT_LEARNED)
         return outline
 
     def _converted(self, reported: bool = True) -> "PreTrainedModel":
@@ -206,8 +208,6 @@ class Run:
             settings = self.settings
             logger.info("An epoch has %d sequences: %d steps in all.", rows, settings.steps)
             logger.info("%s", self.forecast)
-        if settings.data is not None and not settings.learns:
-            logger.warning(NOT_LEARNED)
 
         def claim() -> None:
             if settings.learns and UNLABELLED in subject.task.labels(self.splits.few[0]):

@@ -188,6 +188,7 @@ class Loop:
                 bar.set_postfix(loss=f"{self.losses[-1]:.4f}", refresh=False)
                 done, every = step + 1, options.eval_every
                 if self.held_out and every and (done % every == 0 or done == options.steps):
+                    bar.clear()
                     self._score(self.held_out, done)
                 if checkpoints is None:
                     continue

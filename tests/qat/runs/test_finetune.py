@@ -111,6 +111,8 @@ def test_chat_gives_the_learned_answers(which, finished, capsys, monkeypatch):
 
 def test_a_run_that_does_not_tune_says_so(tuning, capsys):
     given = {k: v for k, v in tuning.items() if k not in ("finetune", "qat_steps")}
+    assert qat.main(workers.flags(given | {"dry_run": True})) == 0
+    assert "does not learn" in capsys.readouterr().err
     assert qat.main(workers.flags(given | {"stages": "rtn"})) == 0
     page = Path(given["output"], "report.html").read_text()
     printed, logged = capsys.readouterr()
@@ -221,6 +223,15 @@ def test_a_dry_run_counts_tuning_and_fits_it(tuning, monkeypatch):
     roomy, tight = (qat.train(**given, max_memory=limit) for limit in ("50GB", "8GB"))
     assert roomy["stages"]["tune"]["memory"] > 16 * 16 * 3 * 2048 * 8192 and not roomy["choices"]
     assert tight["choices"] == {"trainable": "lora"} and tight["memory"] < 8e9
+
+
+def test_a_dry_run_says_that_it_guesses_the_epoch_and_follows_the_length(tuning, caplog):
+    del tuning["steps"]
+    with caplog.at_level("INFO", "qat"):
+        short, long = (qat.train(**tuning, epochs=n, dry_run=True)["stages"] for n in (2, 20))
+    assert "The data is not read yet" in caplog.text and not Path(tuning["output"]).exists()
+    assert long["tune"]["seconds"] == pytest.approx(10 * short["tune"]["seconds"])
+    assert long["train"]["seconds"] == short["train"]["seconds"]
 
 
 def test_two_processes_tune_as_one_does(tuning, tmp_path):
