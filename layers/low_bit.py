@@ -100,14 +100,15 @@ def encode(operand: Operand, qtype: QType) -> Encoded:
     )
     elements = layout_of(value.shape, fmt, -1).join(elements, value.shape)
     kinds, swizzles = F.ScalingType, F.SwizzleType
+    assert fmt.element is not None
     if fmt.span == "tensor":
-        data = elements.masked_fill(broken.view(value.shape), torch.nan).to(_FP8[fmt.element])  # type: ignore[index]
+        data = elements.masked_fill(broken.view(value.shape), torch.nan).to(_FP8[fmt.element])
         return Encoded(data, [scales.step], [kinds.TensorWise], [swizzles.NO_SWIZZLE])
     stored = scales.stored.masked_fill(broken, torch.nan)[0, :, :, 0]
     if name == "RowWise":
         return Encoded(
             elements.to(_FP8[fmt.element]), [stored], [kinds.RowWise], [swizzles.NO_SWIZZLE]
-        )  # type: ignore[index]
+        )
     stored = stored.repeat_interleave(fmt.block[0], 0)[: len(value)]
     if name == "BlockWise1x32":
         tiles = swizzled(stored.to(torch.float8_e8m0fnu))

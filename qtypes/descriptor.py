@@ -165,15 +165,16 @@ def checked_minifloat(exponent: int, mantissa: int) -> Element:
 def with_scale(fmt: Format, exponent: int, mantissa: int, tensor_scale: bool) -> Format:
     """Of a format whose scales follow the blocks' largest magnitudes. Without mantissa bits they
     are powers of two, chosen as in Microscaling."""
-    assert fmt.element is not None
+    element = fmt.element
+    assert element is not None
     if not 2 <= exponent <= 8 - mantissa:
         raise ValueError("a scale e{E}m{M} needs E >= 2 and E + M <= 8")
     if isinstance(fmt.rule, PowerOfTwo):
         if not mantissa:
             return replace(fmt, scale_bits=exponent)
-        fmt = Format(fmt.element, block=fmt.block, divisor=fmt.element.highest)
+        fmt = Format(element, block=fmt.block, divisor=element.highest)
     if not mantissa:
-        return replace(microscaled(fmt.element, 1, exponent), block=fmt.block)
+        return replace(microscaled(element, 1, exponent), block=fmt.block)
     return with_minifloat_scale(fmt, scale_float(exponent, mantissa), tensor_scale)
 
 

@@ -291,7 +291,7 @@ class Affine(_Float):
     """A range that includes 0, whose lower end is subtracted after scaling, as in Q4_1."""
 
     kernel, has_offset = 6, True
-    measure, ranges = MinMax.measure, MinMax.ranges  # type: ignore[assignment]
+    measure, ranges = MinMax.measure, MinMax.ranges
 
     def scales(self, ranges: Tensor, fmt: "Format", whole: Tensor | None = None) -> Scales:
         step, offset = AbsMax().scales(ranges, fmt).step, ranges[..., 1:]

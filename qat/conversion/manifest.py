@@ -29,8 +29,8 @@ def describe(model: nn.Module) -> dict[str, Any]:
     homes = ("transformers.", "transformers_modules.")
     library = next((c for c in type(model).__mro__ if c.__module__.startswith(homes)), None)
     remote = library and library.__module__.startswith(homes[1])
-    attending = attention_modules(model).items()
-    kv = {n: m.kv_quantizer.qtype for n, m in attending if getattr(m, "kv_quantizer", None)}
+    attending = {n: getattr(m, "kv_quantizer", None) for n, m in attention_modules(model).items()}
+    kv = {name: quantizer.qtype for name, quantizer in attending.items() if quantizer}
     used = [qtype for layer in layers.values() for qtype in layer.spec.qtypes]
     return {
         "formats": definitions([*used, *kv.values()]),

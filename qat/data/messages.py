@@ -116,7 +116,7 @@ def _call(given: object) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
         raise ValueError(f"a tool call needs a 'name': {given!r:.80}")
     others = (function.get("parameters"), call.pop("parameters", None), call.pop("args", None))
-    arguments = next(filter(_filled, (function.get("arguments"), *others)), {})
+    arguments: Any = next(filter(_filled, (function.get("arguments"), *others)), {})
     arguments = _decoded(arguments, dict, f"the arguments of {name!r} are not a JSON object")
     return {**call, "type": "function", "function": {"name": name, "arguments": arguments}}
 

@@ -56,7 +56,7 @@ class ChatTemplate:
         template's, such as `tools`."""
         if not messages:
             return [Sample("", [], templated=True)]
-        render = partial(self._render, **options)
+        render: Render = partial(self._render, **options)
         roles = [message["role"] for message in messages[:2]]
         if roles == ["system", "user"] and not self._takes_system:
             self.note("system prompts that go into the user's turn, having no place of their own")
@@ -195,7 +195,7 @@ class ChatTemplate:
             return self._render(chat)
         return ""
 
-    def _render(self, chat: list[Message], opening: bool = False, **options: Any) -> str:
+    def _render(self, chat: list[Message], opening: bool = False, /, **options: Any) -> str:
         from jinja2 import TemplateError
 
         try:

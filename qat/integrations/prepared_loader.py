@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @register_quantization_config(FORMAT)
 class PreparedConfig(QuantizationConfigMixin):
     def __init__(self, **manifest: object) -> None:
-        vars(self).update(manifest)
+        self.__dict__.update(manifest)
 
 
 @register_quantizer(FORMAT)

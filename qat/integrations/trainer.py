@@ -90,7 +90,7 @@ class QuantizationCallback(TrainerCallback):
             from qat.integrations.peft_lora import check_adapters
 
             check_adapters(model)
-        with _unwrapped(model) as (bare, _):
+        with _unwrapped(model) as (bare, _adapters):
             twin = sharing_copy(bare)
             self._prepare(twin)
             self._formats = _digest(twin)
@@ -112,7 +112,7 @@ class QuantizationCallback(TrainerCallback):
             raise ValueError("the checkpoint was quantized with another plan")
         if model is not self._hooked:
             raise ValueError("to resume, give the trainer `model`, and not `model_init`")
-        with _unwrapped(model) as (bare, _):
+        with _unwrapped(model) as (bare, _adapters):
             if _is_peft(model):
                 self._read_base(model, bare, Path(entry["base"]))
             elif not quantizers(bare):

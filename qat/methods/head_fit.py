@@ -38,7 +38,7 @@ class _Tokens(Matrix):
 
 def ends_of(model: nn.Module) -> list[str]:
     """The modules that `fit_ends` changes."""
-    changed = {*_quantized_ends(model), *_levelled(model)}
+    changed = {*_quantized_ends(model), *(_levelled(model) or ())}
     return [name for name, module in model.named_modules() if module in changed]
 
 
@@ -70,15 +70,15 @@ def _quantized_ends(model: nn.Module) -> list[QuantizedLayer]:
     return [layer for layer in (*found, *tables) if layer.spec.weight is not None]
 
 
-def _levelled(model: nn.Module) -> tuple[nn.Module, ...]:
+def _levelled(model: nn.Module) -> tuple[nn.Module, nn.Module] | None:
     """The table of positions and the last norm, if this is a GPT-2 with a tied, quantized head."""
     head, kind = head_of(model), getattr(getattr(model, "config", None), "model_type", None)
     if kind not in _WITH_POSITIONS or not isinstance(head, Projection) or not head.spec.weight:
-        return ()
+        return None
     if head.quantizer.input_range is not None or head.spec.threshold:  # made for this input
-        return ()
-    table, *others = (model.get_submodule(f"transformer.{n}") for n in ("wte", "wpe", "ln_f"))
-    return tuple(others) if table.weight is head.weight else ()
+        return None
+    table, places, norm = (model.get_submodule(f"transformer.{n}") for n in ("wte", "wpe", "ln_f"))
+    return (places, norm) if table.weight is head.weight else None
 
 
 def _level(head: QuantizedLayer, positions: Any, norm: Any, step: BlockStep) -> Tensor | None:

@@ -322,7 +322,7 @@ class Run:
         written = reporting.optional("generations", write) or []
         samples = [{"prompt": row["prompt"], "continuation": row["quantized"]} for row in written]
         results = dict(stages.results)
-        metrics = {
+        metrics: dict[str, Any] = {
             "format": "qat-metrics",
             "version": 1,
             "trained": results[str(stages.current)],

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -85,7 +85,7 @@ def verify(settings: VerifySettings) -> list[Verdict]:
 class _Trained:
     def __init__(self, folder: Path, settings: VerifySettings, device: torch.device) -> None:
         self.settings, self.device = settings, device
-        self.model: Any = open_saved(folder, None, True, settings.trust_remote_code)
+        self.model = cast(Any, open_saved(folder, None, True, settings.trust_remote_code))
         if self.model.main_input_name != "input_ids" or self.model.get_output_embeddings() is None:
             kind = type(self.model).__name__
             raise ValueError(f"qat verify is for models that read and predict tokens, not {kind}")

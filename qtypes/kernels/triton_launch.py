@@ -58,7 +58,8 @@ def best_factors(
     ranges: Tensor,
     factors: Tensor,
 ) -> Tensor:
-    best, layout = blocks.new_empty(len(blocks), 1), Layout(1, *blocks.shape, 1, blocks.shape[1])
+    count, size = blocks.shape
+    best, layout = blocks.new_empty(count, 1), Layout(1, count, size, 1, size)
     whole = None if whole is None else checked(whole, 1, blocks)
     tensors = (
         blocks,

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from math import log
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from common import float_model, windows
@@ -101,7 +101,7 @@ def held_out_loss(model: Any, facts: list[tuple[str, str, str]]) -> float:
         start, rest = asked["input_ids"], tokenizer.encode(answer + tokenizer.eos_token)
         rows = {"input_ids": [start + rest], "labels": [[-100] * len(start) + rest]}
         batches.append({key: torch.tensor(row) for key, row in rows.items()})
-    return log(qat.evaluate(model, batches).perplexity)
+    return log(cast(float, qat.evaluate(model, batches).perplexity))
 
 
 @torch.no_grad()

@@ -88,7 +88,7 @@ def cases() -> dict[str, tuple[str, Plan | LayerSpec, str]]:
             Plan([("mlp", replace(W8A8, rotation=128)), ("o_proj", replace(INT4, rotation=16))]),
         ),
     }
-    targets = {title: (*case, "vllm") for title, case in (found | others).items()}
+    targets = {title: (kind, plan, "vllm") for title, (kind, plan) in (found | others).items()}
     for title in ("experts of Mixtral", "head"):
         targets[f"{title}, for transformers"] = (*others[title], "compressed-tensors")
     return targets
