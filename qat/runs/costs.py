@@ -299,12 +299,18 @@ def _scales(shape: torch.Size, qtype: QType | None) -> int:
 
 @cache
 def _operations_a_second(device: torch.device, precision: str) -> float:
-    """Of a small product. Whole layers reach about two thirds of that."""
-    size, times = 512 if device.type == "cpu" else 4096, []
-    x = torch.ones(size, size, device=device)
-    with autocast(device, precision):
-        for _ in range(4):
-            start = time.perf_counter()
-            float((x @ x)[0, 0])
-            times.append(time.perf_counter() - start)
-    return 2 * size**3 / min(times) * 2 / 3
+    """Of a small product. Whole layers reach about two thirds of that.
+
+    It grows only while it is quick, since an emulated type can be a hundred times slower.
+    """
+    for size in (256, 512) if device.type == "cpu" else (256, 1024, 4096):
+        x, times = torch.ones(size, size, device=device), []
+        with autocast(device, precision):
+            for _ in range(4):
+                start = time.perf_counter()
+                float((x @ x)[0, 0])
+                times.append(time.perf_counter() - start)
+        if min(times) > 0.005:
+            break
+    rate: float = 2 * size**3 / min(times) * 2 / 3
+    return rate
