@@ -58,11 +58,17 @@ def test_a_finished_run_is_scored_and_exported(runs, capsys):
 
 @pytest.mark.parametrize("name", ["stopped-in-training", "stopped-between-stages"])
 def test_a_stopped_run_ends_as_the_unbroken_one_did(name, runs):
+    """Where the release had not come to `initialise`, it is today's that runs, and no worse."""
+    expected, unbroken = runs, "finished"
+    if name == "stopped-between-stages":
+        settings = json.loads(Path(name, "run.json").read_text())["settings"]
+        expected = qat.train(**settings | {"output": (unbroken := "today"), "mix": 0})
+        assert expected["trained"]["kl"] <= runs["trained"]["kl"]
     metrics = qat.train(output=name, resume=True)
-    assert metrics["losses"] == pytest.approx(runs["losses"], rel=1e-2)
-    assert metrics["trained"]["kl"] == pytest.approx(runs["trained"]["kl"], rel=1e-2)
+    assert metrics["losses"] == pytest.approx(expected["losses"], rel=1e-2)
+    assert metrics["trained"]["kl"] == pytest.approx(expected["trained"]["kl"], rel=1e-2)
     assert metrics["stages"]["reshape"]["kl"] == runs["stages"]["reshape"]["kl"]
-    close(*(dict(qat.load(folder).state_dict()) for folder in (name, "finished")), 1e-3)
+    close(*(dict(qat.load(folder).state_dict()) for folder in (name, unbroken)), 1e-3)
 
 
 def unpickled(name):

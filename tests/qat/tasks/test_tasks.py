@@ -327,10 +327,13 @@ def test_initialise_favours_a_class_token(tmp_path, monkeypatch):
         {"pixel_values": torch.randn(256, 3, 16, 16, generator=torch.Generator().manual_seed(n))}
         for n in (0, 1)
     ]
-    original, found = saved("vit", tmp_path), []
-    for share in (4, 0):
+    original = saved("vit", tmp_path)
+
+    def kl(fmt, share):
         monkeypatch.setattr("qat.methods.gptq._CLASS_TOKEN", share)
-        qat.prepare(net := saved("vit", tmp_path), qat.Plan([("layers", qat.LayerSpec("int3g32"))]))
+        qat.prepare(net := saved("vit", tmp_path), qat.Plan([("layers", qat.LayerSpec(fmt))]))
         qat.initialise(net, images[:1])
-        found.append(qat.evaluate(net, images[1:], original).kl)
-    assert found[0] < 0.8 * found[1]
+        return qat.evaluate(net, images[1:], original).kl
+
+    ratios = [kl(fmt, 4) / kl(fmt, 0) for fmt in ("int3", "int3g32", "int4g32")]
+    assert max(ratios) < 1 and sum(ratios) / len(ratios) < 0.8
