@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from torch import nn
+from torch import Tensor, nn
 
 from qat.conversion.prepare import report
 from qat.exporters.weights import forward_spec
 from qat.storage.saved import is_saved
+from qat.structure.sites import survey
 from qat.utils.files import PathLike
 
 logger = logging.getLogger(__name__)
@@ -101,14 +102,15 @@ class Card:
         return (name if on_hub else Path(name).name), on_hub
 
     def _formats(self) -> str:
-        groups = defaultdict(list)
+        groups, sites = defaultdict(list), {s.name: s.matrices for s in survey(self.model)}
         for entry in report(self.model, {}).entries:
             groups[str(forward_spec(entry.spec)) if entry.spec else "float"].append(entry)
         rows = ["| Format | Layers | Weights | Named |", "| --- | --- | --- | --- |"]
         for spec, entries in groups.items():
             names = list(dict.fromkeys(entry.name.rpartition(".")[2] for entry in entries))
             named = ", ".join(map(_code, names[:12])) + ", ..." * (len(names) > 12)
-            cells = _code(spec), len(entries), f"{sum(e.weights for e in entries):,}", named
+            held = {m for entry in entries for m in sites.get(entry.name, ())}  # tied: once
+            cells = _code(spec), len(entries), f"{sum(map(Tensor.numel, held)):,}", named
             rows.append("| " + " | ".join(str(cell).replace("|", r"\|") for cell in cells) + " |")
         return "\n".join(rows)
 

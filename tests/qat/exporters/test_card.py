@@ -51,6 +51,12 @@ def test_the_card_states_the_facts_and_its_lines_run(target, tokenizer, tmp_path
     tiny.close(tiny.logits(made["model"]).float(), tiny.logits(net), 0.05)
 
 
+def test_a_tied_weight_counts_once(tmp_path):
+    qat.prepare(net := tiny.model(tie_word_embeddings=True), qat.LayerSpec("int8"))
+    qat.export(net, tmp_path / "out")
+    assert f"| 2 | {net.lm_head.weight.numel():,} |" in (tmp_path / "out/README.md").read_text()
+
+
 def test_names_stay_text(tokenizer, tmp_path):
     name = "a`` <img src=x> [b](c) | *d*\n# e"
     readme = f"---\nlicense: {json.dumps(name)}\n---\n".encode("utf-16")
