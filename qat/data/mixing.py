@@ -58,6 +58,7 @@ def mixed(splits: Splits, sampled: Tensor, options: DataOptions) -> Splits:
         calibration=calibration,
         few=few,
         broad=own.unpadded(held_out),
+        unmixed=splits,
         fingerprint=[*splits.fingerprint, zlib.crc32(sampled.numpy().tobytes())],
     )
 

@@ -52,3 +52,5 @@ class Splits:
     """Tells whether a resumed run reads the same data."""
     broad: Sequence[Inputs] = ()
     """The model's own held-out text, where some is mixed into the data. Choices rest on it too."""
+    unmixed: "Splits | None" = None
+    """There, the data alone."""

@@ -50,11 +50,12 @@ def choose_effort(
     calibration = choose("calibration_tokens", usual)
     if tokens.fisher and "initialise" in settings.methods:
         choose("fisher_tokens", _rounded_up(tokens.fisher * sizes.width))
-    if settings.distils and not settings.finetune:
-        if settings.training_steps and settings.epochs is None:
+    if settings.distils:
+        if settings.quantizing.training_steps and (settings.finetune or settings.epochs is None):
             step = settings.batch_size * settings.seq_len
             usual = tokens.training if _training_pays(outline) else tokens.training // 4
-            training = step * choose("steps", max(usual // step, 1))
+            name = "qat_steps" if settings.finetune else "steps"
+            training = step * choose(name, max(usual // step, 1))
         # Sampling loads a model that is not held whole for every token, and remote code for
         # generation seldom works with today's transformers.
         samples = store.holds(2 * (sizes.inside + sizes.outside)) and outline.can_generate()

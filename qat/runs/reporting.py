@@ -73,11 +73,11 @@ def about(
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
-    fields = TrainSettings.model_fields
+    fields, chosen = TrainSettings.model_fields, [*CHOSEN, *["qat_steps"] * settings.finetune]
     changed = {
         name: value
         for name, value in settings.record().items()
-        if (value != fields[name].default or name in CHOSEN) and name not in _OF_ONE_ATTEMPT
+        if (value != fields[name].default or name in chosen) and name not in _OF_ONE_ATTEMPT
     }
     return {
         "model": settings.model,

@@ -254,10 +254,10 @@ class TrainSettings(FormatSettings, DataSettings):
     (distillation); they run in this order. rtn only rounds."""
     effort: Literal["fast", "balanced", "best"] = "fast"
     """Chooses a language model's --calibration-tokens, --fisher-tokens, --sample-tokens, --mix and
-    --steps from its widths and formats. Those that you give stay."""
+    the steps of `train` from its widths and formats. Those that you give stay."""
     mix: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of what calibrates and trains that the model samples itself, beside --data, so
-    that it stays good on other text."""
+    that it stays good on other text. Tuning reads --data alone."""
     fisher_tokens: NonNegativeInt = 0
     """Tokens on which `initialise` first measures which errors change the model's answers."""
     smoothing: Share | None = None
@@ -352,10 +352,10 @@ class TrainSettings(FormatSettings, DataSettings):
             raise ValueError("--qat-steps goes with --finetune; give --steps")
         if self.retain and (self.data is None or self.from_scratch):
             raise ValueError("--retain needs --data, and a model that has something to forget")
-        if self.mix and (self.data is None or self.finetune or self.retain or not self.distils):
+        if self.mix and (self.data is None or self.retain or not self.distils):
             raise ValueError(
-                "--mix adds to --data in a run that only distils; where a run learns its data, "
-                "--retain limits forgetting"
+                "--mix adds to --data where the stages distil; it cannot go with --retain, or with "
+                "a --loss on the labels"
             )
         for name in ("teacher", "retain", "epochs", "eval_every") if not self.phases else ():
             if getattr(self, name):

@@ -24,8 +24,10 @@ FORMAT, VERSION = "qat-tuning", 1
 
 
 def learned_splits(settings: TrainSettings, splits: Splits) -> Splits:
-    """What is held out of the data only has to judge how well the tuned model is followed. So if
-    other text gives the reported figures, tuning learns it too."""
+    """Tuning learns the data alone. What is held out of it only has to judge how well the tuned
+    model is followed, so if other text gives the reported figures, tuning learns that too."""
+    if settings.finetune:
+        splits = splits.unmixed or splits
     if not (settings.finetune and settings.eval_data and settings.distils):
         return splits
     return replace(splits, order=Order(np.arange(len(splits.examples)), settings.seed))

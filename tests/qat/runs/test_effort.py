@@ -33,7 +33,9 @@ def test_effort_follows_the_model_and_the_format_and_leaves_what_is_given():
         assert chosen(**coarse)["steps"] > levels[0]["steps"]
     assert chosen(steps=48, calibration_tokens=50_000) == {"sample_tokens": 50_000}
     assert "mix" not in levels[0] and chosen(data="text")["mix"] > 0
-    for other in ({"memory": 10**5}, {"finetune": True}, {"retain": 1}, {"loss": "labels"}):
+    tuning = chosen(data="text", finetune=True)
+    assert tuning["mix"] > 0 and tuning["qat_steps"] == levels[0]["steps"] and "steps" not in tuning
+    for other in ({"memory": 10**5}, {"retain": 1}, {"loss": "labels"}):
         assert "mix" not in chosen(data="text", **other)
 
 
@@ -72,7 +74,7 @@ def test_mixing_keeps_skill_on_other_text_and_the_command_repeats_the_run(run_se
     assert json.loads((tmp_path / "again/metrics.json").read_text())["losses"] == mixed["losses"]
 
 
-@pytest.mark.parametrize("other", [{"data": None}, {"finetune": True}, {"loss": "labels"}])
+@pytest.mark.parametrize("other", [{"data": None}, {"retain": 1}, {"loss": "labels"}])
 def test_a_mix_that_would_mean_nothing_is_refused(other, run_settings):
     with pytest.raises(ValueError, match="--mix"):
         qat.train(**run_settings | {"mix": 0.2} | other)

@@ -161,6 +161,15 @@ def test_retaining_limits_forgetting(tuning, model_folder, tmp_path):
     assert moved[1] < 0.7 * moved[0]
 
 
+def test_own_text_is_not_learned_but_keeps_the_rounding_good_on_other_text(tuning, tmp_path):
+    given = tuning | {"steps": 4, "seq_len": 50, "eval_windows": 1, "calibration_tokens": 2000}
+    runs = [qat.train(**given | {"output": f"{tmp_path}/{m}", "mix": m}) for m in (0, 0.5)]
+    assert runs[0]["tuning"]["losses"] == runs[1]["tuning"]["losses"]
+    tuned = opened(tmp_path / "0/tuned")
+    narrow, broad = (qat.evaluate(qat.load(r["output"]), tiny.batches(), tuned).kl for r in runs)
+    assert broad < 0.9 * narrow
+
+
 @pytest.fixture(scope="module")
 def larger(tokenizer, tmp_path_factory):
     """Wider, and with a padded vocabulary."""
