@@ -37,7 +37,8 @@ def test_a_device_that_is_not_there_is_named():
 
 
 def test_statistics_are_fp32_whatever_autocast_and_tf32_say(device, request):
-    layer, x = qat.QLinear(300, 8).to(device), torch.randn(4096, 300, device=device)
+    """These integers' sums stay under 2^24, so fp32 holds them exactly in any order."""
+    layer, x = qat.QLinear(300, 8).to(device), torch.randint(-63, 64, (4096, 300), device=device)
     layer.configure(qat.LayerSpec("int4"))
     for library, lower in (
         (torch.backends.cuda.matmul, "tf32"),
@@ -48,7 +49,7 @@ def test_statistics_are_fp32_whatever_autocast_and_tf32_say(device, request):
     with torch.autocast(device, torch.bfloat16), torch.no_grad():
         (statistics := Statistics(Group((Matrix(layer),)))).add(x.bfloat16())
     exact = x.bfloat16().cpu().double()
-    close(statistics.hessian.tril().cpu(), (exact.T @ exact).tril().float(), 1e-6)
+    close(statistics.hessian.tril().cpu(), (exact.T @ exact).tril().float(), 0)
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
