@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from qat.data.openings import openings
 from qat.utils.devices import device_of
@@ -86,13 +87,39 @@ def _sample(
 
         options = {"max_length": length, "logits_processor": [choose], "use_cache": True}
         first = fixed[:, :1]
-        with plain_generation(model), _GroupedQueries():
+        with plain_generation(model), _GroupedQueries(), _cache_in_place(model, length):
             made: Tensor = model.generate(first, attention_mask=torch.ones_like(first), **options)
         return made.cpu()
 
     return torch.cat(
         [write(p) for p in progress(torch.arange(rows).tensor_split(count), "Sampling text")]
     )
+
+
+def _cache_in_place(model: nn.Module, length: int) -> RemovableHandle:
+    """Transformers' dynamic cache copies all keys and values for each token, and its static one
+    attends to the places that are still empty. This does neither."""
+    from transformers.cache_utils import Cache, DynamicLayer
+
+    class InPlace(DynamicLayer):
+        def update(self, *states: Any, **_: Any) -> tuple[Tensor, Tensor]:
+            start, new = self.get_seq_length(), states[:2]
+            if not start:
+                self.lazy_initialization(*new)
+                self.rooms = [x.new_empty(*x.shape[:-2], length, x.shape[-1]) for x in new]
+            end = start + new[0].shape[-2]
+            for room, x in zip(self.rooms, new, strict=True):
+                room[..., start:end, :] = x
+            self.keys, self.values = (room[..., :end, :] for room in self.rooms)
+            return self.keys, self.values
+
+    def swap(module: nn.Module, args: object, kwargs: dict[str, Any]) -> None:
+        for cache in (value for value in kwargs.values() if isinstance(value, Cache)):
+            for index, layer in enumerate(getattr(cache, "layers", ())):
+                if type(layer) is DynamicLayer and not layer.get_seq_length():
+                    cache.layers[index] = InPlace()
+
+    return model.register_forward_pre_hook(swap, with_kwargs=True)
 
 
 class _GroupedQueries(TorchFunctionMode):
