@@ -1,5 +1,6 @@
 """What the benchmarks share: timing in turns, and the reference measurement's model and text."""
 
+import argparse
 import random
 import statistics
 import time
@@ -72,6 +73,11 @@ def windows(path: str, length: int, count: int, name: str = MODEL) -> list[torch
     ids = AutoTokenizer.from_pretrained(name)(text, add_special_tokens=False, verbose=False)
     rows = torch.tensor(ids.input_ids).unfold(0, length, length)
     return list(rows[:: max(len(rows) // count, 1)][:count].split(1))
+
+
+def code_windows() -> list[torch.Tensor]:
+    """Python source, as text from another field. Nothing may train on it."""
+    return windows(argparse.__file__, 512, 4)
 
 
 def status_megabytes(field: str, process: int | str = "self") -> float:

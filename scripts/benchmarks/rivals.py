@@ -1,0 +1,99 @@
+"""AutoRound, llm-compressor's GPTQ and torchao's QAT on the reference measurement.
+
+    pip install auto-round llmcompressor  # in an environment of their own, beside this package
+    python scripts/benchmarks/rivals.py wiki.valid.raw wiki.test.raw [--only gptq] [--bits 3]
+
+The defaults are each library's recommended settings, as far as the text reaches.
+"""
+
+import argparse
+import time
+from typing import Any
+
+import torch
+from common import DEVICE, MODEL, code_windows, float_model, windows
+
+import qat
+
+GROUPS = {4: 32, 3: 64, 2: 64}
+
+
+def gptq(model: Any, rows: list[torch.Tensor], args: argparse.Namespace) -> Any:
+    from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import GPTQModifier
+
+    weights = QuantizationArgs(num_bits=args.bits, group_size=GROUPS[args.bits])
+    scheme = QuantizationScheme(targets=["Linear"], weights=weights)
+    ids = torch.cat(rows)
+    return oneshot(
+        model=model,
+        dataset=Dataset.from_dict({"input_ids": ids, "attention_mask": torch.ones_like(ids)}),
+        recipe=GPTQModifier(config_groups={"weights": scheme}, ignore=["lm_head"]),
+        max_seq_length=args.seq_len,
+        num_calibration_samples=len(rows),
+    )
+
+
+def autoround(model: Any, rows: list[torch.Tensor], args: argparse.Namespace) -> Any:
+    from auto_round import AutoRound
+    from transformers import AutoTokenizer
+
+    tuner = AutoRound(
+        model,
+        AutoTokenizer.from_pretrained(MODEL),
+        bits=args.bits,
+        group_size=GROUPS[args.bits],
+        dataset=rows,
+        nsamples=len(rows),
+        seqlen=args.seq_len,
+        iters=args.iters,
+        batch_size=args.batch_size,
+        device_map=DEVICE,
+        amp=DEVICE != "cpu",
+        enable_torch_compile=DEVICE != "cpu",
+    )
+    return tuner.quantize()[0]
+
+
+def torchao(model: Any, rows: list[torch.Tensor], args: argparse.Namespace) -> Any:
+    """For 64 steps of 2 x 256 tokens at a rate of 2e-5, with distillation."""
+    from torchao.quantization import quantize_
+    from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
+
+    teacher, dtype = float_model(), getattr(torch, f"int{args.bits}")
+    config = IntxFakeQuantizeConfig(dtype, group_size=GROUPS[args.bits])
+    quantize_(model.model, QATConfig(weight_config=config, step="prepare"))
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-5, weight_decay=0, fused=True)
+    for batch in torch.cat(windows(args.train, 256, 128)).split(2):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            loss = qat.lm_loss(model, batch, teacher)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+RIVALS = {"gptq": gptq, "autoround": autoround, "torchao": torchao}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("train")
+    parser.add_argument("test")
+    parser.add_argument("--only", nargs="*", choices=RIVALS, default=list(RIVALS))
+    parser.add_argument("--bits", type=int, choices=GROUPS, default=4)
+    parser.add_argument("--samples", type=int, default=128, help="sequences that calibrate")
+    parser.add_argument("--seq-len", type=int, default=2048)
+    parser.add_argument("--iters", type=int, default=200, help="AutoRound's, for each block")
+    parser.add_argument("--batch-size", type=int, default=8, help="AutoRound's")
+    arguments = parser.parse_args()
+    calibration = windows(arguments.train, arguments.seq_len, arguments.samples)
+    for name in arguments.only:
+        start = time.perf_counter()
+        result = RIVALS[name](float_model(), calibration, arguments).to(DEVICE, torch.float32)
+        minutes, reference = (time.perf_counter() - start) / 60, float_model()
+        texts = windows(arguments.test, 512, 16), code_windows()
+        wiki, code = (qat.evaluate(result, text, reference).kl for text in texts)
+        form = f"int{arguments.bits}g{GROUPS[arguments.bits]}"
+        print(f"RESULT {name} {form}: {wiki:.4f}  on code {code:.4f}  {minutes:.1f} min")
