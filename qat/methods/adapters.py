@@ -1,5 +1,7 @@
 """Choosing what trains, and the learning rate of each kind of parameter."""
 
+import statistics
+
 import torch
 from torch import Tensor, nn
 
@@ -12,7 +14,8 @@ from qat.utils.scratch import Scratch
 MODES = ("all", "scales", "lora")
 # Adam moves each value by about its rate, so the rates follow the size of what they train.
 RATES = {"weight": 1e-3, "gain": 3e-4, "vector": 4e-4, "lora": 1e-3, "other": 1e-4}
-_BELOW_4_BITS = {"weight": 3, "gain": 10, "vector": 4}  # times those: more is lost, in wider cells
+# Times those, below 4 bits and below 3: more is lost, in wider cells.
+_COARSE = {"weight": (3, 8), "gain": (10, 10), "vector": (4, 4)}
 _FROZEN = "_frozen_for_adapters"
 
 
@@ -88,16 +91,16 @@ def merge_adapters(model: nn.Module) -> None:
 @torch.no_grad()
 def learning_rates(model: nn.Module, lr: float | None = None) -> dict[str, float]:
     """By parameter name. `lr` is the rate of all but the scales, or None to choose."""
-    rates, coarse = dict[Tensor, float](), list[bool]()
+    rates, bits = dict[Tensor, float](), list[float]()
     for layer in (module for module in model.modules() if isinstance(module, Projection)):
-        coarse.append(layer.spec.weight is not None and layer.spec.weight.bits < 4)
+        bits.append(32 if layer.spec.weight is None else layer.spec.weight.bits)
         size = _size(layer.weight)
-        rates[layer.weight] = lr or _rate("weight", coarse[-1]) * size
+        rates[layer.weight] = lr or _rate("weight", bits[-1]) * size
         adapter = layer.quantizer.adapter
         for name, parameter in adapter.named_parameters() if adapter is not None else ():
             lora = lr or RATES["lora"] * (size if name == "up" else 1)
-            rates[parameter] = _rate("gain", coarse[-1]) if name == "log_gain" else lora
-    mostly = 2 * sum(coarse) > len(coarse)
+            rates[parameter] = _rate("gain", bits[-1]) if name == "log_gain" else lora
+    mostly = statistics.median_high(bits or [32])
     return {
         name: rates.get(p) or lr or _rate("vector" if p.ndim < 2 else "other", mostly) * _size(p)
         for name, p in model.named_parameters()
@@ -105,8 +108,8 @@ def learning_rates(model: nn.Module, lr: float | None = None) -> dict[str, float
     }
 
 
-def _rate(kind: str, coarse: bool) -> float:
-    return RATES[kind] * (_BELOW_4_BITS.get(kind, 1) if coarse else 1)
+def _rate(kind: str, bits: float) -> float:
+    return RATES[kind] * (_COARSE[kind][bits < 3] if bits < 4 and kind in _COARSE else 1)
 
 
 def _has_fine_scales(qtype: QType | None) -> bool:

@@ -9,6 +9,7 @@ import qat
 import tiny
 from qat import LayerSpec
 from qat.methods import layer_fit, rounding
+from qat.methods.adapters import learning_rates
 from qat.methods.fisher import output_fisher
 from qat.qtypes.fitting import search_ranges
 from qat.qtypes.ops import quantize
@@ -171,3 +172,11 @@ def test_a_column_that_another_can_make_up_for_counts_less():
     x[:, 0] = 2 * x[:, 1] + 0.1 * x[:, 0]
     importance = rounding.Columns(x.T @ x).importance / len(x)
     close(importance, torch.tensor([0.01, 1, 1]), 0.05)
+
+
+def test_weights_learn_faster_in_wider_cells():
+    rates = []
+    for weights in ("int4g32", "int3g32", "int2g32"):
+        qat.prepare(net := tiny.model(), LayerSpec(weights))
+        rates.append(learning_rates(net)["model.layers.0.mlp.up_proj.weight"])
+    assert rates[0] < rates[1] < rates[2]
