@@ -1,6 +1,6 @@
-"""The shipped configs on the reference measurement.
+"""The shipped configs on the reference measurement, and other libraries beside them.
 
-    python scripts/benchmarks/recovery.py wiki.valid.raw wiki.test.raw [--only int4g32]
+    python scripts/benchmarks/recovery.py wiki.valid.raw wiki.test.raw [--only int4g32 gptq]
 
 Each result is also scored on Python source code, as text from another field.
 """
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from common import DEVICE, code_windows, float_model
+from rivals import RIVALS, add_flags, run_rival
 
 import qat
 from qat.conversion.modes import quantized_layers, sharing_copy
@@ -93,11 +94,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train")
     parser.add_argument("test")
-    parser.add_argument("--only", nargs="*", default=NAMES)
+    parser.add_argument("--only", nargs="*", default=NAMES, help=f"or {', '.join(RIVALS)}")
     parser.add_argument("--output", default="runs/recovery", help="finished runs here are reused")
     parser.add_argument("--plot", help="where to save a picture of all the configs")
     parser.add_argument("--curve", help="where to save one of KL against training tokens")
+    add_flags(parser)
     arguments = parser.parse_args()
     for chosen in arguments.only:
-        run(chosen, arguments)
+        (run_rival if chosen in RIVALS else run)(chosen, arguments)
     plot(arguments)

@@ -1,9 +1,7 @@
-"""AutoRound, llm-compressor's GPTQ and torchao's QAT on the reference measurement.
+"""AutoRound, llm-compressor's GPTQ and torchao's QAT, for `recovery.py`.
 
-    pip install auto-round llmcompressor  # in an environment of their own, beside this package
-    python scripts/benchmarks/rivals.py wiki.valid.raw wiki.test.raw [--only gptq] [--bits 3]
-
-The defaults are each library's recommended settings, as far as the text reaches.
+The first two need `pip install auto-round llmcompressor`, best in an environment of their own. The
+defaults are each library's recommended settings, as far as the text reaches.
 """
 
 import argparse
@@ -77,23 +75,21 @@ def torchao(model: Any, rows: list[torch.Tensor], args: argparse.Namespace) -> A
 
 RIVALS = {"gptq": gptq, "autoround": autoround, "torchao": torchao}
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("train")
-    parser.add_argument("test")
-    parser.add_argument("--only", nargs="*", choices=RIVALS, default=list(RIVALS))
-    parser.add_argument("--bits", type=int, choices=GROUPS, default=4)
-    parser.add_argument("--samples", type=int, default=128, help="sequences that calibrate")
-    parser.add_argument("--seq-len", type=int, default=2048)
-    parser.add_argument("--iters", type=int, default=200, help="AutoRound's, for each block")
-    parser.add_argument("--batch-size", type=int, default=8, help="AutoRound's")
-    arguments = parser.parse_args()
-    calibration = windows(arguments.train, arguments.seq_len, arguments.samples)
-    for name in arguments.only:
-        start = time.perf_counter()
-        result = RIVALS[name](float_model(), calibration, arguments).to(DEVICE, torch.float32)
-        minutes, reference = (time.perf_counter() - start) / 60, float_model()
-        texts = windows(arguments.test, 512, 16), code_windows()
-        wiki, code = (qat.evaluate(result, text, reference).kl for text in texts)
-        form = f"int{arguments.bits}g{GROUPS[arguments.bits]}"
-        print(f"RESULT {name} {form}: {wiki:.4f}  on code {code:.4f}  {minutes:.1f} min")
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("other libraries")
+    group.add_argument("--bits", type=int, choices=GROUPS, default=4)
+    group.add_argument("--samples", type=int, default=128, help="sequences that calibrate")
+    group.add_argument("--seq-len", type=int, default=2048)
+    group.add_argument("--iters", type=int, default=200, help="AutoRound's, for each block")
+    group.add_argument("--batch-size", type=int, default=8, help="AutoRound's")
+
+
+def run_rival(name: str, args: argparse.Namespace) -> None:
+    rows, start = windows(args.train, args.seq_len, args.samples), time.perf_counter()
+    model = RIVALS[name](float_model(), rows, args).to(DEVICE, torch.float32)
+    minutes, reference = (time.perf_counter() - start) / 60, float_model()
+    texts = windows(args.test, 512, 16), code_windows()
+    wiki, code = (qat.evaluate(model, text, reference).kl for text in texts)
+    form = f"int{args.bits}g{GROUPS[args.bits]}"
+    print(f"RESULT {name} {form}: {wiki:.4f}  {minutes:.1f} min  on code {code:.4f}", flush=True)
