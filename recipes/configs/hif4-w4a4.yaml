@@ -4,6 +4,7 @@ inputs: hif4
 rotation: 64
 seq_len: 512
 batch_size: 1
-calibration_tokens: 16384
-steps: 12
-mix: 0
+calibration_tokens: 49152
+fisher_tokens: 16384
+sample_tokens: 65536
+steps: 64

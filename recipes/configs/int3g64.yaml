@@ -2,6 +2,7 @@
 weights: int3g64
 seq_len: 512
 batch_size: 1
-calibration_tokens: 24576
-steps: 24
-mix: 0
+calibration_tokens: 49152
+fisher_tokens: 16384
+sample_tokens: 65536
+steps: 144

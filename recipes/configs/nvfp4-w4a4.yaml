@@ -3,6 +3,7 @@ weights: nvfp4
 inputs: nvfp4
 seq_len: 512
 batch_size: 1
-calibration_tokens: 32768
-steps: 360
-mix: 0
+calibration_tokens: 49152
+fisher_tokens: 16384
+sample_tokens: 65536
+steps: 64
