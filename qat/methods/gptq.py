@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from qat.layers.experts import QExperts
 from qat.layers.linear import Projection
 from qat.methods import rounding
 from qat.methods.expert_fit import fit_experts, routed
-from qat.methods.fisher import output_fisher
+from qat.methods.fisher import measured, output_fisher
 from qat.methods.head_fit import ends_of, fit_ends
 from qat.methods.layer_fit import Statistics
 from qat.qtypes.hadamard import rotate_channels
@@ -25,14 +26,13 @@ from qat.storage.stores import WeightStore
 from qat.structure.matrices import Group, Matrix, matrix_of
 from qat.structure.sizes import Cost, Sizes
 from qat.structure.trace import watching
-from qat.utils.batches import Batch, even_batches
+from qat.utils.batches import Batch
 from qat.utils.devices import device_of
 from qat.utils.processes import Processes
 
 logger = logging.getLogger(__name__)
 
 _FOR_A_WEIGHT = 6_000  # searching and rounding it take about as long as so many operations
-_FISHER_BATCH = 512  # tokens, whose activations backward holds
 _CLASS_TOKEN = 0.25  # what it counts for, against all the tokens of its image
 
 Activations = dict[nn.Module, list[Tensor]]
@@ -80,13 +80,8 @@ class Gptq(Method):
         # A layer that widens the MLP is left out: its matrix is the largest, and nearly diagonal.
         widest = max(inputs for _, inputs in shapes.values())
         layers = [m for m, (out, inputs) in shapes.items() if out <= inputs or out < widest]
-        small = even_batches(batches, _FISHER_BATCH)
-        tokens = sum(b["input_ids"].numel() if "input_ids" in b else _FISHER_BATCH for b in small)
-        count = min(-(-self.fisher_tokens * len(small) // tokens), len(small))
-        chosen = [n * len(small) // count for n in range(count)]
-        ours = chosen[processes.rank :: processes.size]
-        found = output_fisher(model, store, {n: small[n] for n in ours or chosen[:1]}, layers)
-        self._fishers = {layer: sums if ours else sums.zero_() for layer, sums in found.items()}
+        measure = partial(output_fisher, model, store, layers=layers)
+        self._fishers = measured(measure, batches, self.fisher_tokens, processes)
 
     def apply(self, step: BlockStep) -> None:
         layers = [m for m in quantized_layers(step.block).values() if m.spec != LayerSpec()]

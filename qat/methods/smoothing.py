@@ -6,28 +6,36 @@ from typing import cast
 from torch import Tensor, nn
 
 from qat.layers import LayerSpec
+from qat.methods.fisher import relative
 from qat.sequential.runner import BlockStep
 from qat.structure.folds import Fold
 from qat.structure.trace import watching
 
 
 def smooth(
-    folds: Sequence[Fold], step: BlockStep, specs: Mapping[nn.Module, LayerSpec], strength: float
+    folds: Sequence[Fold],
+    step: BlockStep,
+    specs: Mapping[nn.Module, LayerSpec],
+    strength: tuple[float, float],
+    balances: Mapping[nn.Module, Tensor],
 ) -> None:
     """Divide channel j by (its RMS / the RMS of its weights) ** `strength`.
 
     At 0.5 that minimises the product of both magnitudes, to which the rounding noise of either is
-    proportional.
+    proportional. `balances` has `input_balance` of some layers, which then stands for the two.
     """
     energy = _input_energy(step, [fold.readers[0].module for fold in folds])
 
     def factors(fold: Fold) -> Tensor:
+        first = fold.readers[0].module
         squares = (reader.weight().float().square() for reader in fold.readers)
         weights = cast(Tensor, sum(s.sum(0) / s.sum().clamp(min=1e-30) for s in squares))
-        inputs = energy[fold.readers[0].module]
-        ratio = _relative(fold.by_source(inputs)) / _relative(fold.by_source(weights))
+        inputs, usual = energy[first], strength[0]
+        if first in balances and not fold.turns:  # those channels have turned since
+            (inputs, weights), usual = step.sum(balances[first].to(inputs, copy=True)), strength[1]
+        ratio = relative(fold.by_source(inputs)) / relative(fold.by_source(weights))
         even = all(wants_even(specs.get(reader.module, LayerSpec())) for reader in fold.readers)
-        scale: Tensor = ratio ** (even * strength / 2)
+        scale: Tensor = ratio ** (even * usual / 2)
         return scale / scale.log().mean().exp()
 
     for fold in (fold for fold in folds if fold.turns):
@@ -50,8 +58,3 @@ def _input_energy(step: BlockStep, layers: Sequence[nn.Module]) -> dict[nn.Modul
     with watching(layers, measure):
         step.run_float()
     return {layer: step.sum(sums) for layer, sums in energy.items()}
-
-
-def _relative(energy: Tensor) -> Tensor:
-    """Against the typical channel, and bounded so that a dead channel gets no extreme factor."""
-    return (energy / energy.median().clamp(min=1e-30)).clamp(1e-3, 1e8)

@@ -259,7 +259,8 @@ class TrainSettings(FormatSettings, DataSettings):
     """The share of what calibrates and trains that the model samples itself, beside --data, so
     that it stays good on other text. Tuning reads --data alone."""
     fisher_tokens: NonNegativeInt = 0
-    """Tokens on which `initialise` first measures which errors change the model's answers."""
+    """Tokens on which `initialise`, and `reshape` if inputs are quantized, first measure which
+    errors change the model's answers."""
     smoothing: Share | None = None
     """How far `reshape` evens out input channels; by default it depends on the formats."""
     reconstruct_steps: PositiveInt = 32

@@ -10,7 +10,7 @@ import tiny
 from qat import LayerSpec
 from qat.methods import layer_fit, rounding
 from qat.methods.adapters import learning_rates
-from qat.methods.fisher import output_fisher
+from qat.methods.fisher import input_balance, output_fisher
 from qat.qtypes.fitting import search_ranges
 from qat.qtypes.ops import quantize
 from qat.storage.stores import WeightStore
@@ -134,6 +134,22 @@ def test_the_fisher_information_is_that_of_the_softmax():
     p = net(x).detach().softmax(-1)
     close(found, p.sum(0).diag() - p.T @ p, 0.05)
     assert all(parameter.requires_grad and parameter.grad is None for parameter in net.parameters())
+
+
+def test_the_balance_of_an_input_undoes_a_scaling_of_its_channels():
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Embedding(50, 8), torch.nn.Linear(8, 20))
+    batches, scale = {0: torch.arange(50).repeat(1, 20)}, 2 ** torch.linspace(-2, 2, 8)
+
+    def factors():
+        energy, felt = input_balance(net, WeightStore(), batches, [net[1]])[net[1]]
+        return (energy / felt).log() / 4
+
+    before = factors()
+    net[0].weight.data *= scale
+    net[1].weight.data /= scale
+    change = factors() - before
+    close(change - change.mean(), scale.log(), 0.02)
 
 
 def test_each_turn_of_rows_is_the_best_answer_to_those_before():

@@ -52,6 +52,33 @@ def test_reshaping_tames_an_outlier_channel():
     assert kl(net, teacher) < 0.7 * before
 
 
+def test_reshaping_by_fisher_information_spares_the_channels_that_count():
+    """Some channels are large, and read with large weights, but by neurons that feed nothing."""
+    teacher, found = tiny.model(), []
+    for block in teacher.model.layers:
+        block.post_attention_layernorm.weight.data[::8] *= 50
+        block.mlp.down_proj.weight.data[:, :16] = 0
+        for layer in (block.mlp.gate_proj, block.mlp.up_proj):
+            layer.weight.data[16:, ::8] /= 50
+            layer.weight.data[:16, ::8] *= 50
+    for tokens in (0, 10**6):
+        plan = qat.Plan([("gate_proj", spec := qat.LayerSpec(None, "nvfp4")), ("up_proj", spec)])
+        qat.prepare(net := copy.deepcopy(teacher), plan)
+        qat.reshape(net, TRAIN[:4], fisher_tokens=tokens)
+        found.append(kl(net, teacher))
+    assert found[1] < 0.3 * found[0]
+
+
+@pytest.mark.parametrize("kind", [*tiny.FAMILIES, "mixtral"])
+def test_reshaping_by_fisher_information_keeps_the_float_function(kind):
+    (net, teacher), (plain, _) = prepared("w4a4", kind), prepared("w4a4", kind)
+    qat.reshape(net, TRAIN[:2], fisher_tokens=10**6)
+    qat.reshape(plain, TRAIN[:2])
+    assert torch.equal(tiny.logits(net), tiny.logits(plain)) == (kind == "bert")  # only values fold
+    with in_float(net):
+        close(tiny.logits(net), tiny.logits(teacher), 1e-4)
+
+
 def test_reshaping_leaves_the_inputs_that_thresholds_were_fixed_for():
     rules = [("layers.0", qat.LayerSpec("int8", "int8", threshold=0.1)), ("layers.1", "w8a8")]
     net, _ = prepared(qat.Plan(rules))
