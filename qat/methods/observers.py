@@ -11,6 +11,7 @@ from qat.conversion.modes import evaluating, tensor_scaled
 from qat.layers.linear import Projection
 from qat.sequential.forward import each_output
 from qat.storage.stores import WeightStore
+from qat.tasks.heads import has_plain_head, logits_of
 from qat.utils.batches import Batch, call, each_batch, unpadded_rows
 from qat.utils.progress import progress
 
@@ -43,8 +44,9 @@ def freeze_input_scales(model: nn.Module, store: WeightStore, batches: Iterable[
     try:
         for name, keeper in keepers.items():
             keeper.observed = seen[name]
+        forward = partial(logits_of if has_plain_head(model) else call, model)
         with evaluating(model):
-            outputs = each_output(model, store, rows, partial(call, model)) if rows else ()
+            outputs = each_output(model, store, rows, forward) if rows else ()
             for _ in progress(outputs, "Input scales", total=len(rows)):
                 pass
     finally:
