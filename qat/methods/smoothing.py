@@ -19,10 +19,11 @@ def smooth(
     strength: tuple[float, float],
     balances: Mapping[nn.Module, Tensor],
 ) -> None:
-    """Divide channel j by (its RMS / the RMS of its weights) ** `strength`.
+    """Divide channel j by (its RMS / the RMS of its weights) ** `strength[0]`.
 
     At 0.5 that minimises the product of both magnitudes, to which the rounding noise of either is
-    proportional. `balances` has `input_balance` of some layers, which then stands for the two.
+    proportional. Where `balances` has a layer's `input_balance`, that stands for the two, and the
+    exponent is `strength[1]`.
     """
     energy = _input_energy(step, [fold.readers[0].module for fold in folds])
 
