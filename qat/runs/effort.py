@@ -1,8 +1,10 @@
 """What `--effort` chooses for a model and its formats."""
 
+import statistics
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qat.conversion.modes import quantized_layers
+from qat.layers import LayerSpec
 from qat.runs.settings import TrainSettings
 from qat.storage.stores import FileStore
 from qat.structure.sizes import Sizes
@@ -21,11 +23,11 @@ class _Tokens(NamedTuple):
     fisher: int
     """For each channel of the residual stream."""
     training: int
-    """Where training pays: with fewer than 4 bits, or inputs that are rounded or dropped."""
+    """Where training pays most: with fewer than 4 bits, or inputs that are dropped."""
 
 
 _LEVELS = {
-    "fast": _Tokens(10, 0, 2**13),
+    "fast": _Tokens(8, 0, 2**13),
     "balanced": _Tokens(24, 16, 2**16),
     "best": _Tokens(48, 32, 2**18),
 }
@@ -53,7 +55,8 @@ def choose_effort(
     if settings.distils:
         if settings.quantizing.training_steps and (settings.finetune or settings.epochs is None):
             step = settings.batch_size * settings.seq_len
-            usual = tokens.training if _training_pays(outline) else tokens.training // 4
+            shares = [_training_share(layer.spec) for layer in quantized_layers(outline).values()]
+            usual = int(tokens.training * statistics.median_high(shares or [1]))
             name = "qat_steps" if settings.finetune else "steps"
             training = step * choose(name, max(usual // step, 1))
         # Sampling loads a model that is not held whole for every token, and remote code for
@@ -66,15 +69,11 @@ def choose_effort(
     return chosen
 
 
-def _training_pays(model: "PreTrainedModel") -> bool:
-    specs = [layer.spec for layer in quantized_layers(model).values()]
-    coarse = [
-        bool(
-            spec.input or spec.sparsity or spec.threshold or (spec.weight and spec.weight.bits < 4)
-        )
-        for spec in specs
-    ]
-    return 2 * sum(coarse) >= len(coarse)
+def _training_share(spec: LayerSpec) -> float:
+    """Rounded inputs are new noise at every token, little of which a model can learn away."""
+    if spec.sparsity or spec.threshold or (spec.weight and spec.weight.bits < 4):
+        return 1
+    return 0.5 if spec.input else 0.25
 
 
 def _rounded_up(tokens: int) -> int:

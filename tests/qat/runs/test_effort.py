@@ -29,8 +29,7 @@ def test_effort_follows_the_model_and_the_format_and_leaves_what_is_given():
     for name in ("calibration_tokens", "steps", "fisher_tokens"):
         assert all(a.get(name, 0) < b[name] for a, b in pairwise(levels))
     assert chosen(widths=(64, 1024))["calibration_tokens"] > levels[0]["calibration_tokens"]
-    for coarse in ({"weights": "int2g64"}, {"inputs": "nvfp4"}):
-        assert chosen(**coarse)["steps"] > levels[0]["steps"]
+    assert chosen(weights="int2g64")["steps"] > chosen(inputs="nvfp4")["steps"] > levels[0]["steps"]
     assert chosen(steps=48, calibration_tokens=50_000) == {"sample_tokens": 50_000}
     assert "mix" not in levels[0] and chosen(data="text")["mix"] > 0
     tuning = chosen(data="text", finetune=True)
