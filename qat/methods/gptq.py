@@ -33,6 +33,7 @@ from qat.utils.processes import Processes
 logger = logging.getLogger(__name__)
 
 _FOR_A_WEIGHT = 6_000  # searching and rounding it take about as long as so many operations
+_OUTSTANDING = 4  # the most that a token weighs in, as a multiple of the median one's size
 _CLASS_TOKEN = 0.25  # what it counts for, against all the tokens of its image
 
 Activations = dict[nn.Module, list[Tensor]]
@@ -230,12 +231,23 @@ def _gather(
             paired = aim.values[batch] if len(aim.values) == len(step.quantized_inputs) else None
             statistics.add(x, paired, _favouring_first(x) if class_token and x.ndim == 3 else None)
             continue
-        # What follows is normalised, so an error counts relative to its token's size.
-        size = step.float_outputs[batch].to(x.device).flatten(0, -2).float().norm(dim=-1)[:, None]
-        weigh = (size.median() / size.clamp(min=1e-12)).clamp(max=4)
-        statistics.add(x, None, weigh, (aim.values[batch].to(x.device) - seen[norm]).flatten(0, -2))
+        wanted = (aim.values[batch].to(x.device) - seen[norm]).flatten(0, -2)
+        weigh = _by_size(step.float_outputs[batch].to(x.device), matrix.rows(x), wanted)
+        statistics.add(x, None, weigh, wanted)
     aim.values.clear()
     return statistics, inputs
+
+
+def _by_size(stream: Tensor, *others: Tensor) -> Tensor:
+    """What follows is normalised, so an error counts relative to its token's size in the float
+    `stream`. Yet rounding may turn an ordinary token into an attention sink, with massive
+    activations. That one would outweigh all the rest, so none may stand far out in `others`."""
+    size, *sizes = (t.flatten(0, -2).float().norm(dim=-1, keepdim=True) for t in (stream, *others))
+    weigh = (size.median() / size.clamp(min=1e-12)).clamp(max=4)
+    for size in sizes:
+        excess = weigh * size / (_OUTSTANDING * (weigh * size).median())
+        weigh = weigh / excess.nan_to_num(1, 1).clamp(min=1)
+    return weigh
 
 
 def _favouring_first(x: Tensor) -> Tensor:
