@@ -128,18 +128,20 @@ def test_initialising_other_families(kind):
     assert kl(net, teacher) < before
 
 
+@pytest.mark.parametrize("stage", ["initialise", "reconstruct"])
 @pytest.mark.parametrize("block", [0, 1])
-def test_one_token_that_rounding_makes_massive_does_not_decide_the_fit(block):
+def test_one_token_that_rounding_makes_massive_does_not_decide_the_fit(block, stage):
     def swell(layer, args):
-        x = args[0].clone()
-        x[0, 3] *= 1000 if layer.spec.weight else 1
-        return x
+        factors = torch.ones_like(args[0])
+        factors[0, 3] = 1000 if layer.spec.weight else 1
+        return args[0] * factors
 
     (net, teacher), (clean, _) = (prepared(qat.LayerSpec("int3g32")) for _ in range(2))
-    qat.initialise(clean, TRAIN)
+    before, others = kl(net, teacher), [teacher] * (stage == "reconstruct")
+    getattr(qat, stage)(clean, TRAIN, *others)
     with net.model.layers[block].mlp.down_proj.register_forward_pre_hook(swell):
-        qat.initialise(net, TRAIN)
-    assert kl(net, teacher) < 1.1 * kl(clean, teacher)
+        getattr(qat, stage)(net, TRAIN, *others)
+    assert before - kl(net, teacher) > 0.92 * (before - kl(clean, teacher)) > 0
 
 
 def test_reconstruction_gains_with_one_block_of_gradients():
