@@ -6,4 +6,4 @@ batch_size: 1
 calibration_tokens: 49152
 fisher_tokens: 16384
 sample_tokens: 65536
-steps: 64
+steps: 192
