@@ -240,8 +240,9 @@ def _gather(
 
 def _by_size(stream: Tensor, *others: Tensor) -> Tensor:
     """What follows is normalised, so an error counts relative to its token's size in the float
-    `stream`. Yet rounding may turn an ordinary token into an attention sink, with massive
-    activations. That one would outweigh all the rest, so none may stand far out in `others`."""
+    `stream`. Yet a token that is small there may be massive in `others`: where a block takes an
+    attention sink's activations out again, or rounding makes a sink. It must not outweigh the rest.
+    """
     size, *sizes = (t.flatten(0, -2).float().norm(dim=-1, keepdim=True) for t in (stream, *others))
     weigh = (size.median() / size.clamp(min=1e-12)).clamp(max=4)
     for size in sizes:

@@ -105,7 +105,7 @@ def reconstruct(
 
 def _error(step: BlockStep, batch: int) -> Tensor:
     """Relative to each token's size: a few tokens are a thousand times larger than the rest.
-    The logarithm leaves small errors as they are, and tames one of that size in a small token."""
+    The logarithm leaves small errors as they are, and keeps a massive one from deciding the fit."""
     output = step.run(step.quantized_inputs[batch]).float()
     target = step.float_outputs[batch].to(output.device).float()
     errors = (output - target).square().sum(-1) / target.square().sum(-1).clamp(min=1e-12)
