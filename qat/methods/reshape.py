@@ -97,7 +97,7 @@ class Reshape(Method):
     ) -> None:
         for fold in folds:
             if fold.turns:
-                rotate_values(fold, step, specs)
+                rotate_values(fold, step, specs, self._strength[0])
         smooth(folds, step, specs, self._strength, self._balances)
 
 
@@ -112,9 +112,10 @@ def reshape(
     """Even out the input channels of each projection, and fold the change into its neighbours.
 
     This is smoothing as in SmoothQuant and AWQ, with QuaRot's Hadamard rotation of each attention
-    head's values. Nothing is left to do at run time. The blocks' frozen scales are dropped, since
-    they no longer fit. Outside the known families, each fold is found by trial, and kept only if
-    the block computes the same.
+    head's values. Where those are quantized, a whole matrix smooths them in every direction, and a
+    random rotation follows. Nothing is left to do at run time. The blocks' frozen scales are
+    dropped, since they no longer fit. Outside the known families, each fold is found by trial, and
+    kept only if the block computes the same.
 
     Sparsity needs the very unevenness that this removes. So an input that is sparse but not
     quantized is not smoothed, and if it is attention's output, the values turn to their principal

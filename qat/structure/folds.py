@@ -62,10 +62,11 @@ class Fold:
             reader.weight().mul_(factors.flatten())
 
     def turn(self, axes: Tensor) -> None:
-        """The columns of `axes`, an orthogonal matrix for each head, become its channels."""
+        """Each head's channels x become x `axes`, for an invertible matrix in fp64 on the CPU."""
         assert isinstance(self.source, Matrix) and self.rows is not None
         like, (heads, width) = self.source.weight(), self.rows.shape
-        axes = axes.to(torch.promote_types(like.dtype, torch.float32)).to(like.device)
+        wide = torch.promote_types(like.dtype, torch.float32)
+        axes, back = (m.to(wide).to(like.device) for m in (axes, axes.inverse().mT))
         with full_precision(like.device):
             self.source.edit_rows(
                 self.rows.flatten(),
@@ -73,7 +74,7 @@ class Fold:
             )
             for weight in (reader.weight() for reader in self.readers):
                 by_head = weight.to(axes).unflatten(1, (heads, -1, width))
-                weight.copy_(torch.einsum("ogqd,gde->ogqe", by_head, axes).flatten(1))
+                weight.copy_(torch.einsum("ogqd,gde->ogqe", by_head, back).flatten(1))
 
     @property
     def modules(self) -> list[nn.Module]:

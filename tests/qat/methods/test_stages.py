@@ -52,6 +52,36 @@ def test_reshaping_tames_an_outlier_channel():
     assert kl(net, teacher) < 0.7 * before
 
 
+@pytest.mark.parametrize("rotation", [0, 16])
+def test_reshaping_tames_values_that_are_large_in_no_single_channel(rotation):
+    teacher, found = tiny.model(), []
+    for block in teacher.model.layers:
+        directions = torch.linalg.qr(torch.randn(16, 4))[0]
+        stretch = torch.eye(16) + 30 * directions @ directions.T
+        values, out = block.self_attn.v_proj.weight.data, block.self_attn.o_proj.weight.data
+        values.copy_((stretch @ values.unflatten(0, (-1, 16))).flatten(0, 1))
+        out.copy_((out.unflatten(1, (-1, 16)) @ stretch.inverse()).flatten(1))
+    for smoothing in (0.0, None):
+        plan = qat.Plan([("o_proj", qat.LayerSpec(None, "mxfp4", rotation=rotation))])
+        qat.prepare(net := copy.deepcopy(teacher), plan)
+        qat.reshape(net, TRAIN[:4], smoothing=smoothing)
+        found.append(kl(net, teacher))
+    assert found[1] < 0.25 * found[0]
+
+
+def test_a_rotation_at_run_time_does_not_undo_that_of_the_values():
+    found = []
+    for rotation in (0, 16):
+        plan = qat.Plan([("o_proj", qat.LayerSpec(None, "int4g16", rotation=rotation))])
+        net, teacher = prepared(plan)
+        for block in (*net.model.layers, *teacher.model.layers):
+            block.self_attn.v_proj.weight.data[3::16] *= 50
+            block.self_attn.o_proj.weight.data[:, 3::16] /= 50
+        qat.reshape(net, TRAIN[:4], smoothing=0.0)
+        found.append(kl(net, teacher))
+    assert 0.7 < found[1] / found[0] < 1.4
+
+
 def test_reshaping_by_fisher_information_spares_the_channels_that_count():
     """Some channels are large, and read with large weights, but by neurons that feed nothing."""
     teacher, found = tiny.model(), []
