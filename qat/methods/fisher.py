@@ -16,7 +16,7 @@ from qat.utils.processes import Processes
 from qat.utils.progress import progress
 from qat.utils.scratch import Scratch
 
-_BATCH_TOKENS = 512  # whose activations backward holds
+BATCH_TOKENS = 512  # whose activations backward holds
 _BALANCING_ROUNDS = 3
 
 Listener = Callable[[Tensor], Callable[[Tensor], None]]
@@ -110,8 +110,8 @@ def measured(
     processes: Processes,
 ) -> dict[nn.Module, Tensor]:
     """This process's part of the sums over so many tokens, evenly spread through `batches`."""
-    small = even_batches(batches, _BATCH_TOKENS)
-    total = sum(b["input_ids"].numel() if "input_ids" in b else _BATCH_TOKENS for b in small)
+    small = even_batches(batches, BATCH_TOKENS)
+    total = sum(b["input_ids"].numel() if "input_ids" in b else BATCH_TOKENS for b in small)
     count = min(-(-tokens * len(small) // total), len(small))
     chosen = [n * len(small) // count for n in range(count)]
     ours = chosen[processes.rank :: processes.size]
@@ -126,7 +126,7 @@ def _backpropagate(
     listeners: Mapping[nn.Module, Listener],
 ) -> None:
     task = task_of(model)
-    with store.running(model), output_gradients(model, listeners):
+    with output_gradients(model, listeners), store.running(model):
         for seed, batch in progress(batches.items(), "Fisher information"):
             found = task.predict(model, as_dict(batch, device_of(model)))
             task.drawn_loss(found, torch.Generator().manual_seed(seed)).backward()

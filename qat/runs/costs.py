@@ -15,6 +15,7 @@ from qat.data.sources import Source
 from qat.exporters import exporting
 from qat.layers.linear import Projection
 from qat.methods import METHODS
+from qat.methods.fisher import BATCH_TOKENS
 from qat.methods.head_fit import ends_of
 from qat.qtypes import QType
 from qat.qtypes.blocks import layout_of
@@ -116,6 +117,8 @@ class Costs:
             cost = method.cost(sizes, tokens)
             kept = 4 * tokens * (2 * sizes.width if method.keeps_function else sizes.features)
             memory = 4 * sizes.block + max(cost.memory, 4 * sizes.outside)
+            if getattr(method, "fisher_tokens", 0) and self.store.holds(whole := 6 * self.total):
+                memory = max(memory, whole + 6 * BATCH_TOKENS * sizes.features * sizes.blocks)
             memory += min(kept, self.store.activation_bytes)
             seconds = sizes.blocks * (cost.operations + _FOR_A_WEIGHT * sizes.block) / self.rate
             found.append(self._estimate(name, memory, seconds))

@@ -100,7 +100,9 @@ class FileStore(WeightStore):
     def running(self, model: nn.Module, dtype: torch.dtype = torch.float32) -> Iterator[None]:
         """A small model is loaded whole. Otherwise each block is, for the length of its call."""
         size = sum(p.numel() for p in model.parameters()) * dtype.itemsize
-        if self.holds(size * (2 if quantizers(model) else 1)):  # with the rounded weights
+        # A quantizer keeps its rounded weight; or, if it is switched off, autocast's 16-bit copy.
+        kept = max((1 if q.spec.weight else 0.5 for q in quantizers(model)), default=0)
+        if self.holds(int(size * (1 + kept))):
             with self._copied(model.modules(), dtype):
                 yield
             return
