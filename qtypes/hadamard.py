@@ -35,7 +35,9 @@ def rotate_channels(x: Tensor, size: int) -> Tensor:
         return locally(x, {-1: size}, lambda part, _: rotate_channels(part, size))
     plain = type(x) in (Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
     make = _kept_sylvester if plain else _sylvester
-    matrix = make(size, torch.promote_types(x.dtype, torch.float32), x.device)
+    # For a power of 4 the entries are powers of 2, and a product in bf16 sums in fp32 too.
+    exact = x.dtype == torch.bfloat16 and size.bit_length() % 2
+    matrix = make(size, x.dtype if exact else torch.promote_types(x.dtype, torch.float32), x.device)
     with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
         rotated = x.reshape(-1, size).to(matrix.dtype) @ matrix
     return rotated.to(x.dtype).reshape(x.shape)

@@ -5,6 +5,7 @@ import itertools
 import pickle
 
 import pytest
+import scipy.linalg
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -171,6 +172,16 @@ def test_the_rotation_is_orthogonal():
     matrix = hadamard.rotate(torch.eye(16), -1)
     same(matrix @ matrix.T, torch.eye(16))
     assert (matrix.abs() == 0.25).all()
+
+
+@pytest.mark.parametrize("size", [2, 4, 16, 32, 64, 128, 256])
+def test_channels_in_bf16_turn_as_in_fp64_and_are_rounded_once(size):
+    x = torch.randn(64, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+    matrix = torch.from_numpy(scipy.linalg.hadamard(size) / size**0.5)
+    expected = (x.double().view(-1, size) @ matrix).view_as(x)
+    found = hadamard.rotate_channels(x, size)
+    assert found.dtype == x.dtype
+    assert ((found - expected).abs() <= expected.abs() * 2**-8 + 1e-6).all()
 
 
 @settings(max_examples=150)
