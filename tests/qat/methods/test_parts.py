@@ -13,7 +13,7 @@ from qat.methods.adapters import learning_rates
 from qat.methods.fisher import input_balance, output_fisher
 from qat.qtypes.fitting import search_ranges
 from qat.qtypes.ops import quantize
-from qat.storage.stores import WeightStore
+from qat.storage.stores import FileStore, WeightStore
 from tiny import close
 
 TRAIN, HELD_OUT = tiny.batches(12), tiny.batches(3, seed=9)
@@ -123,6 +123,18 @@ def test_a_weight_of_zeros_stays_finite(dead):
     qat.prepare(net, "w4a4")
     qat.initialise(net, TRAIN[:2])
     assert tiny.logits(net).isfinite().all()
+
+
+def test_the_fisher_information_streams_only_where_it_must_and_is_the_same():
+    qat.prepare(net := tiny.model(), "w4a4")
+    size, found, calls = 4 * sum(p.numel() for p in net.parameters()), [], []
+    layer = net.model.layers[0].mlp.down_proj
+    layer.register_forward_pre_hook(lambda *_: calls.append(len(found)))
+    for room in (1.6, 1.4):  # too little for a rounded copy of the weights, which is not needed
+        store = FileStore(torch.device("cpu"), int(4 * room * size))
+        found.append(output_fisher(net, store, {0: TRAIN[0]}, [layer])[layer])
+    assert calls == [0, 1, 1]
+    close(*found)
 
 
 def test_the_fisher_information_is_that_of_the_softmax():
