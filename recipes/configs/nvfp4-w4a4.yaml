@@ -5,5 +5,6 @@ seq_len: 512
 batch_size: 1
 calibration_tokens: 49152
 fisher_tokens: 16384
-sample_tokens: 65536
-steps: 192
+mix: 0.5
+sample_tokens: 49152
+steps: 80
