@@ -7,4 +7,4 @@ batch_size: 1
 calibration_tokens: 49152
 fisher_tokens: 16384
 sample_tokens: 65536
-steps: 192
+steps: 96
