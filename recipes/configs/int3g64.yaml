@@ -5,4 +5,4 @@ batch_size: 1
 calibration_tokens: 49152
 fisher_tokens: 16384
 sample_tokens: 65536
-steps: 144
+steps: 104
