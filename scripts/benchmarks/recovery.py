@@ -23,12 +23,13 @@ CONFIGS = Path(__file__).parents[2] / "recipes/configs"
 NAMES = ["int4g32", "int3g64", "nvfp4-w4a4", "hif4-w4a4", "mxfp4-w4a4", "int2g64", "ternary"]
 COLOUR = "#c8401a"
 CURVE, EVERY = "int2g64", 20  # the config that is scored on the way, and the steps between scores
+FLAGS = {CURVE: ["--eval-every", str(EVERY)], "nvfp4-w4a4": ["--mix", "0.5"]}
 
 
 def run(name: str, args: argparse.Namespace) -> None:
     folder, start = Path(args.output, name), time.perf_counter()
     texts = ["--data", args.train, "--eval-data", args.test]
-    texts += ["--eval-every", str(EVERY)] * (name == CURVE)
+    texts += FLAGS.get(name, [])
     if qat.main(
         ["train", "--config", str(CONFIGS / f"{name}.yaml"), *texts, "--resume", str(folder)]
     ):
