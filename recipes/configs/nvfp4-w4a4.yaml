@@ -1,5 +1,5 @@
 # NVFP4 weights and inputs, with the static and shared scales of a standard server.
-# With a narrow --data, add --mix 0.5: this format loses the most on other text.
+# With a narrow --data, add --mix 0.5: this config wins back the least on other text.
 weights: nvfp4
 inputs: nvfp4
 seq_len: 512
