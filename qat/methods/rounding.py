@@ -10,6 +10,7 @@ from qat.qtypes.scales import Scales
 from qat.qtypes.table import Format
 
 _INSET = 0.9  # how far a latent value may lie from its grid point, towards the edge of its cell
+_REVISIONS = 4  # passes after the first; more lower the error on other text by under 1%
 _WEIGHTS_AT_ONCE = 2**26  # a sweep holds about ten copies of them
 
 
@@ -34,7 +35,7 @@ class Columns:
     """Rounds a W to the Q that keeps (Q - W) H (Q - W)ᵀ small.
 
     Columns are rounded in order of importance, and those still free absorb each error (GPTQ,
-    Frantar et al., 2022). Then each column is chosen again with all the others fixed.
+    Frantar et al., 2022). Then each column is chosen again with all the others fixed, a few times.
     """
 
     def __init__(self, hessian: Tensor) -> None:
@@ -106,11 +107,11 @@ def _by_column(matrix: Tensor, order: Tensor) -> Tensor:
 def _sweep(
     target: Tensor, step: Tensor, zero: Tensor | None, first: Tensor, second: Tensor, fmt: Format
 ) -> Tensor:
-    """Both passes, each with its feedback. Here a row is one of the weight's columns."""
+    """All passes, each with its feedback. Here a row is one of the weight's columns."""
     assert fmt.element is not None
     levels = signed_levels(fmt.element, target.device)
     rounded, best, error = target.clone(), torch.empty_like(target), torch.zeros_like(target)
-    for feedback in (first, second):
+    for feedback in (first, *[second] * _REVISIONS):
         for start in range(0, len(target), PANEL):
             panel = slice(start, start + PANEL)
             known = slice(start) if feedback is first else slice(None)
