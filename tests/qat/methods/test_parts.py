@@ -56,7 +56,7 @@ def test_hardly_a_code_is_left_that_another_would_better():
     rounding.Columns(hessian.clone()).round(latent, grid, fmt)
     found = quantize(latent, qtype, block_ranges=ranges)
     alone = found + (weight - found) @ hessian / hessian.diagonal()  # with all the others fixed
-    assert (quantize(alone, qtype, block_ranges=ranges) != found).float().mean() < 0.005
+    assert (quantize(alone, qtype, block_ranges=ranges) != found).float().mean() < 0.002
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_a_layer_that_reads_the_stream_undoes_a_steady_error_in_it():
         layer = model.model.layers[0].mlp.up_proj
         layer.register_forward_hook(lambda _, args, output: outputs.append(output))
         tiny.logits(model, HELD_OUT[0])
-    assert (outputs[1] - outputs[0]).norm() < 0.97 * (outputs[2] - outputs[0]).norm()
+    assert (outputs[1] - outputs[0]).norm() < 0.8 * (outputs[2] - outputs[0]).norm()
 
 
 def test_the_rotation_spreads_an_outlier_among_the_values():
