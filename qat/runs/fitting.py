@@ -125,8 +125,10 @@ class Clock:
         names, now = list(self._parts), time.perf_counter()
         left = sum(self._parts[name] for name in names[names.index(stage) :])
         self._first = start, at_start = self._first or (now, left)
-        # The forecast counts as if it had held for a tenth of the run.
-        pace = (now - start + at_start / 10) / (at_start - left + at_start / 10)
+        # The forecast counts as if it had held for a while. On a machine that was busy when it was
+        # made, it is far too long, so that while is no longer than what has been seen since.
+        held = min(at_start / 10, max(now - start, 60))
+        pace = (now - start + held) / (at_start - left + held)
         logger.info("Starting %s. Time left in all: roughly %s.", stage, duration(left * pace))
 
 

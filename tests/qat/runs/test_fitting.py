@@ -144,3 +144,18 @@ def test_a_resumed_run_keeps_what_was_chosen(run_settings, monkeypatch):
         qat.train(**run_settings, stop_after=2)
     qat.train(**run_settings, resume=True)
     assert RunFolder(run_settings["output"]).read()["settings"]["trainable"] == "scales"
+
+
+@pytest.mark.parametrize(("error", "least", "most"), [(1, 60, 60), (50, 60, 120), (0.02, 20, 60)])
+def test_the_time_left_follows_the_pace_however_wrong_the_forecast(
+    error, least, most, monkeypatch, caplog
+):
+    minutes = {"evaluate": 0, "reshape": 5, "initialise": 60}
+    parts = [costs.Estimate(name, 0, 60 * error * length) for name, length in minutes.items()]
+    clock = fitting.Clock(fitting.Forecast(parts, 0, None, 0, {}))
+    monkeypatch.setattr(fitting, "time", SimpleNamespace(perf_counter=iter((0, 300)).__next__))
+    monkeypatch.setattr(fitting, "duration", lambda seconds: round(seconds / 60))
+    with caplog.at_level("INFO", "qat"):
+        clock.announce("reshape")
+        clock.announce("initialise")
+    assert least <= caplog.records[-1].args[1] <= most
