@@ -1,5 +1,6 @@
 """Each task, from a folder whose config names it to a reopened export."""
 
+import copy
 import json
 
 import numpy as np
@@ -327,13 +328,18 @@ def test_initialise_favours_a_class_token(tmp_path, monkeypatch):
         {"pixel_values": torch.randn(256, 3, 16, 16, generator=torch.Generator().manual_seed(n))}
         for n in (0, 1)
     ]
-    original = saved("vit", tmp_path)
+    first = saved("vit", tmp_path)
+    # For a single model, the luck of the rounding is about as large as the effect.
+    originals = [first, *(type(first)(first.config).eval() for _ in range(7))]
 
     def kl(fmt, share):
         monkeypatch.setattr("qat.methods.gptq._CLASS_TOKEN", share)
-        qat.prepare(net := saved("vit", tmp_path), qat.Plan([("layers", qat.LayerSpec(fmt))]))
-        qat.initialise(net, images[:1])
-        return qat.evaluate(net, images[1:], original).kl
+        total = 0
+        for original in originals:
+            qat.prepare(net := copy.deepcopy(original), qat.Plan([("layers", qat.LayerSpec(fmt))]))
+            qat.initialise(net, images[:1])
+            total += qat.evaluate(net, images[1:], original).kl
+        return total
 
     ratios = [kl(fmt, 4) / kl(fmt, 0) for fmt in ("int3", "int3g32", "int4g32")]
     assert max(ratios) < 1 and sum(ratios) / len(ratios) < 0.8
