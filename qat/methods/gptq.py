@@ -96,7 +96,6 @@ class Gptq(Method):
             step.run_float()
         unpaired = [m for m in matrices if not any(m in group.matrices for group in groups)]
         waiting = {matrix.module for matrix in matrices}
-        writes = any(group.residual is not None for group in groups)
         for group in groups:
             waiting -= {matrix.module for matrix in group.matrices}
             # Attention need not run again for each layer of the MLP, nor that for the next block.
@@ -105,8 +104,9 @@ class Gptq(Method):
             )
             if unpaired or experts or part is None or not waiting.isdisjoint(part.modules()):
                 part = None
-            statistics = Statistics(group, writes and group.residual is None)
-            inputs = _gather(step, statistics, aims.pop(0), self._class_token, part is not None)
+            statistics, inputs = _gather(
+                step, group, aims.pop(0), self._class_token, part is not None
+            )
             statistics.solve(step, self._fishers)
             del statistics
             if part is not None:
@@ -131,7 +131,7 @@ class Gptq(Method):
         widths = {inputs for _, inputs in sizes.matrices}
         factoring = max(rounding.peak_bytes(*shape) for shape in sizes.matrices)
         products = (6 * sizes.block + 4 * sum(width**2 for width in widths)) * tokens
-        solving = 4 * sum(width**3 for width in widths) + 12 * sizes.block * max(widths)
+        solving = 4 * sum(width**3 for width in widths) + 8 * sizes.block * max(widths)
         running = super().cost(sizes, tokens).memory
         products += (6 * sizes.block + 8 * sizes.width**2) * min(self.fisher_tokens, tokens)
         return Cost(max(factoring, running), products + solving + _FOR_A_WEIGHT * sizes.block)
@@ -205,12 +205,11 @@ def _aiming(step: BlockStep, group: Group) -> Iterator[_Aim]:
 
 
 def _gather(
-    step: BlockStep, statistics: Statistics, aim: _Aim, class_token: bool, keep: bool
-) -> dict[int, Tensor]:
+    step: BlockStep, group: Group, aim: _Aim, class_token: bool, keep: bool
+) -> tuple[Statistics, dict[int, Tensor]]:
     """A layer that adds to the residual stream also repairs the error built up there. With `keep`,
-    returns its input for each batch."""
-    group = statistics.group
-    matrix, norm = group.first, group.residual
+    also returns its input for each batch."""
+    matrix, norm, statistics = group.first, group.residual, Statistics(group)
     if aim.ranges:
         largest = step.processes.max(torch.stack(aim.ranges).amax(0))
         for member in group.matrices:
@@ -236,7 +235,7 @@ def _gather(
         weigh = _by_size(step.float_outputs[batch].to(x.device), matrix.rows(x), wanted)
         statistics.add(x, None, weigh, wanted)
     aim.values.clear()
-    return inputs
+    return statistics, inputs
 
 
 def _by_size(stream: Tensor, *others: Tensor) -> Tensor:

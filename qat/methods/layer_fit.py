@@ -19,24 +19,18 @@ from qat.utils.devices import full_precision
 # (a, b) adds a + b / tokens times the diagonal. Far more than GPTQ's usual 1% is needed: each layer
 # also repairs its predecessors' error, and would otherwise learn the calibration text by heart.
 _FIT_DAMPING, _ROUNDING_DAMPING = (0.25, 10240), (0.1, 1024)
-# A layer that only reads the residual stream meets a small part of that error, and needs less:
-# (a, b) with b for each of its columns.
-_READER_DAMPING = (0.05, 4)
 _FISHER_DAMPING = (0.1, 0)
-_TURNS = 32  # rows of one turn cannot make up for each other, but each turn is another sweep
+_TURNS = 8  # more gain little, and each is another sweep over the columns
 
 
 class Statistics:
     """XᵀX and (wanted outputs - X Wᵀ)ᵀ X, summed in fp32 over a group's quantized inputs X."""
 
-    def __init__(self, group: Group, reads_stream: bool = False) -> None:
-        """With `reads_stream`, the group's outputs reach the residual stream through another's."""
+    def __init__(self, group: Group) -> None:
         self.group, self.rotation, self.tokens = group, group.first.quantizer.spec.rotation, 0
         parts = [rotate_channels(matrix.weight(), self.rotation) for matrix in group.matrices]
         self.weight = weight = torch.cat(parts).float()
         self.hessian = weight.new_zeros(weight.shape[1], weight.shape[1])
-        light = _READER_DAMPING[0], _READER_DAMPING[1] * weight.shape[1]
-        self._damping = light if reads_stream else _FIT_DAMPING
         # XᵀX is symmetric, so each strip of it is summed only up to the diagonal.
         self._strip = max(-(-weight.shape[1] // 8), 144)
         self._misses: Tensor | None = None  # (float inputs - X)ᵀ X
@@ -96,7 +90,7 @@ class Statistics:
                 tokens = 1
                 hessian.diagonal().fill_(1)
             diagonal = hessian.diagonal().clone()
-            _damp(hessian, diagonal, self._damping, tokens)
+            _damp(hessian, diagonal, _FIT_DAMPING, tokens)
             weight += torch.cholesky_solve(drift.T, torch.linalg.cholesky(hessian)).T
             del drift
             _damp(hessian, diagonal, _ROUNDING_DAMPING, tokens)

@@ -1,7 +1,5 @@
 """Rounding one matrix so that its outputs, not its weights, stay close."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -12,7 +10,6 @@ from qat.qtypes.scales import Scales
 from qat.qtypes.table import Format
 
 _INSET = 0.9  # how far a latent value may lie from its grid point, towards the edge of its cell
-_REVISIONS = 4  # passes after the first; more lower the error on other text by under 1%
 _WEIGHTS_AT_ONCE = 2**26  # a sweep holds about ten copies of them
 
 
@@ -33,19 +30,11 @@ def grid_of(weight: Tensor, fmt: Format, whole: Tensor | None, ranges: Tensor | 
     return Scales(step, step, zero=None if zero is None else spread(zero))
 
 
-class _Panel(NamedTuple):
-    """Some columns, and how much of each column's error they make up for."""
-
-    columns: slice
-    pulls: Tensor
-    own_pulls: Tensor
-
-
 class Columns:
     """Rounds a W to the Q that keeps (Q - W) H (Q - W)ᵀ small.
 
     Columns are rounded in order of importance, and those still free absorb each error (GPTQ,
-    Frantar et al., 2022). Then each column is chosen again with all the others fixed, a few times.
+    Frantar et al., 2022). Then each column is chosen again with all the others fixed.
     """
 
     def __init__(self, hessian: Tensor) -> None:
@@ -53,10 +42,9 @@ class Columns:
         self._order, upper = _factored(hessian)
         self.importance = upper.diagonal().square()[self._order.argsort()]
         """What an error in each column costs, once the later ones have made up for it."""
-        self._first = _panels(upper.div_(upper.diagonal().clone()).T.contiguous())
+        self._first = upper.div_(upper.diagonal().clone()).T.contiguous()
         del upper
-        self._others = hessian.div_(hessian.diagonal()[:, None].clone()).fill_diagonal_(0)
-        self._later = _panels(self._others)
+        self._second = hessian.div_(hessian.diagonal()[:, None].clone())
 
     def round(self, weight: Tensor, grid: Scales, fmt: Format) -> None:
         """Replace W by latent values that round to Q on `grid`. Each leans towards its best value,
@@ -66,31 +54,8 @@ class Columns:
             rows = slice(start, start + at_once)
             zero = None if grid.zero is None else _by_column(grid.zero[rows], order)
             target, step = _by_column(weight[rows], order), _by_column(grid.step[rows], order)
-            weight[rows] = self._sweep(target, step, zero, fmt)[order.argsort()].T
-
-    def _sweep(self, target: Tensor, step: Tensor, zero: Tensor | None, fmt: Format) -> Tensor:
-        """All passes. Here a row is one of the weight's columns."""
-        assert fmt.element is not None
-        levels = signed_levels(fmt.element, target.device)
-        rounded, best, spare = target.clone(), torch.empty_like(target), torch.empty_like(target)
-
-        def choose(part: slice, pulls: Tensor) -> None:
-            zeros = None if zero is None else zero[part]
-            round_panel(best[part], rounded[part], pulls, step[part], zeros, levels)
-
-        error = spare
-        for part, pulls, own_pulls in self._first:
-            torch.addmm(target[part], pulls[:, : part.start], error[: part.start], out=best[part])
-            choose(part, own_pulls)
-            torch.sub(target[part], rounded[part], out=error[part])
-        # A column's best value if all the others were zero.
-        alone = torch.addmm(target, self._others, target, out=spare)
-        for part, pulls, own_pulls in self._later * _REVISIONS:
-            torch.addmm(alone[part], pulls, rounded, alpha=-1, out=best[part])
-            choose(part, own_pulls)
-        reach = torch.abs(step, out=spare)
-        nearby = rounded.lerp(best.clamp_(rounded - reach, rounded + reach), _INSET)
-        return fmt.rule.latent(rounded, nearby, fmt)
+            found = _sweep(target, step, zero, self._first, self._second, fmt)
+            weight[rows] = found[order.argsort()].T
 
 
 class Rows:
@@ -138,6 +103,22 @@ def _by_column(matrix: Tensor, order: Tensor) -> Tensor:
     return matrix.T.contiguous().index_select(0, order)
 
 
-def _panels(feedback: Tensor) -> list[_Panel]:
-    parts = (slice(start, start + PANEL) for start in range(0, len(feedback), PANEL))
-    return [_Panel(part, feedback[part], feedback[part, part].contiguous()) for part in parts]
+def _sweep(
+    target: Tensor, step: Tensor, zero: Tensor | None, first: Tensor, second: Tensor, fmt: Format
+) -> Tensor:
+    """Both passes, each with its feedback. Here a row is one of the weight's columns."""
+    assert fmt.element is not None
+    levels = signed_levels(fmt.element, target.device)
+    rounded, best, error = target.clone(), torch.empty_like(target), torch.zeros_like(target)
+    for feedback in (first, second):
+        for start in range(0, len(target), PANEL):
+            panel = slice(start, start + PANEL)
+            known = slice(start) if feedback is first else slice(None)
+            current, wanted, pulls = rounded[panel], best[panel], feedback[panel]
+            torch.addmm(current, pulls[:, known], error[known], out=wanted)
+            grid = step[panel], None if zero is None else zero[panel], levels
+            round_panel(wanted, current, pulls[:, panel].contiguous(), *grid)
+            torch.sub(target[panel], current, out=error[panel])
+    reach = torch.abs(step, out=error)
+    nearby = rounded.lerp(best.clamp_(rounded - reach, rounded + reach), _INSET)
+    return fmt.rule.latent(rounded, nearby, fmt)

@@ -48,17 +48,6 @@ def test_compensation_is_as_good_as_textbook_gptq(at_once, monkeypatch):
     assert ours < theirs < 0.7 * plain
 
 
-def test_hardly_a_code_is_left_that_another_would_better():
-    x, weight, qtype = correlated(), torch.randn(256, 64), qat.QType("int4g32")
-    hessian, fmt = x.T @ x + 0.1 * (x.T @ x).diagonal().diag(), qtype.format
-    ranges = search_ranges(weight, qtype, None, hessian.diagonal())
-    grid, latent = rounding.grid_of(weight, fmt, None, ranges), weight.clone()
-    rounding.Columns(hessian.clone()).round(latent, grid, fmt)
-    found = quantize(latent, qtype, block_ranges=ranges)
-    alone = found + (weight - found) @ hessian / hessian.diagonal()  # with all the others fixed
-    assert (quantize(alone, qtype, block_ranges=ranges) != found).float().mean() < 0.002
-
-
 @pytest.mark.parametrize(
     "desc", ["int3g32", "uint3g32", "nvfp4", "mxfp4", "hif4", "q4_k", "q3_k", "iq4_nl", "q4_1"]
 )
@@ -102,23 +91,6 @@ def test_a_later_layer_repairs_the_error_of_an_earlier_one(monkeypatch):
         model.model.layers[0].register_forward_hook(lambda _, args, output: outputs.append(output))
         tiny.logits(model, TRAIN[0])
     assert (outputs[1] - outputs[0]).norm() < 0.97 * (outputs[2] - outputs[0]).norm()
-
-
-def test_a_layer_that_reads_the_stream_undoes_a_steady_error_in_it():
-    net, teacher, outputs = tiny.model(), tiny.model(), []
-    rules = [
-        ("layers.0.self_attn.o_proj", LayerSpec("int2")),
-        ("layers.0.mlp.up_proj", LayerSpec("fp16")),
-    ]
-    qat.prepare(net, qat.Plan(rules))
-    qat.initialise(net, TRAIN)
-    unrepaired = copy.deepcopy(net)
-    unrepaired.model.layers[0].mlp.up_proj.weight = teacher.model.layers[0].mlp.up_proj.weight
-    for model in (teacher, net, unrepaired):
-        layer = model.model.layers[0].mlp.up_proj
-        layer.register_forward_hook(lambda _, args, output: outputs.append(output))
-        tiny.logits(model, HELD_OUT[0])
-    assert (outputs[1] - outputs[0]).norm() < 0.8 * (outputs[2] - outputs[0]).norm()
 
 
 def test_the_rotation_spreads_an_outlier_among_the_values():
