@@ -87,7 +87,7 @@ def _sample(
 
         options = {"max_length": length, "logits_processor": [choose], "use_cache": True}
         first = fixed[:, :1]
-        with plain_generation(model), _GroupedQueries(), _cache_in_place(model, length):
+        with plain_generation(model), _OneTokenAtATime(), _cache_in_place(model, length):
             made: Tensor = model.generate(first, attention_mask=torch.ones_like(first), **options)
         return made.cpu()
 
@@ -122,14 +122,22 @@ def _cache_in_place(model: nn.Module, length: int) -> RemovableHandle:
     return model.register_forward_pre_hook(swap, with_kwargs=True)
 
 
-class _GroupedQueries(TorchFunctionMode):
-    """The CPU's bf16 attention is several times slower for one query than for a few. So the heads
-    that share their keys go as the queries of one head."""
+class _OneTokenAtATime(TorchFunctionMode):
+    """Gives the CPU's libraries the shapes that they are fast at.
+
+    Their bf16 attention is several times slower for one query than for a few, so the heads that
+    share their keys go as the queries of one head. Their fp32 product of a few dozen rows is faster
+    with the weight on the left.
+    """
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is F.linear and not kwargs and args[0].is_cpu and args[0].dtype == torch.float32:
+            x, weight, bias = (*args, None)[:3]
+            y = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
+            return y if bias is None else y + bias
         if func is F.scaled_dot_product_attention and len(args) == 3:
             (query, key, value), mask = args, kwargs.get("attn_mask")
             alike = not kwargs.get("is_causal") and (mask is None or mask.shape[1:3] == (1, 1))

@@ -7,7 +7,7 @@ import tiny
 from qat.data.sampling import sampled_text
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2", "gemma2"])
 def test_each_token_is_the_one_that_the_whole_model_draws(kind, tokenizer):
     """By the inverse of its distribution, from a call without a cache."""
     net = tiny.model(kind)
