@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from common import DEVICE, code_windows, float_model
-from rivals import RIVALS, add_flags, run_rival
+from rivals import CONFIGS, RIVALS, add_flags, run_rival
 
 import qat
 from qat.conversion.modes import quantized_layers, sharing_copy
 from qat.sequential.evaluator import Evaluator
 from qat.utils.files import read_settings
 
-CONFIGS = Path(__file__).parents[2] / "recipes/configs"
 NAMES = ["int4g32", "int3g64", "nvfp4-w4a4", "hif4-w4a4", "mxfp4-w4a4", "int2g64", "ternary"]
 COLOUR = "#c8401a"
 CURVE, EVERY = "int2g64", 20  # the config that is scored on the way, and the steps between scores
