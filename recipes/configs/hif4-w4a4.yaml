@@ -4,7 +4,7 @@ inputs: hif4
 rotation: 64
 seq_len: 512
 batch_size: 1
-calibration_tokens: 49152
-fisher_tokens: 16384
+calibration_tokens: 131072
+fisher_tokens: 32768
 sample_tokens: 65536
-steps: 96
+steps: 80
