@@ -135,7 +135,7 @@ class _OneTokenAtATime(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is F.linear and not kwargs and args[0].is_cpu and args[0].dtype == torch.float32:
-            x, weight, bias = (*args, None)[:3]
+            x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             y = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
             return y if bias is None else y + bias
         if func is F.scaled_dot_product_attention and len(args) == 3:
