@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,6 +51,10 @@ class Source:
     """For a hub data set, of which only a part is read."""
     held_out: bool = False
     """Whether it is for evaluation, which decides the split if none is named."""
+    encoding: str | None = field(default=None, kw_only=True)
+    """The encoding of the text files. By default, it is detected for each."""
+    left_out: Counter[str] = field(default_factory=Counter, init=False, compare=False)
+    """The files and rows that the latest `read` passed over, by a plain description."""
 
     def files(self) -> list[Path]:
         """Empty for a hub data set."""
@@ -71,8 +75,20 @@ class Source:
             raise ValueError(f"{self.name} holds no files")
         return sorted(found)
 
-    def read(self, known: Collection[str], counts: Counter[str]) -> Iterator[Row | TextFile]:
-        """`known` are column names in lower case. `counts` learns of all that is left out."""
+    def read(
+        self, known: Collection[str], counts: Counter[str] | None = None
+    ) -> Iterator[Row | TextFile]:
+        """The rows and documents. `known` are column names in lower case.
+
+        What is passed over is counted in `left_out`. A caller that does not read that may give
+        `counts`, to which the same numbers are added at the end.
+        """
+        self.left_out.clear()
+        yield from self._read(known, self.left_out)
+        if counts is not None:
+            counts.update(self.left_out)
+
+    def _read(self, known: Collection[str], counts: Counter[str]) -> Iterator[Row | TextFile]:
         files = self.files()
         if not files or any(path.name in ("state.json", "dataset_dict.json") for path in files):
             yield from _numbered(self.name, self._data_set(saved=bool(files)), padded=True)
@@ -84,7 +100,7 @@ class Source:
             try:
                 if in_folder and _NOT_DATA.fullmatch(path.name):
                     raise NotText(f"{path} describes the data")
-                yield from _read_file(path, known, counts)
+                yield from _read_file(path, self.encoding, known, counts)
             except NotText as error:
                 if not in_folder:
                     raise
@@ -136,7 +152,7 @@ def naming(place: str) -> Iterator[None]:
 
 
 def _read_file(
-    path: Path, known: Collection[str], counts: Counter[str]
+    path: Path, encoding: str | None, known: Collection[str], counts: Counter[str]
 ) -> Iterator[Row | TextFile]:
     # Editors and browsers add ".txt" to a name.
     name = path.name.lower().removesuffix(".gz")
@@ -144,7 +160,7 @@ def _read_file(
     if suffix in (".parquet", ".arrow"):
         yield from _numbered(str(path), _columnar(path, suffix[1:]), padded=True)
         return
-    encoding = encoding_of(path)
+    encoding = encoding or encoding_of(path)
     if suffix not in _OF_ROWS and (suffix := _kind_of_rows(path, encoding, known)):
         logger.info("%s holds rows, so it is read as %s.", path, suffix)
     if suffix in (".csv", ".tsv"):
