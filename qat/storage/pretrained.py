@@ -1,6 +1,7 @@
 """Opening the models and processors that users name, with the weights left in their files."""
 
 import copy
+import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -28,9 +29,14 @@ class Pretrained:
     A quantized checkpoint is dequantized, and a PEFT adapter is merged onto its base.
     """
 
-    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self, name: str, trust_remote_code: bool = False, revision: str | None = None
+    ) -> None:
         import transformers
 
+        self.revision = revision
+        self.commit: str | None = None
+        """The commit on the hub that was opened; None for a folder."""
         self.auto, self.remote = (
             transformers.AutoModelForCausalLM,
             {"trust_remote_code": trust_remote_code},
@@ -61,6 +67,19 @@ class Pretrained:
 
         self.auto = getattr(transformers, auto_class)
         return self
+
+    def digest(self) -> str:
+        """A hash of the files that decide what the model does, wherever its folder lies."""
+        digest = hashlib.sha256()
+        for name in filter(None, (self.name, self.adapter)):
+            if not Path(name).is_dir():
+                digest.update(name.encode())
+                continue
+            for path in sorted(Path(name).iterdir()):
+                if path.suffix in (".safetensors", ".bin", ".json", ".jinja"):
+                    with path.open("rb") as file:
+                        digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
 
     def outline(self) -> "PreTrainedModel":
         """The model's modules, in fp32, with parameters that have shapes but no values."""

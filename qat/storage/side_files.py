@@ -1,9 +1,15 @@
 """What lies beside a model's weights: processors, chat templates, code and its licence."""
 
+import copy
 import logging
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +73,23 @@ def side_files(model: object, tokenizer: object = None) -> dict[str, Path]:
         and not (is_text and name in _SPECIAL_TOKENS)
         and not (foreign and _TOKENIZER.fullmatch(name))
     }
+
+
+def write_side_files(
+    model: "PreTrainedModel",
+    tokenizer: "PreTrainedTokenizerBase | None",
+    folder: Path,
+    config_changes: Mapping[str, object] | None = None,
+) -> None:
+    """Put the config, the generation config, the tokenizer and the side files in `folder`."""
+    copy_files(side_files(model, tokenizer), folder)
+    config = copy.deepcopy(model.config)
+    config.update(dict(config_changes or {}))
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.to_json_file(folder / "generation_config.json")
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
 
 
 def copy_files(files: dict[str, Path], folder: Path) -> None:
