@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from qat.cli.parsing import parse, set_up_process
-from qat.runs.settings import DataSettings, Names
+from qat.runs.settings import DataSettings, Location, Names
 from qat.utils.tables import table
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class CalibrateSettings(DataSettings):
     """budget: the candidates, each WEIGHTS or WEIGHTS/INPUTS."""
     bits: float = 4.5
     """budget: the average bits of a weight."""
-    output: str | None = None
+    output: Location | None = None
     """The JSON file; by default sparsity.json, plan.json or mix_fp/mixfp_err_{weights}.json."""
     overwrite: bool = False
     """Replace that file if it exists."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import PositiveInt
 
 from qat.cli.parsing import parse, set_up_process
-from qat.runs.settings import DataSettings, Names
+from qat.runs.settings import DataSettings, Location, Names
 from qat.utils.tables import table
 
 
@@ -17,7 +17,7 @@ class CompareSettings(DataSettings):
     """Each is WEIGHTS, WEIGHTS/INPUTS or a preset."""
     calibration_tokens: PositiveInt = 4096
     """Tokens that the estimate of each layer's sensitivity reads."""
-    output: str = "compare.html"
+    output: Location = "compare.html"
     """The page to write."""
     overwrite: bool = False
     """Replace that page if it exists."""

@@ -28,7 +28,9 @@ def parse(cls: type[S], command: str, arguments: Sequence[str], positional: str 
     if positional and arguments and not arguments[0].startswith("-"):
         arguments = [f"--{positional}", *arguments]
     parser = _Parser(f"qat {command}", "%(prog)s [flags]", cls.__doc__, allow_abbrev=False)
-    parser.add_argument("--config", help="A YAML file of any of these settings; flags win.")
+    parser.add_argument(
+        "--config", type=os.path.expanduser, help="A YAML file of any of these settings; flags win."
+    )
     parser.add_argument("--traceback", action="store_true", help="Show where an error arose.")
     flags: Any = CliSettingsSource(
         type(cls.__name__, (cls, BaseSettings), {"__module__": __name__}),

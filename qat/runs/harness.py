@@ -29,7 +29,7 @@ class Harness:
     def __init__(self, settings: EvalSettings, tokenizer: "PreTrainedTokenizerBase") -> None:
         if find_spec("lm_eval") is None:
             raise ValueError("--tasks needs lm-eval: pip install lm_eval")
-        if settings.chat_template and not tokenizer.chat_template:
+        if settings.asks_as_chat and not tokenizer.chat_template:
             raise ValueError("this model has no chat template, so leave out --chat-template")
         from lm_eval.tasks import TaskManager
 
@@ -100,7 +100,7 @@ class Harness:
                 task_manager=self.manager,
                 limit=settings.limit,
                 num_fewshot=settings.num_fewshot,
-                apply_chat_template=settings.chat_template,
+                apply_chat_template=settings.asks_as_chat,
             )
         return results
 

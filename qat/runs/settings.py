@@ -6,6 +6,7 @@ This module must not import torch, so that `--help` answers at once.
 import dataclasses
 import difflib
 import math
+import os
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -31,6 +32,7 @@ from qat.tasks import TASKS
 from qat.utils.registry import Registry
 
 T = TypeVar("T")
+_YES = ("yes", "true", "on")
 _NO = ("no", "false", "off")
 _FORMAT_FLAGS = "weights", "inputs", "grads", "kv", "rotation"
 _EPOCHS = 3
@@ -40,6 +42,12 @@ def _listed(value: object) -> object:
     if value is None or value in ("none", ["none"]):
         return []
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+def _as_text(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value
 
 
 def _stages(given: list[str]) -> list[str]:
@@ -65,6 +73,8 @@ def as_flags(settings: Mapping[str, object]) -> list[str]:
 
 
 Names = Annotated[list[str], BeforeValidator(_listed)]
+Location = Annotated[str, BeforeValidator(_as_text), AfterValidator(os.path.expanduser)]
+"""A setting that may name a file or folder. A leading `~` means the home folder, as in a shell."""
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Length = Annotated[int, Field(ge=2)]
@@ -130,21 +140,21 @@ class DeviceSettings(Settings):
 class VerifySettings(DeviceSettings):
     """Run an export in the runtimes that are installed, and compare it with the trained model."""
 
-    path: str
+    path: Location
     """An export, or a run's folder for all the exports in it."""
-    model: str | None = None
+    model: Location | None = None
     """The trained model: a run's folder, or a saved or packed model. By default the card tells."""
     runtime: Literal["llama.cpp", "vllm", "transformers"] | None = None
     """Use this one alone, even if the export is not meant for it."""
-    vllm_python: str | None = None
+    vllm_python: Location | None = None
     """The Python of an environment that has vLLM; by default this one, or that of `vllm`."""
-    text: str | None = None
+    text: Location | None = None
     """A UTF-8 file to read, in place of the built-in prose and code."""
     tokens: Length = 256
     """The most tokens to read."""
     max_kl: Annotated[float, Field(ge=0)] | None = None
     """The KL above which it is a mismatch; by default it follows from the runtime's precision."""
-    tokenizer: str | None = None
+    tokenizer: Location | None = None
     """The tokenizer's name or folder, if there is none beside the trained model."""
     trust_remote_code: bool = False
     """Run code that comes with the model."""
@@ -153,12 +163,16 @@ class VerifySettings(DeviceSettings):
 
 
 class ModelSettings(DeviceSettings):
-    model: str = "HuggingFaceTB/SmolLM2-135M"
+    model: Location = "HuggingFaceTB/SmolLM2-135M"
     """The hub name or folder of a model, or of a PEFT adapter."""
+    revision: str | None = None
+    """The branch, tag or commit of a hub model; by default main."""
     task: Annotated[str, AfterValidator(TASKS.name_of)] | None = None
     """What the model is for, such as causal-lm or embeddings; by default its config tells."""
-    tokenizer: str | None = None
+    tokenizer: Location | None = None
     """The tokenizer's name or folder, if it is not the model's."""
+    chat_template: Location | None = None
+    """A Jinja file with a chat template, in place of the tokenizer's own."""
     trust_remote_code: bool = False
     """Run code that comes with the model."""
     max_memory: Bytes | None = None
@@ -166,15 +180,17 @@ class ModelSettings(DeviceSettings):
 
 
 class DataSettings(ModelSettings):
-    data: str | None = None
+    data: Location | None = None
     """A file, folder, glob or hub data set. Without it a language model samples its own text."""
     data_config: str | None = None
     """The config of a hub data set."""
     data_split: str | None = None
     """The split of a hub data set; by default train."""
+    encoding: str | None = None
+    """The text encoding of the data's files, such as cp1251; by default it is detected."""
     shuffle: bool = True
     """Read a hub data set in a seeded random order, and not from its beginning."""
-    eval_data: str | None = None
+    eval_data: Location | None = None
     """Text for the reported figures only; by default a held-out part of the data."""
     eval_config: str | None = None
     """The config of a hub data set for evaluation."""
@@ -211,15 +227,15 @@ class FormatSettings(Settings):
     """The format of attention's keys and values."""
     rotation: NonNegativeInt = 0
     """The size of a Hadamard rotation of weights and inputs, which stays at run time."""
-    plan: str | None = None
+    plan: Location | None = None
     """A preset or a plan file, in place of the formats above."""
     exclude: Names = []
     """Patterns of layers to leave in float."""
     share_scales: bool = True
     """One weight tensor scale for q/k/v and one for gate/up, as servers need."""
-    sparsity: str | None = None
+    sparsity: Location | None = None
     """A ratio, a pattern such as 2:4, or a file from `qat calibrate sparsity`."""
-    ranking: str | None = None
+    ranking: Location | None = None
     """A file from `qat calibrate mixfp`. Its most sensitive layers get --high-format."""
     high_format: str = "mxfp8"
     """The format of those layers' weights, and of their inputs if those are quantized."""
@@ -246,7 +262,7 @@ class TrainSettings(FormatSettings, DataSettings):
     retain: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
     """Limits forgetting: the weight, such as 1, of a KL to the teacher on text that the model
     samples itself."""
-    teacher: str | None = None
+    teacher: Location | None = None
     """A model with the same vocabulary, such as a larger one, to distil from in place of the float
     model. With --finetune, tuning learns from it beside the labels."""
     stages: Annotated[Names, AfterValidator(_stages)] = ["reshape", "initialise", "train"]
@@ -320,7 +336,7 @@ class TrainSettings(FormatSettings, DataSettings):
     """How several processes divide the work; by default ddp."""
     tp_size: PositiveInt | None = None
     """The processes that share a layer under fsdp+tp."""
-    output: str | None = None
+    output: Location | None = None
     """The run's folder, new or empty; by default one under runs/."""
     dry_run: bool = False
     """Print the memory, disk and time that the run would take, from the config alone."""
@@ -446,28 +462,46 @@ class EvalSettings(FormatSettings, DataSettings):
     --data also calibrates input scales.
     """
 
-    reference: str | None = None
+    reference: Location | None = None
     """The float model for a saved one; a run knows its own."""
     freeze_inputs: bool = True
     """Calibrate per-tensor input scales; otherwise they follow each window."""
     as_json: bool = False
     """Print JSON in place of a table."""
-    tasks: Names = []
+    tasks: Annotated[list[Location], BeforeValidator(_listed)] = []
     """lm-eval's tasks or groups by name, or YAML files of tasks, in place of held-out text."""
-    include_path: str | None = None
+    include_path: Location | None = None
     """A folder of your own tasks and groups, for --tasks to name."""
     limit: PositiveInt | None = None
     """The most questions of each task."""
     num_fewshot: NonNegativeInt | None = None
     """Solved examples before each question; by default the task decides."""
-    chat_template: bool = False
-    """Ask the questions through the model's chat template."""
+    chat_template: Location | None = None
+    """A Jinja file with a chat template, in place of the tokenizer's own. With --tasks, the
+    questions are asked through it; and without a file, through the model's own."""
+    apply_chat_template: bool = False
+    """The same as --chat-template without a file."""
     batch_size: PositiveInt = 4
     """Requests that lm-eval runs at once."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _template_as_switch(cls, values: dict[str, Any]) -> dict[str, Any]:
+        switch = str(values.get("chat_template")).lower()
+        if switch in (*_YES, *_NO):
+            return values | {"chat_template": None, "apply_chat_template": switch in _YES}
+        return values
+
+    @property
+    def asks_as_chat(self) -> bool:
+        """Whether the questions of `tasks` go through a chat template."""
+        return self.apply_chat_template or self.chat_template is not None
+
     @model_validator(mode="after")
     def _one_kind_of_score(self) -> Self:
-        of_tasks = {"include_path", "limit", "num_fewshot", "chat_template", "batch_size"}
+        of_tasks = {"include_path", "limit", "num_fewshot", "batch_size"}
+        if self.apply_chat_template and not self.tasks:
+            raise ValueError("--chat-template goes with --tasks, unless it names a file")
         if not self.tasks and (given := of_tasks & self.model_fields_set):
             raise ValueError(f"--{min(given).replace('_', '-')} goes with --tasks")
         if self.tasks and self.eval_data:
@@ -478,9 +512,11 @@ class EvalSettings(FormatSettings, DataSettings):
 class ClassifySettings(DeviceSettings):
     """Quantize an image classifier, and train it to follow the float model."""
 
-    model: str | None = None
+    model: Location | None = None
     """The hub name or folder of an image classifier; by default a small new ResNet."""
-    data: str | None = None
+    revision: str | None = None
+    """The branch, tag or commit of a hub model; by default main."""
+    data: Location | None = None
     """A folder with a subfolder for each class, or a hub data set; by default small digits."""
     image_size: PositiveInt | None = None
     """Images are cropped and resized to this; by default the model's processor decides."""
@@ -490,7 +526,7 @@ class ClassifySettings(DeviceSettings):
     """The format of each layer's inputs."""
     grads: str = "none"
     """The format of each layer's output gradient."""
-    plan: str | None = None
+    plan: Location | None = None
     """A preset or a plan file, in place of the formats above."""
     exclude: Names = []
     """Patterns of layers to leave in float."""
@@ -506,5 +542,5 @@ class ClassifySettings(DeviceSettings):
     """Decides the held-out images, their order and all randomness."""
     parallel: Literal["ddp"] | None = None
     """How several processes divide the work."""
-    output: str | None = None
+    output: Location | None = None
     """The run's folder, new or empty; by default one under runs/."""
