@@ -1,5 +1,6 @@
 """Documents packed into rows of one length, in a file that is read as needed."""
 
+import hashlib
 import tempfile
 from collections import Counter
 from collections.abc import Iterable
@@ -28,6 +29,9 @@ class Corpus:
         self.length, self.counts = length, Counter() if counts is None else counts
         self.tokens = self._rows = 0
         self.complete = True
+        self.hash = hashlib.sha256()
+        self.ids: set[int] = set()
+        self.stop_tokens: set[int] = set()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._row, self._used = np.empty(length, np.int32), 0
         for tokens, keep_whole in pieces:
@@ -36,6 +40,10 @@ class Corpus:
                     self._flush()
                 self.counts["documents"] += 1
                 self.counts["chats or prompts cut in parts"] += keep_whole and len(tokens) > length
+            if keep_whole:
+                learned = np.append(tokens & LEARNED != 0, False)
+                self.stop_tokens.update((tokens[learned[:-1] & ~learned[1:]] & ID).tolist())
+            self.ids.update((tokens & ID).tolist())
             self._append(tokens)
             if max_rows is not None and self._rows >= max_rows:
                 self.complete = False
@@ -80,6 +88,7 @@ class Corpus:
         self._row[self._used :] = PADDING
         if (self._row[1:] & (LEARNED | FIRST) == LEARNED).any():
             self._file.write(self._row.tobytes())
+            self.hash.update(self._row.tobytes())
             self._rows, self.tokens = self._rows + 1, self.tokens + self._used
         else:
             self.counts["tokens in rows with nothing to learn"] += self._used

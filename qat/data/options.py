@@ -18,6 +18,7 @@ class DataOptions:
     eval_data: str | None = None
     eval_config: str | None = None
     eval_split: str | None = None
+    encoding: str | None = None
     text_column: str | None = None
     prompt_column: str | None = None
     learn_prompts: bool = False
@@ -37,8 +38,17 @@ class DataOptions:
 
     def source(self) -> Source:
         assert self.data is not None
-        return Source(self.data, self.data_config, self.data_split, self.seed, self.shuffle)
+        return Source(
+            self.data,
+            self.data_config,
+            self.data_split,
+            self.seed,
+            self.shuffle,
+            encoding=self.encoding,
+        )
 
     def eval_source(self) -> Source:
         assert self.eval_data is not None
-        return Source(self.eval_data, self.eval_config, self.eval_split, held_out=True)
+        return Source(
+            self.eval_data, self.eval_config, self.eval_split, held_out=True, encoding=self.encoding
+        )

@@ -1,11 +1,13 @@
 """The data of a run: what trains, what calibrates, and what is held out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from qat.utils.batches import Inputs
@@ -23,6 +25,17 @@ class Examples(Protocol):
 def strided(total: int, count: int) -> NDArray[np.int64]:
     """Up to `count` rows, evenly spread."""
     return np.arange(min(count, total)) * max(total // max(count, 1), 1)
+
+
+def digest_of(batches: Iterable[Inputs], earlier: str = "") -> str:
+    """A hash of every tensor in the batches, and of an `earlier` digest."""
+    digest = hashlib.sha256(earlier.encode())
+    for batch in batches:
+        for name, tensor in sorted(batch.items()):
+            if isinstance(tensor, torch.Tensor):
+                digest.update(f"{name}{tuple(tensor.shape)}".encode())
+                digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
 
 
 class Order:
@@ -53,4 +66,12 @@ class Splits:
     broad: Sequence[Inputs] = ()
     """The model's own held-out text, where some is mixed into the data. Choices rest on it too."""
     unmixed: "Splits | None" = None
-    """There, the data alone."""
+    """The splits of the user's data alone, where the model's own text is mixed in."""
+    digest: str = ""
+    """A hash of all tokens and loss masks, those of `evaluation` included."""
+    left_out: dict[str, int] = field(default_factory=dict)
+    """How much was dropped from the user's data, by a plain description of each kind."""
+    stop_tokens: tuple[int, ...] = ()
+    """The ids of the tokens that end the learned answers of the user's data."""
+    learned_tokens: tuple[int, ...] = ()
+    """The sorted ids that occur in the user's data, as inputs or as labels."""

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import takewhile
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qat.data.messages import REASONING, ROLES, Message
@@ -39,6 +40,16 @@ class Sample(NamedTuple):
 class _Turn(NamedTuple):
     prompt: str
     written: str
+
+
+def use_chat_template(tokenizer: "PreTrainedTokenizerBase", path: str | Path) -> None:
+    """Give a tokenizer, or a processor and its tokenizer, the Jinja template in a user's file."""
+    try:
+        template = Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ValueError(f"--chat-template needs a Jinja file in UTF-8: {error}") from None
+    tokenizer.chat_template = template
+    getattr(tokenizer, "tokenizer", tokenizer).chat_template = template
 
 
 class ChatTemplate:

@@ -4,6 +4,7 @@ import inspect
 import logging
 import zlib
 from collections import Counter
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,13 +16,13 @@ from qat.data.options import FEW_TOKENS, DataOptions
 from qat.data.samples import Interpreter
 from qat.data.sampling import sampled_text
 from qat.data.sources import Source
-from qat.data.splits import Order, Splits, strided
+from qat.data.splits import Order, Splits, digest_of, strided
 from qat.data.tokens import Piece, flagged, pieces_of
 from qat.utils.batches import Inputs, call, longest_sequence
 from qat.utils.devices import device_of
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 
 logger = logging.getLogger(__name__)
@@ -83,7 +84,34 @@ def read_text(
     labels = corpus.batch(strided(len(corpus), 256))["labels"]
     fingerprint = [len(corpus), corpus.tokens, zlib.crc32(labels.numpy().tobytes())]
     few = calibration[: max(FEW_TOKENS // length, 1)]
-    return Splits(corpus, order, calibration, few, held, evaluation or held, fingerprint)
+    return Splits(
+        corpus,
+        order,
+        calibration,
+        few,
+        held,
+        evaluation or held,
+        fingerprint,
+        digest=digest_of(evaluation or held, corpus.hash.hexdigest()),
+        stop_tokens=tuple(sorted(corpus.stop_tokens & set(tokenizer.get_added_vocab().values()))),
+        learned_tokens=tuple(sorted(corpus.ids)),
+    )
+
+
+def fitting_length(
+    options: DataOptions, config: "PreTrainedConfig", tokenizer: "PreTrainedTokenizerBase"
+) -> int:
+    """The sequence length that keeps every chat and pair whole, within the model's context."""
+    context = getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
+    longest = 256
+    if options.data is not None:
+        columns = options.text_column, options.prompt_column, options.learn_prompts
+        source = options.source()
+        pieces = pieces_of(source, Interpreter(tokenizer, *columns), Counter())
+        for piece in islice(pieces, None if source.files() else _HUB_EVAL_ROWS):
+            if piece.keep_whole:
+                longest = max(longest, len(piece.tokens))
+    return min(-(-longest // 64) * 64, context)
 
 
 def read_evaluation(
