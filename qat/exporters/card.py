@@ -41,6 +41,7 @@ class Card:
     kl: float | None
     saved: PathLike | None
     finetuned: bool
+    general_kl: float | None
 
     def text(self, nbytes: int, bits: float, usage: Mapping[str, str], is_folder: bool) -> str:
         name, on_hub = self._source()
@@ -63,6 +64,8 @@ class Card:
             if self.kl is None
             else f"{self.kl:.4g} on held-out data, measured before the export",
         }
+        if self.general_kl is not None:
+            facts["KL on general text"] = f"{self.general_kl:.4g}"
         parts = [
             f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
             f"# {_code(name or self.path.name)}, {'fine-tuned and ' * self.finetuned}quantized",
@@ -113,6 +116,12 @@ class Card:
             cells = _code(spec), len(entries), f"{sum(map(Tensor.numel, held)):,}", named
             rows.append("| " + " | ".join(str(cell).replace("|", r"\|") for cell in cells) + " |")
         return "\n".join(rows)
+
+
+def tuned_card(source_name: str | None, files: Mapping[str, Path]) -> str:
+    """Return the README of a fine-tuned float model. `files` are its source's side files."""
+    front = yaml.safe_dump({**_licence(files), "tags": ["qat", "fine-tuned"]}, sort_keys=False)
+    return f"---\n{front}---\n\n# {_code(Path(source_name or 'model').name)}, fine-tuned\n"
 
 
 def kept_names(files: Mapping[str, Path]) -> dict[str, str]:

@@ -57,6 +57,8 @@ def export(
     overwrite: bool = False,
     source: str | None = None,
     kl: float | None = None,
+    general_kl: float | None = None,
+    learned_labels: bool = False,
     saved: PathLike | None = None,
     finetuned: bool = False,
 ) -> Exported:
@@ -73,6 +75,8 @@ def export(
         overwrite: Whether to replace an earlier export.
         source: For the card: the float model's name, if not the one that `model` was opened by.
         kl: For the card: the KL to the float model, as `qat.evaluate` measured it.
+        general_kl: For the card: the same on general text.
+        learned_labels: For the card: whether the quantized model was trained on labels.
         saved: For the card: where `qat.save` wrote this model, so that `qat verify` finds it.
         finetuned: For the card: whether the source was fine-tuned; `kl` is then to the result.
 
@@ -100,7 +104,9 @@ def export(
                     f"{name} has a dynamic input scale; call qat.calibrate_inputs first"
                 )
     files = side_files(model, tokenizer)
-    card = Card(model, path, format, files, source, kl, saved, finetuned)
+    card = Card(
+        model, path, format, files, source, kl, saved, finetuned or learned_labels, general_kl
+    )
     with staged(path) as draft, scratch_near(draft):
         stored_bytes, weights = exporter.write(model, draft, tokenizer)
         try:

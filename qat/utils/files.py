@@ -1,15 +1,14 @@
-"""Reading settings safely, and writing files so that a crash leaves no half of one."""
+"""Reading and writing files of settings and records safely."""
 
 import json
 import os
-import shutil
-import uuid
-from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
+
+from qat.utils.staging import staged
 
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 16
@@ -68,24 +67,6 @@ def check_free(path: PathLike, overwrite: bool) -> None:
 def write_json(path: PathLike, contents: object, indent: int | None = 1) -> None:
     with staged(path) as draft:
         draft.write_text(json.dumps(contents, indent=indent) + "\n", encoding="utf-8")
-
-
-@contextmanager
-def staged(path: PathLike) -> Iterator[Path]:
-    """A path to write a file or folder to. It replaces `path` only if the block succeeds."""
-    path = Path(path).resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    scratch.mkdir()
-    try:
-        yield scratch / path.name
-        if path.is_dir():  # a rename cannot replace a folder that has contents
-            path.rename(scratch / f"{path.name}.old")
-        (scratch / path.name).replace(path)
-    finally:
-        if (scratch / f"{path.name}.old").exists() and not path.exists():
-            (scratch / f"{path.name}.old").rename(path)
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 class _Loader(yaml.SafeLoader):
