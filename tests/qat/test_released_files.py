@@ -71,6 +71,44 @@ def test_a_stopped_run_ends_as_the_unbroken_one_did(name, runs):
     close(*(dict(qat.load(folder).state_dict()) for folder in (name, unbroken)), 1e-3)
 
 
+@pytest.fixture
+def runs_3(tmp_path, monkeypatch):
+    """These runs read the same model and text as the earlier ones."""
+    monkeypatch.chdir(shutil.copytree(FILES / "runs-3", tmp_path / "runs"))
+    shutil.copytree(FILES / "runs-1/float", "float")
+    shutil.copy(FILES / "runs-1/text.txt", "text.txt")
+
+
+@pytest.mark.parametrize("name", ["finished", "finished-tuned"])
+def test_a_finished_run_of_version_3_is_scored_and_exported(name, runs_3, capsys):
+    expected = json.loads(Path(name, "metrics.json").read_text())
+    assert qat.main(["eval", name, "--as-json"]) == 0
+    scores = json.loads(capsys.readouterr().out)["quantized"]
+    assert scores["kl"] == pytest.approx(expected["trained"]["kl"], rel=1e-3)
+    assert qat.main(["train", "--resume", name]) == 0
+    assert qat.main(["export", name, "--output", "packed"]) == 0
+    same(tiny.logits(qat.load("packed")), tiny.logits(qat.load(name)))
+
+
+@pytest.mark.parametrize(
+    "name, unbroken",
+    [
+        ("stopped-in-a-stage", "finished"),
+        ("stopped-in-training", "finished"),
+        ("stopped-in-tuning", "finished-tuned"),
+        ("stopped-after-tuning", "finished-tuned"),
+    ],
+)
+def test_a_stopped_run_of_version_3_goes_on_from_its_work(name, unbroken, runs_3, caplog):
+    expected = json.loads(Path(unbroken, "metrics.json").read_text())
+    with caplog.at_level("INFO", "qat"):
+        metrics = qat.train(output=name, resume=True)
+    assert "Going on after" in caplog.text and "damaged" not in caplog.text
+    assert metrics["losses"] == pytest.approx(expected["losses"], rel=1e-2)
+    assert metrics["trained"]["kl"] == pytest.approx(expected["trained"]["kl"], rel=1e-2)
+    close(*(dict(qat.load(folder).state_dict()) for folder in (name, unbroken)), 1e-3)
+
+
 def unpickled(name):
     return torch.load(FILES / f"pickles-1/{name}.pt", weights_only=False)
 
