@@ -1,5 +1,6 @@
 """The phases of a run that take optimizer steps: tuning the float model, and `train`."""
 
+import shlex
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -72,7 +73,7 @@ class Phase:
         try:
             loop.run()
         except Stopped as stopped:
-            advice = f"To go on, add: --resume --output {self.folder.path}"
+            advice = f"To go on, add: --resume --output {shlex.quote(str(self.folder.path))}"
             raise Stopped(f"{stopped} {advice}", stopped.status) from None
         history = History(loop.losses, loop.scores, caching + loop.seconds)
         del loop, live, terms, held_out

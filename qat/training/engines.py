@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from qat.layers.loss import Logits
 from qat.structure.stacks import stack_of
@@ -98,12 +99,10 @@ class Engine:
         return total
 
     def gradient_norm(self, parameters: Sequence[nn.Parameter]) -> Tensor:
-        grads = by_layout(p.grad for p in parameters if p.grad is not None)
-        norms = [torch.nn.utils.get_total_norm(group) for group in grads]
-        whole = [_whole_on(self.world.device, norm) for norm in norms]
-        return (
-            torch.stack([torch.zeros((), device=self.world.device), *whole]).square().sum().sqrt()
-        )
+        total = torch.zeros((), device=self.world.device)
+        for grads in by_layout(p.grad for p in parameters if p.grad is not None):
+            total += _squared_norm(grads, self.world.device)
+        return total.sqrt()
 
     def _unsynchronised(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -153,12 +152,24 @@ class Sharded(Engine):
             fully_shard(objective, **options)
 
 
-def _whole_on(device: torch.device, norm: Tensor) -> Tensor:
-    """Offloaded gradients are on the CPU, where a GPU's process group cannot sum their norms."""
-    if not isinstance(norm, DTensor):
-        return norm.to(device)
-    ours = norm.to_local().to(device)
-    return DTensor.from_local(ours, norm.device_mesh, norm.placements).full_tensor()
+def _squared_norm(grads: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Return the squared norm, over all processes, of gradients that have one layout.
+
+    Offloaded gradients are on the CPU, where NCCL cannot reduce them. So torch gets only the local
+    shards, and their norm moves to `device` before it is summed.
+    """
+    if not isinstance(grads[0], DTensor):
+        return torch.nn.utils.get_total_norm(grads).to(device).square()
+    mesh, placements = grads[0].device_mesh, list(grads[0].placements)
+    for axis, placement in enumerate(placements):
+        if placement.is_partial():  # the norm of a sum does not follow from those of its terms
+            placements[axis] = Replicate()
+    shards = [cast(DTensor, grad).redistribute(mesh, placements).to_local() for grad in grads]
+    squared = torch.nn.utils.get_total_norm(shards).to(device).square()
+    for axis, placement in enumerate(placements):
+        if not placement.is_replicate():
+            dist.all_reduce(squared, group=mesh.get_group(axis))
+    return squared
 
 
 def materialise(module: nn.Module, device: torch.device, skip: Iterable[nn.Module] = ()) -> None:

@@ -42,6 +42,7 @@ logger = logging.getLogger(__name__)
 
 _ENGINES = {None: Engine, "ddp": Replicated, "shard": Pipeline}
 _TOKENS_AT_ONCE = 2048
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 FP16_OVERFLOW = (
     "this model's activations overflow fp16, as those of models trained in bf16 often do; pass "
     "--mixed-precision bf16, or no"
@@ -192,15 +193,29 @@ class Loop:
                     self._score(self.held_out, done)
                 if checkpoints is None:
                     continue
-                stopping = signalled or options.earlier_steps + done == options.stop_after
-                due = done % (options.checkpoint_every or options.steps) == 0
-                # A model in parts is joined through its last checkpoint.
-                if stopping or (due if done < options.steps else self.world.splits_model):
+                last_wanted = options.earlier_steps + done == options.stop_after
+                saved = self._checkpoint_is_due(done)
+                if saved:
                     self._save(checkpoints)
-                if stopping:
+                if not signalled and (saved or done == options.steps):
+                    # A launcher allows little time, so no further step starts after a late signal.
+                    signalled = _agreed_signal(self.world.sum(self._signal_flags(caught)).tolist())
+                if signalled or last_wanted:
+                    if not saved:
+                        self._save(checkpoints)
                     bar.close()
                     message = f"Stopped after step {done} of {options.steps}."
                     raise Stopped(message, 128 + signalled if signalled else 0)
+
+    def _checkpoint_is_due(self, done: int) -> bool:
+        if done == self.options.steps:
+            return self.world.splits_model  # a model in parts is joined through its last checkpoint
+        return done % (self.options.checkpoint_every or self.options.steps) == 0
+
+    def _signal_flags(self, caught: list[int]) -> Tensor:
+        """Return 1 for each of the stop signals that this process has caught, and 0 otherwise."""
+        device = self.world.device
+        return torch.stack([torch.full((), float(n in caught), device=device) for n in _SIGNALS])
 
     def _step(self, step: int, caught: list[int]) -> int:
         """Returns the signal that any process has caught, or 0."""
@@ -212,20 +227,11 @@ class Loop:
             self.scaler.unscale_(self.optimizer.inner)
         parameters = list(self.parameters.values())
         length = engine.gradient_norm(parameters)
-        signals = [
-            ours.new_full((), number in caught) for number in (signal.SIGINT, signal.SIGTERM)
-        ]
-        summed = self.world.sum(torch.stack((ours, *signals)))
+        summed = self.world.sum(torch.cat((ours[None], self._signal_flags(caught))))
         # The step's one wait for the device.
-        loss, interrupted, terminated, norm = torch.cat((summed, length[None])).tolist()
+        loss, *signal_counts, norm = torch.cat((summed, length[None])).tolist()
         if not math.isfinite(loss) or not (math.isfinite(norm) or self.scaler.is_enabled()):
-            last = self.checkpoints and self.checkpoints.latest()
-            kept = f"{last} is the last good checkpoint" if last else "finished stages are kept"
-            advice = "Try a lower --lr or --lr-scale"
-            advice += f"; or {FP16_OVERFLOW}" * self.scaler.is_enabled()
-            raise ValueError(
-                f"the loss or its gradient is not finite at step {step + 1}; {kept}. {advice}"
-            )
+            raise ValueError(self._explain_divergence(step))
         if norm > options.max_grad_norm:
             for grads in by_layout(p.grad for p in parameters if p.grad is not None):
                 # The public `clip_grads_with_norm_` cannot take a plain norm for sharded gradients.
@@ -239,7 +245,20 @@ class Loop:
         self.optimizer.step(self.scaler)
         self.losses.append(loss)
         self._log(step, loss=loss, grad_norm=norm, lr_factor=factor)
-        return signal.SIGTERM if terminated else signal.SIGINT if interrupted else 0
+        return _agreed_signal(signal_counts)
+
+    def _explain_divergence(self, step: int) -> str:
+        """A resumed run keeps its rates and would fail again, so the advice is to start anew."""
+        flag = "--lr"
+        if self.options.lr is None:
+            flag = "--lr-scale"
+        message = f"the loss or its gradient is not finite at step {step + 1}"
+        if self.checkpoints is not None and self.checkpoints.latest() is not None:
+            message += f"; {self.checkpoints.latest()} is the last good checkpoint"
+        message += f". Start again in a new --output with a lower {flag}"
+        if self.scaler.is_enabled():
+            message += f"; or {FP16_OVERFLOW}"
+        return message
 
     def _share(self, term: Term) -> int:
         return -(-term.size // self.engine.replicas)
@@ -330,12 +349,20 @@ def _checkpointed(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(type(block).forward, block, *args, use_reentrant=False, **kwargs)
 
 
+def _agreed_signal(counts: Sequence[float]) -> int:
+    """Return the first stop signal that any process has caught, or 0."""
+    for number, count in zip(_SIGNALS, counts, strict=True):
+        if count:
+            return number
+    return 0
+
+
 @contextmanager
 def _caught_signals(wanted: bool) -> Iterator[list[int]]:
     """Ctrl-C and SIGTERM wait for the end of the step. Launchers may pass one on twice."""
     caught: list[int] = []
     main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if main and wanted else ()
+    numbers = _SIGNALS if main and wanted else ()
     before = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in numbers}
     try:
         yield caught

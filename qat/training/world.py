@@ -3,12 +3,12 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+from qat.training.links import Links
 from qat.utils.devices import choose_device, free_memory, has_bf16
 from qat.utils.processes import Processes
 
@@ -33,6 +33,9 @@ class World(Processes):
         for other in ("DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
             if _flag(f"ACCELERATE_USE_{other}"):
                 raise ValueError(f"Accelerate's {other.lower()} is not supported; use --parallel")
+        # Accelerate's FSDP configs set this. Transformers then loads zeros on all but local rank 0,
+        # and counts on a broadcast. Here each process maps the weights, which takes no more memory.
+        os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
         self.device = choose_device(device)
         self.accelerator = _accelerator(trackers, self.device)
         if self.device.index:
@@ -47,9 +50,9 @@ class World(Processes):
             )
         self.mode = _mode(parallel, asked_for_fsdp, self.size)
         self.tp_size = _tp_size(self.mode, tp_size, self.size)
-        # The first process may work alone for hours. A process that dies still closes its sockets.
-        patient = {"backend": "gloo", "timeout": timedelta(days=14)}
-        self._patient = dist.new_group(**patient) if self.size > 1 else None  # type: ignore[arg-type]
+        self._links: Links | None = None
+        if self.size > 1:
+            self._links = Links()
 
     @property
     def splits_model(self) -> bool:
@@ -62,21 +65,22 @@ class World(Processes):
 
     def first(self, work: Callable[[], T]) -> T:
         """Run `work` in the first process, and give all its result or its complaint."""
-        if self.size == 1:
+        if self._links is None:
             return work()
-        box: list[Any] = [None]
-        try:
-            box = [work() if self.is_first else None]
-        except ValueError as error:
-            box = [ValueError(str(error))]
-        dist.broadcast_object_list(box, 0, self._patient, torch.device("cpu"))
-        if isinstance(box[0], ValueError):
-            raise box[0]
-        return box[0]
+        outcome: T | ValueError | None = None
+        if self.is_first:
+            try:
+                outcome = work()
+            except ValueError as error:
+                outcome = ValueError(str(error))
+        outcome = self._links.broadcast(outcome)
+        if isinstance(outcome, ValueError):
+            raise outcome
+        return cast(T, outcome)
 
     def wait(self) -> None:
-        if self.size > 1:
-            dist.barrier(self._patient)
+        if self._links is not None:
+            self._links.broadcast(None)
 
 
 def disconnect() -> None:
@@ -124,7 +128,8 @@ def _accelerator(trackers: Sequence[str], device: torch.device) -> "Accelerator"
     for tracker in set(trackers) - set(map(str, get_available_trackers())):
         cause = "is not installed" if tracker in LOGGER_TYPE_TO_CLASS else "is unknown"
         raise ValueError(f"the tracker {tracker!r} {cause}; see {', '.join(LOGGER_TYPE_TO_CLASS)}")
-    # The run shards the model itself: on a CPU, Accelerate would turn FSDP into DDP.
+    # The run shards the model itself: on a CPU, Accelerate would turn FSDP into DDP. Without this
+    # variable it adds no gloo backend to NCCL, so every collective must get tensors on the device.
     hidden = {k: os.environ.pop(k) for k in ("ACCELERATE_USE_FSDP",) if k in os.environ}
     threads = torch.get_num_threads()
     try:

@@ -4,9 +4,11 @@ import copy
 import os
 import random
 import signal
+import socket
 import threading
 import time
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -15,7 +17,9 @@ import tiny
 from qat.methods import METHODS, gptq
 from qat.qtypes.sharding import is_sharded
 from qat.storage import stores
-from qat.training import checkpoints, loop
+from qat.training import checkpoints, links, loop
+from qat.training.engines import Engine
+from qat.training.world import World
 
 
 def flags(settings):
@@ -181,3 +185,67 @@ def train_counting_tokens(settings):
 
     gptq.Gptq.apply, gptq.Gptq.batch_tokens = counting, 256
     return train(settings)
+
+
+def compare_gradient_norms():
+    """The meta device stands for a GPU, whose process group takes no tensor on the CPU."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    world, mesh = World("fsdp"), init_device_mesh("cpu", (2,))
+    engine = Engine(torch.nn.Identity(), world)
+    torch.manual_seed(0)
+    whole = torch.randn(5, 3)
+    parameters = []
+    for placement in (Shard(0), Shard(1), Replicate()):
+        parameters.append(torch.nn.Parameter(distribute_tensor(whole, mesh, [placement])))
+        parameters[-1].grad = parameters[-1].detach()
+    partial = torch.nn.Parameter(distribute_tensor(whole, mesh, [Replicate()]))
+    partial.grad = DTensor.from_local(whole / 2, mesh, [Partial()])
+    tiny.close(engine.gradient_norm([*parameters, partial]), 2 * whole.norm())
+
+    reduced = []
+    world.device = torch.device("meta")
+    dist.all_reduce = lambda tensor, group: reduced.append(tensor.device.type)
+    with CommDebugMode() as on_the_cpu:
+        engine.gradient_norm(parameters)
+    assert on_the_cpu.get_total_counts() == 0 and reduced == ["meta", "meta"]
+
+
+def wait_without_gloo():
+    """No further gloo group can be made on an interface that does not exist."""
+    dist.init_process_group("gloo")
+    os.environ["GLOO_SOCKET_IFNAME"] = "missing"
+    world = World(None)
+    large = torch.arange(2**21)
+    assert torch.equal(world.first(lambda: large), large)
+    world.wait()
+    for link in world._links._connections:
+        with socket.socket(fileno=os.dup(link.fileno())) as peer:
+            assert peer.getpeername()[0] == "127.0.0.1"
+            assert peer.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+    world.wait()
+
+
+def wait_for_slow_and_dead():
+    world = World(None)
+    world.wait()
+    if world.rank == 1:
+        time.sleep(600)
+    if world.rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(ConnectionError, match="another process has ended"):
+        world.wait()
+
+
+def wait_for_absent():
+    """Rank 1 joins the process group and takes its invitation, but never connects."""
+    dist.init_process_group("gloo")
+    if dist.get_rank() == 1:
+        dist.broadcast_object_list([None] * 3)
+    else:
+        links._SECONDS_TO_JOIN = 0.1
+        with pytest.raises(ConnectionError, match="cannot be reached"):
+            World(None)
+    dist.barrier()
