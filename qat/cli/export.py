@@ -22,7 +22,7 @@ class ExportSettings(DeviceSettings):
     trust_remote_code: bool = False
     """Run code that comes with the model."""
     overwrite: bool = False
-    """Replace an earlier export."""
+    """Replace an earlier export. Files that it did not write, or that were changed, stay."""
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -45,16 +45,27 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _for_card(folder: Path) -> dict[str, Any]:
-    """What the run around a saved model has recorded of it."""
+    """Return what the run around a saved model has recorded of it."""
     from qat.runs.folder import METRICS, RunFolder, recorded_settings
     from qat.storage.saved import RUN_SUBFOLDER
     from qat.utils.files import read_settings
 
-    run, known = RunFolder(folder.resolve().parent), dict[str, Any](saved=folder)
-    if folder.resolve().name in (RUN_SUBFOLDER, "packed") and (record := run.read()):
-        settings = recorded_settings(record)
-        known["source"] = None if settings.from_scratch else settings.model
-        known["finetuned"] = settings.finetune
-        if (run.path / METRICS).is_file():
-            known["kl"] = read_settings(run.path / METRICS, 2**28)["trained"].get("kl")
-    return known
+    facts: dict[str, Any] = {"saved": folder}
+    if folder.resolve().name not in (RUN_SUBFOLDER, "packed"):
+        return facts
+    run = RunFolder(folder.resolve().parent)
+    record = run.read()
+    if record is None:
+        return facts
+    settings = recorded_settings(record)
+    if settings.from_scratch:
+        return facts | {"source": ""}
+    facts |= {"source": settings.model, "finetuned": settings.finetune}
+    facts["learned_labels"] = settings.learns
+    if (run.path / METRICS).is_file():
+        trained = read_settings(run.path / METRICS, 2**28)["trained"]
+        if settings.data is None and settings.eval_data is None:
+            facts["general_kl"] = trained.get("kl")
+        else:
+            facts |= {"kl": trained.get("kl"), "general_kl": trained.get("kl_own_text")}
+    return facts

@@ -3,10 +3,14 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from qat.cli.parsing import parse, set_up_process
 from qat.runs.settings import VerifySettings
 from qat.utils.tables import table
+
+if TYPE_CHECKING:
+    from qat.runs.verification import Verdict
 
 _HEADER = ("Export", "Runtime", "KL", "Limit", "Same top-1", "Tokens", "Weights", "Result")
 _SAME = {True: "agree", False: "differ", None: "-"}
@@ -16,17 +20,34 @@ def run(arguments: Sequence[str]) -> int:
     settings = parse(VerifySettings, "verify", arguments, positional="path")
     set_up_process()
     from qat.runs.verification import verify
+    from qat.utils.staging import unwinding_on_sigterm
 
-    verdicts = verify(settings)
-    rows = [
-        (
-            *(found.export, found.runtime),
-            *("-" if kl is None else f"{kl:.2g}" for kl in (found.kl, found.limit)),
-            "-" if found.top1 is None else f"{found.top1:.1%}",
-            *(_SAME[found.same_tokens], _SAME[found.same_weights], found.mismatch or "matches"),
-        )
-        for found in verdicts
-    ]
-    as_json = json.dumps([asdict(found) for found in verdicts], indent=1)
-    print(as_json if settings.as_json else table(_HEADER, rows))
-    return int(any(found.mismatch for found in verdicts))
+    with unwinding_on_sigterm():  # A runtime's process and its files go with ours.
+        verdicts = verify(settings)
+    if settings.as_json:
+        print(json.dumps([asdict(verdict) for verdict in verdicts], indent=1))
+    else:
+        print(table(_HEADER, [_row(verdict) for verdict in verdicts]))
+    return int(any(verdict.mismatch for verdict in verdicts))
+
+
+def _row(verdict: "Verdict") -> tuple[str, ...]:
+    result = verdict.mismatch or "matches"
+    if verdict.absent:
+        result += f" (there is no {' or '.join(verdict.absent)} to compare)"
+    return (
+        verdict.export,
+        verdict.runtime,
+        _figure(verdict.kl, ".2g"),
+        _figure(verdict.limit, ".2g"),
+        _figure(verdict.top1, ".1%"),
+        _SAME[verdict.same_tokens],
+        _SAME[verdict.same_weights],
+        result,
+    )
+
+
+def _figure(value: float | None, style: str) -> str:
+    if value is None:
+        return "-"
+    return format(value, style)

@@ -4,7 +4,7 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,15 @@ Tokenizer: TypeAlias = "PreTrainedTokenizerBase | None"
 HELD_BYTES = 2**27
 """How much of an export may wait in memory. The rest waits on disk."""
 _ABOUT_A_MODEL, _ABOUT_A_TENSOR = 2**14, 2**10  # bytes of configs, the card and headers
+
+
+class Companion(NamedTuple):
+    """A file that goes beside an export that is one file."""
+
+    name: str
+    text: str
+    usage: dict[str, str]
+    """For the card: by runtime, the lines that use it."""
 
 
 class Exporter(ABC):
@@ -102,9 +111,13 @@ class Exporter(ABC):
             return {"qat": f"import qat\n\nmodel = qat.load({f'./{name}'!r}, model=float_model)"}
         return {"transformers, with qat": "import qat\n" + loading_lines(model, name)}
 
-    def companions(self, model: nn.Module, path: Path, tokenizer: Tokenizer) -> dict[str, str]:
-        """The text of each file that goes beside the export at `path`, by its name."""
-        return {}
+    def limits(self, model: nn.Module, tokenizer: Tokenizer) -> list[str]:
+        """For the log and the card: a sentence on each way in which the runtime is not exact."""
+        return []
+
+    def companions(self, model: nn.Module, path: Path, tokenizer: Tokenizer) -> list[Companion]:
+        """The files that go beside the export at `path`, under names that no user's file has."""
+        return []
 
     @abstractmethod
     def write(self, model: nn.Module, path: Path, tokenizer: Tokenizer) -> tuple[int, int]:

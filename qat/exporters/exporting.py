@@ -11,18 +11,22 @@ from torch import Tensor, nn
 
 from qat.conversion.modes import check_merged, check_prepared, quantized_layers, tensor_scaled
 from qat.conversion.prepare import reconfigure, share_weight_scale
-from qat.exporters import EXPORTERS
+from qat.exporters import EXPORTERS, seal
 from qat.exporters.base import Exporter, Tokenizer
-from qat.exporters.card import Card, card_of, is_card, kept_names
+from qat.exporters.card import Card
+from qat.exporters.destination import Destination, card_name
+from qat.exporters.finite import check_finite
+from qat.exporters.record import RECORD, digest_of, files_in, has_tokenizer, remember_model
+from qat.exporters.source_card import README, is_readme, kept_names, publishable
 from qat.layers.base import QuantizedLayer
 from qat.layers.quantizer import Quantizer
 from qat.qtypes import QType
-from qat.storage import packed
 from qat.storage.pretrained import load_processor
-from qat.storage.saved import MANIFEST, origin_of
-from qat.storage.side_files import SIDE_FOLDERS, copy_files, side_files
-from qat.utils.files import PathLike, staged
+from qat.storage.saved import is_saved
+from qat.storage.side_files import copy_files, local_folder, side_files
+from qat.utils.files import PathLike, read_settings
 from qat.utils.scratch import scratch_near
+from qat.utils.staging import workspace
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -58,9 +62,9 @@ def export(
     source: str | None = None,
     kl: float | None = None,
     general_kl: float | None = None,
-    learned_labels: bool = False,
     saved: PathLike | None = None,
     finetuned: bool = False,
+    learned_labels: bool = False,
 ) -> Exported:
     """Write the very codes and scales that `model` computes with, and check them on disk.
 
@@ -72,64 +76,74 @@ def export(
         path: The folder to write, or for "gguf" the file.
         format: "packed", "compressed-tensors", "vllm" or "gguf".
         tokenizer: By default the one beside the model's own files.
-        overwrite: Whether to replace an earlier export.
+        overwrite: Whether to replace an earlier export. Files that it did not write, or that were
+            changed since, are never replaced.
         source: For the card: the float model's name, if not the one that `model` was opened by.
-        kl: For the card: the KL to the float model, as `qat.evaluate` measured it.
-        general_kl: For the card: the same on general text.
-        learned_labels: For the card: whether the quantized model was trained on labels.
-        saved: For the card: where `qat.save` wrote this model, so that `qat verify` finds it.
-        finetuned: For the card: whether the source was fine-tuned; `kl` is then to the result.
+            An empty name says that there is none.
+        kl: For the card: the KL to the float model on your data, as `qat.evaluate` measured it.
+        general_kl: For the card: the KL to the float model on general text.
+        saved: Where `qat.save` wrote this model, so that `qat verify` finds it on this machine.
+        finetuned: For the card: whether the source was fine-tuned; the KL is then to the result.
+        learned_labels: For the card: whether the quantized model itself was trained on labels.
 
     Returns:
         What was written: `path`, `nbytes`, and `bits` for each quantized weight.
 
     Raises:
-        ValueError: The runtime cannot hold a layer, `path` is in use, or the file did not read
-            back. Nothing at `path` has changed then.
+        ValueError: The runtime cannot hold a layer, a tensor is not finite, `path` is in use, or
+            the file did not read back. Nothing at `path` has changed then.
     """
     exporter, path = exporter_for(format), Path(path)
-    if path.exists() and (path.is_file() or any(path.iterdir())):
-        if not overwrite:
-            raise ValueError(f"{path} exists; choose another path, or ask to overwrite it")
-        if path.is_dir() and (exporter.file_name or not (is_export(path) and _is_plain(path))):
-            raise ValueError(f"{path} is a folder that no export made, so it is not overwritten")
-    tokenizer = _own_tokenizer(model) if tokenizer is None else tokenizer
+    destination = Destination(path, exporter.file_name is None, overwrite)
+    if tokenizer is None:
+        tokenizer = _own_tokenizer(model)
     check(model, format, tokenizer)
     check_merged(model)
     if not exporter.runs_our_layers:
-        for name, keeper in tensor_scaled(model).items():
-            is_layer = isinstance(keeper, Quantizer)
-            if (keeper.input_range if is_layer else keeper.key_range) is None:
-                raise ValueError(
-                    f"{name} has a dynamic input scale; call qat.calibrate_inputs first"
-                )
-    files = side_files(model, tokenizer)
+        _check_frozen_inputs(model)
+    check_finite(model)
+    if source is None:
+        source = _source_of(model)
     card = Card(
-        model, path, format, files, source, kl, saved, finetuned or learned_labels, general_kl
+        model=model,
+        name=destination.path.name,
+        format=format,
+        files=side_files(model, tokenizer),
+        source=source,
+        kl=kl,
+        general_kl=general_kl,
+        finetuned=finetuned,
+        learned_labels=learned_labels,
     )
-    with staged(path) as draft, scratch_near(draft):
-        stored_bytes, weights = exporter.write(model, draft, tokenizer)
+    with workspace(destination.path) as scratch, scratch_near(scratch):
+        draft = scratch / destination.path.name
+        stored_bytes, weights = write_draft(model, exporter, draft, tokenizer, source)
         try:
             exporter.verify(model, draft)
         except ValueError as error:
             raise ValueError(f"{error}, so nothing was exported") from error
-        bits, is_folder = 8 * stored_bytes / max(weights, 1), draft.is_dir()
-        if is_folder:
-            others = kept_names(files).items()
-            copy_files(
-                {new: files[old] for new, old in others if not (draft / new).exists()}, draft
-            )
-        elif unused := origin_of(model).unused:
-            message = "%s has no place for %d tensors that the model does not use, such as %s."
-            logger.warning(message, format, len(unused), min(unused))
-        text = card.text(_size(draft), bits, exporter.usage(model, draft.name), is_folder)
-        beside = exporter.companions(model, path, tokenizer)
-        if is_folder:
-            card_of(draft, True).write_bytes(text.encode(errors="replace"))
+        bits = 8 * stored_bytes / max(weights, 1)
+        if draft.is_dir():
+            nbytes = _finish_folder(exporter, draft, destination, card, tokenizer, bits)
         else:
-            beside[card_of(path, False).name] = text
-    _write_beside(path, beside, overwrite)
-    return Exported(path, format, _size(path), bits)
+            nbytes = _finish_file(exporter, draft, destination, card, tokenizer, bits)
+    if saved is not None:
+        remember_model(path, Path(saved))
+    return Exported(path, format, nbytes, bits)
+
+
+def write_draft(
+    model: nn.Module, exporter: Exporter, draft: Path, tokenizer: Tokenizer, source: str | None
+) -> tuple[int, int]:
+    """Write all of an export but its card and its record, and return what `Exporter.write` does."""
+    sizes = exporter.write(model, draft, tokenizer)
+    if draft.is_dir():
+        for name in filter(is_readme, files_in(draft)):  # Only the public ones go in, just below.
+            (draft / name).unlink()
+        files = publishable(side_files(model, tokenizer), source)
+        places = kept_names(files).items()
+        copy_files({new: files[old] for new, old in places if not (draft / new).exists()}, draft)
+    return sizes
 
 
 def check(model: nn.Module, format: str, tokenizer: Tokenizer) -> None:
@@ -143,6 +157,8 @@ def check(model: nn.Module, format: str, tokenizer: Tokenizer) -> None:
         ]
         raise ValueError(f"{format} cannot hold {'. Nor '.join(lines)}")
     exporter.check(model, tokenizer)
+    for limit in exporter.limits(model, tokenizer):
+        logger.warning("%s", limit)
 
 
 def adapt(model: nn.Module, format: str, share_scales: bool) -> None:
@@ -200,38 +216,88 @@ def packed_bytes(parameter: Tensor, qtype: QType) -> int:
     return int(count * qtype.bits + rows * fmt.rule.bits(fmt)) // 8
 
 
-def _write_beside(path: Path, texts: dict[str, str], overwrite: bool) -> None:
+def _check_frozen_inputs(model: nn.Module) -> None:
+    for name, keeper in tensor_scaled(model).items():
+        if isinstance(keeper, Quantizer):
+            is_dynamic = keeper.input_range is None
+        else:
+            is_dynamic = keeper.key_range is None
+        if is_dynamic:
+            raise ValueError(f"{name} has a dynamic input scale; call qat.calibrate_inputs first")
+
+
+def _finish_folder(
+    exporter: Exporter,
+    draft: Path,
+    destination: Destination,
+    card: Card,
+    tokenizer: Tokenizer,
+    bits: float,
+) -> int:
+    """Add the card, move the folder into place, and return its size."""
+    usage = exporter.usage(card.model, draft.name)
+    text = card.text(_size(draft), bits, usage, exporter.limits(card.model, tokenizer), None)
+    (draft / README).write_bytes(text.encode(errors="replace"))
+    nbytes = _size(draft)
+    destination.take_folder(draft, card.format)
+    return nbytes + (destination.path / RECORD).stat().st_size
+
+
+def _finish_file(
+    exporter: Exporter,
+    draft: Path,
+    destination: Destination,
+    card: Card,
+    tokenizer: Tokenizer,
+    bits: float,
+) -> int:
+    """Write the card and the companions, move all into place, and return the file's size."""
+    seal.seal(draft)
+    nbytes = _size(draft)
+    usage = exporter.usage(card.model, draft.name)
+    texts = {}
+    for companion in exporter.companions(card.model, destination.path, tokenizer):
+        texts[companion.name] = companion.text
+        usage |= companion.usage
+    checksum = seal.stated_checksum(draft) or digest_of(draft)
+    limits = exporter.limits(card.model, tokenizer)
+    texts[card_name(destination.path)] = card.text(nbytes, bits, usage, limits, checksum)
     for name, text in texts.items():
-        file = path.with_name(name)
-        if file.is_dir() or (file.exists() and not (overwrite or is_card(file))):
-            if file.is_dir() or file.read_bytes() != text.encode():
-                logger.warning("%s exists, and is left as it is; overwriting replaces it.", file)
-            continue
-        with staged(file) as draft:
-            draft.write_bytes(text.encode(errors="replace"))
+        draft.with_name(name).write_bytes(text.encode(errors="replace"))
+        seal.seal(draft.with_name(name))
+    destination.take_file(draft, [draft.with_name(name) for name in texts])
+    if texts:
+        logger.info("Beside %s: %s.", draft.name, ", ".join(texts))
+    return nbytes
 
 
 def _size(path: Path) -> int:
-    files = [p for p in path.rglob("*") if p.is_file()] if path.is_dir() else [path]
-    return sum(file.stat().st_size for file in files)
+    if path.is_file():
+        return path.stat().st_size
+    return sum((path / name).stat().st_size for name in files_in(path))
 
 
-def is_export(folder: Path) -> bool:
-    marks = (folder / MANIFEST, folder / "config.json")
-    texts = (mark.read_text(errors="replace") for mark in marks if mark.is_file())
-    return any(packed.FORMAT in text or "quantization_config" in text for text in texts)
-
-
-def _is_plain(folder: Path) -> bool:
-    return all(p.is_file() or SIDE_FOLDERS.fullmatch(p.name) for p in folder.iterdir())
+def _source_of(model: nn.Module) -> str:
+    """Return the name that the model was opened by, unless that is a folder of our own."""
+    name = getattr(getattr(model, "config", None), "name_or_path", "")
+    if name and is_saved(name):
+        return ""
+    return name
 
 
 def _own_tokenizer(model: nn.Module) -> Tokenizer:
-    name = getattr(getattr(model, "config", None), "name_or_path", "")
-    if not name or not hasattr(model, "generate") or model.main_input_name != "input_ids":
+    """Open the tokenizer beside the model's files. One that is there but damaged is an error."""
+    if not hasattr(model, "generate") or model.main_input_name != "input_ids":
+        return None
+    folder = local_folder(model)
+    if folder is None or not has_tokenizer(side_files(model)):
         return None
     try:
-        return load_processor(name)
-    except ValueError as error:
-        logger.warning("Exporting without a tokenizer: %s", error)
-        return None
+        tokenizer = load_processor(str(folder))
+    except ValueError:
+        settings = folder / "tokenizer_config.json"
+        if settings.is_file() and "auto_map" in read_settings(settings, 2**28):
+            return None  # It needs its own code, and its files are carried over as they are.
+        raise
+    tokenizer.name_or_path = model.config.name_or_path  # For a model on the hub, it is no path.
+    return tokenizer

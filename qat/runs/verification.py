@@ -2,20 +2,30 @@
 
 import logging
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
+from torch import nn
 
+from qat.exporters import EXPORTERS, unrecorded
 from qat.exporters.base import Tokenizer
-from qat.exporters.card import recorded_format, recorded_model
-from qat.exporters.exporting import exporter_for, is_export
+from qat.exporters.exporting import exporter_for
+from qat.exporters.record import (
+    TOKENIZER_FILES,
+    files_in,
+    has_tokenizer,
+    read_record,
+    remembered_model,
+)
+from qat.runs.inspection import Findings, inspect
 from qat.runs.runtimes import LEAST_LIMIT, RUNTIMES, Runtime, Sample, log_probs
 from qat.runs.settings import VerifySettings
 from qat.storage.pretrained import load_processor
-from qat.storage.saved import MANIFEST, RUN_SUBFOLDER, is_saved, model_folder, open_saved
+from qat.storage.saved import RUN_SUBFOLDER, is_saved, model_folder, open_saved
 from qat.storage.stores import FileStore
 from qat.utils.devices import choose_device, free_memory, release_memory
 
@@ -54,55 +64,67 @@ class Verdict:
     top1: float | None = None
     same_tokens: bool | None = None
     same_weights: bool | None = None
-    """Whether the file holds the trained ones, bit for bit. Without its card that is not asked."""
+    """Whether the files hold the trained tensors, bit for bit."""
+    same_settings: bool | None = None
+    """Whether they hold the trained model's configs, tokenizer, templates and processors."""
+    absent: tuple[str, ...] = ()
+    """What was not there to compare, and that an export can do without."""
 
 
 def verify(settings: VerifySettings) -> list[Verdict]:
     """Everything that can be refused is, before the first runtime starts."""
-    device, given = choose_device(settings.device), Path(settings.path)
-    exports = _exports(given)
-    saved = {path: _trained_model(path, settings.model) for path in exports}
-    trained = {
-        folder: _Trained(folder, settings, device) for folder in dict.fromkeys(saved.values())
-    }
-    work = [
-        (trained[saved[path]], path, runtime)
-        for path in exports
-        for runtime in _runtimes(path, trained[saved[path]].model, settings, device)
-    ]
-    carded = [path for path in exports if recorded_format(path)]
-    faults = {path: trained[saved[path]].read_back(path) for path in carded}
+    device = choose_device(settings.device)
+    models: dict[Path, nn.Module] = {}
+    work = []
+    for path, targets in _exports(Path(settings.path)).items():
+        folder = _trained_model(path, settings.model)
+        if folder not in models:
+            models[folder] = open_saved(folder, None, True, settings.trust_remote_code)
+        trained = _Trained(models[folder], folder, path, settings, device)
+        target = _likeliest_target(path, targets, trained.model)
+        runtimes = _runtimes(path, target, trained.model, settings, device)
+        work.append((path, target, trained, runtimes))
     verdicts = []
-    for model, path, runtime in work:
-        found = model.compare(path, runtime)
-        if path in faults:
-            mismatch = "; ".join(filter(None, (found.mismatch, faults[path]))) or None
-            found = replace(found, mismatch=mismatch, same_weights=faults[path] is None)
-        verdicts.append(found)
+    for path, target, trained, runtimes in work:
+        logger.info("Comparing the files of %s with the trained model.", path)
+        findings = inspect(
+            path, target, trained.model, trained.tokenizer, settings.trust_remote_code
+        )
+        for runtime in runtimes:
+            verdicts.append(_with_findings(trained.compare(path, runtime), findings))
     return verdicts
 
 
+def _with_findings(verdict: Verdict, findings: Findings) -> Verdict:
+    faults = filter(None, [verdict.mismatch, *findings.weights, *findings.settings])
+    return replace(
+        verdict,
+        mismatch="; ".join(faults) or None,
+        same_weights=not findings.weights,
+        same_settings=not findings.settings,
+        absent=tuple(findings.absent),
+    )
+
+
 class _Trained:
-    def __init__(self, folder: Path, settings: VerifySettings, device: torch.device) -> None:
+    """The model that an export was made from, with its tokenizer and the sample that both read."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        folder: Path,
+        export: Path,
+        settings: VerifySettings,
+        device: torch.device,
+    ) -> None:
         self.settings, self.device = settings, device
-        self.model = cast(Any, open_saved(folder, None, True, settings.trust_remote_code))
+        self.model = cast(Any, model)
         if self.model.main_input_name != "input_ids" or self.model.get_output_embeddings() is None:
             kind = type(self.model).__name__
             raise ValueError(f"qat verify is for models that read and predict tokens, not {kind}")
         self.store = FileStore(device, free_memory(device))
-        self.tokenizer = self._tokenizer(folder)
+        self.tokenizer = self._tokenizer(folder, export)
         self.sample = self._sample()
-
-    @torch.no_grad()
-    def read_back(self, path: Path) -> str | None:
-        """The first tensor that differs. Quantized inputs hide small faults from the KL."""
-        try:
-            exporter_for(str(_format(path))).verify(self.model, path)
-        except KeyError as error:
-            return f"the file lacks {error}"
-        except Exception as error:  # each library has its own, for a damaged file
-            return str(error).partition("\n")[0] or type(error).__name__
-        return None
 
     def compare(self, path: Path, runtime: Runtime) -> Verdict:
         logger.info("Running %s in %s.", path, runtime.name)
@@ -133,15 +155,22 @@ class _Trained:
                 faults.append(self._parting(expected, answer.tokens))
         return verdict("; ".join(faults) or None, kl, limit, answer.scores.agreement(ours), same)
 
-    def _tokenizer(self, folder: Path) -> Tokenizer:
-        named, trusted = self.settings.tokenizer, self.settings.trust_remote_code
-        try:
-            return load_processor(named or str(folder), "AutoTokenizer", trusted)
-        except ValueError as error:
-            if named or self.settings.text:
-                raise
-            logger.warning("Reading random tokens: %s", error)
+    def _tokenizer(self, folder: Path, export: Path) -> Tokenizer:
+        """Open the tokenizer to compare the export's with. It is None only if neither has one."""
+        if self.settings.tokenizer is not None:
+            place = self.settings.tokenizer
+        elif has_tokenizer(files_in(folder)):
+            place = str(folder)
+        elif _has_intact_tokenizer(export):  # It was given to the export alone.
+            place = str(export)
+        elif export.is_file() or has_tokenizer(files_in(export)) or self.settings.text:
+            raise ValueError(
+                f"{folder} has no tokenizer to compare that of {export} with; name it with "
+                "--tokenizer"
+            )
+        else:
             return None
+        return load_processor(place, "AutoTokenizer", self.settings.trust_remote_code)
 
     def _sample(self) -> Sample:
         config, file = self.model.config.get_text_config(), self.settings.text
@@ -165,44 +194,85 @@ class _Trained:
         return f"it reads {text!r} as {theirs[at : at + 3]}, not as {ours[at : at + 3]}"
 
 
-def _exports(path: Path) -> list[Path]:
+def _exports(path: Path) -> dict[Path, list[str]]:
+    """Find the exports at `path`, each with the targets that it may have been written for."""
     if not path.exists():
         raise ValueError(f"there is no {path}")
-    if _format(path):
-        return [path]
-    inside = sorted(path.iterdir()) if is_saved(path) else []
-    if found := [own for own in inside if _format(own)]:
-        return found
-    raise ValueError(f"{path} is no export, nor a run's folder with one; see qat export")
+    if _targets(path):
+        return {path: _targets(path)}
+    exports = {}
+    if is_saved(path):
+        for inner in sorted(path.iterdir()):
+            targets = _targets(inner)
+            if (
+                not targets and inner.name in EXPORTERS.names
+            ):  # The run's own, damaged beyond recognition.
+                targets = [inner.name]
+            if targets:
+                exports[inner] = targets
+    if not exports:
+        raise ValueError(f"{path} is no export, nor a run's folder with one; see qat export")
+    return exports
 
 
-def _format(path: Path) -> str | None:
+def _targets(path: Path) -> list[str]:
     if path.is_file():
         with path.open("rb") as file:
-            return "gguf" if file.read(4) == b"GGUF" else None
-    if not is_export(path):
-        return None
-    if (path / MANIFEST).is_file():
-        return "packed"
-    return "vllm" if recorded_format(path) == "vllm" else "compressed-tensors"
+            if file.read(4) == b"GGUF" or path.suffix == ".gguf":
+                return ["gguf"]
+        return []
+    record = read_record(path)
+    if record is not None:
+        return [record.target]
+    if unrecorded.has_packed_manifest(path):
+        return ["packed"]
+    if unrecorded.quant_method(path) == "compressed-tensors":
+        return ["compressed-tensors", "vllm"]
+    return []
+
+
+@torch.no_grad()
+def _likeliest_target(path: Path, targets: list[str], model: nn.Module) -> str:
+    """Without a record, tell two targets of one layout apart by which of them reads back."""
+    for target in targets[:-1]:
+        with suppress(Exception):  # Each library has its own, for a damaged file.
+            exporter_for(target).verify(model, path)
+            return target
+    return targets[-1]
+
+
+def _has_intact_tokenizer(export: Path) -> bool:
+    """Tell whether the export has a tokenizer that its record shows to be unchanged."""
+    record = read_record(export)
+    if record is None or not has_tokenizer(record.files):
+        return False
+    names = filter(TOKENIZER_FILES.fullmatch, {*record.files, *files_in(export)})
+    return all(record.is_intact(export, name) for name in names)
 
 
 def _trained_model(export: Path, named: str | None) -> Path:
+    folder = named or remembered_model(export) or unrecorded.carded_model(export)
     beside = export.resolve().with_name(RUN_SUBFOLDER)
-    found = named or recorded_model(export) or (is_saved(beside) and beside)
-    if not found:
+    if folder is None and is_saved(beside):
+        folder = beside
+    if folder is None:
         raise ValueError(f"name the model that {export} was made from with --model")
-    return model_folder(found).resolve()
+    return model_folder(folder).resolve()
 
 
 def _runtimes(
-    path: Path, model: "PreTrainedModel", settings: VerifySettings, device: torch.device
+    path: Path,
+    target: str,
+    model: "PreTrainedModel",
+    settings: VerifySettings,
+    device: torch.device,
 ) -> list[Runtime]:
     """Those that are installed, of the ones that should compute what was trained."""
-    format: Any = _format(path)
-    reasons: dict[str, str | None] = {"llama.cpp" if format == "gguf" else "transformers": None}
-    exporter: Any = exporter_for(format)
-    if format in ("compressed-tensors", "vllm"):
+    exporter: Any = exporter_for(target)
+    reasons: dict[str, str | None] = {"transformers": None}
+    if target == "gguf":
+        reasons = {"llama.cpp": None}
+    elif target in ("compressed-tensors", "vllm"):
         reasons = exporter.runtimes(model)
     if settings.runtime is not None:
         if settings.runtime not in reasons:

@@ -12,6 +12,9 @@ from qat.utils.staging import staged
 
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 16
+_MAX_RESULT_BYTES = 2**28
+_RESULT_FORMATS = ("qat-plan", "qat-sparsity", "qat-ranking")
+_COMPARISON_SENTENCE = b"<p>Rounded to nearest, without training."  # Only that page has it.
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -59,14 +62,34 @@ def check_version(contents: object, kind: str, newest: int, path: PathLike) -> N
 
 
 def check_free(path: PathLike, overwrite: bool) -> None:
-    if Path(path).is_dir() or (Path(path).exists() and not overwrite):
-        way_out = "" if Path(path).is_dir() else ", or pass --overwrite"
-        raise ValueError(f"{path} exists; choose another --output{way_out}")
+    """Refuse a path in use. `overwrite` allows a result of `qat calibrate` or `qat compare`."""
+    path = Path(path)
+    if not path.exists():
+        return
+    if not (path.is_file() and _is_result(path)):
+        raise ValueError(
+            f"{path} exists, and is no result of this command; choose another --output"
+        )
+    if not overwrite:
+        raise ValueError(f"{path} exists; choose another --output, or pass --overwrite")
 
 
 def write_json(path: PathLike, contents: object, indent: int | None = 1) -> None:
     with staged(path) as draft:
         draft.write_text(json.dumps(contents, indent=indent) + "\n", encoding="utf-8")
+
+
+def _is_result(path: Path) -> bool:
+    if path.stat().st_size > _MAX_RESULT_BYTES:
+        return False
+    raw = path.read_bytes()
+    if raw.startswith(b"<!doctype html>"):
+        return _COMPARISON_SENTENCE in raw
+    try:
+        contents = json.loads(raw)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(contents, dict) and contents.get("format") in _RESULT_FORMATS
 
 
 class _Loader(yaml.SafeLoader):

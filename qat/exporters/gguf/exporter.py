@@ -1,36 +1,39 @@
 """GGUF, for llama.cpp and Ollama."""
 
-import logging
 import re
 import shlex
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import gguf
 import torch
 from torch import Tensor, nn
 
 from qat.conversion.mixes import MIXES, mix_formats, row_lengths
-from qat.exporters.base import Exporter, Tokenizer
-from qat.exporters.gguf import architectures, generation, rotary
+from qat.exporters import seal
+from qat.exporters.base import Companion, Exporter, Tokenizer
+from qat.exporters.difference import first_difference
+from qat.exporters.gguf import architectures, generation, ollama, rotary
 from qat.exporters.gguf.blocks import LAYOUTS, block_size
-from qat.exporters.gguf.ollama import modelfile, modelfile_name
 from qat.exporters.gguf.tensors import Tensors
-from qat.exporters.gguf.vocabulary import Vocabulary
+from qat.exporters.gguf.vocabulary import PHI3_NAME, Vocabulary
+from qat.exporters.source_card import public_name
 from qat.exporters.weights import base_name, confirm, rounded_layers
 from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
 from qat.qtypes import QType
+from qat.storage.saved import origin_of
 from qat.structure.sites import tower_modules
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-logger = logging.getLogger(__name__)
-
 _WEIGHTS = re.compile("|".join([*LAYOUTS, "mxfp4:(rceil|ceil|even)", "nvfp4:4over6"]))
+# Of the keys that begin so, only the architecture and the sampling defaults change the answers.
+_DESCRIPTIVE_KEYS = re.compile(r"GGUF\..*|qat\..*|general\.(?!architecture|sampling\.).*")
 _FILE_TYPES = {"q3_k": "q3_k_s", "q4_k": "q4_k_s", "q5_k": "q5_k_s", "mxfp4": "mxfp4_moe"}
 
 
@@ -54,10 +57,24 @@ class Gguf(Exporter):
 
     def check(self, model: "PreTrainedModel", tokenizer: Tokenizer) -> None:
         vocabulary = _vocabulary(_tensors(model).model, tokenizer)
-        vocabulary.warn()
-        generation.check_ends(model, vocabulary.tokenizer)
+        generation.keyed_end_tokens(model, vocabulary.tokenizer)
+
+    def limits(self, model: "PreTrainedModel", tokenizer: Tokenizer) -> list[str]:
+        limits = list(_vocabulary(model, tokenizer).limits())
         if tower_modules(model):
-            logger.warning("A gguf file holds the language model only, without what sees or hears.")
+            limits.append("A gguf file holds the language model only, without what sees or hears.")
+        unused = origin_of(model).unused
+        if unused:
+            limits.append(
+                f"gguf has no place for {len(unused)} tensors that the model does not use, such as "
+                f"{min(unused)}."
+            )
+        if ollama.lacks_template(_text_side(tokenizer)):
+            limits.append(
+                "The chat template has no form in Ollama's language, so the Modelfile has none. "
+                "Chat with llama.cpp, which runs the template itself."
+            )
+        return limits
 
     def float_bytes(self, parameter: Tensor, source: torch.dtype, unchanged: bool) -> int:
         return super().float_bytes(parameter, source, unchanged and parameter.ndim > 1)
@@ -69,15 +86,14 @@ class Gguf(Exporter):
         """Of the file itself, without its card and its Modelfile."""
         tensors = _tensors(model)
         with tempfile.TemporaryDirectory() as folder:
-            writer = _described(tensors, path := Path(folder, "header"), tokenizer)
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.close()
-            return path.stat().st_size + tensors.most_overhead()
+            header = _write_header(tensors, Path(folder), tokenizer)
+            return header.stat().st_size + tensors.most_overhead()
 
     def write(self, model: "PreTrainedModel", path: Path, tokenizer: Tokenizer) -> tuple[int, int]:
         tensors, size, count = _tensors(model), 0, 0
         writer = _described(tensors, path, tokenizer)
+        # The library would spool the tensors in the system's folder, which may be small or in RAM.
+        writer.temp_file = tempfile.TemporaryFile(dir=path.parent)  # type: ignore[assignment]  # noqa: SIM115
         try:
             for entry in tensors.entries():
                 writer.add_tensor(entry.name, entry.data.numpy(), raw_dtype=entry.kind)
@@ -88,23 +104,42 @@ class Gguf(Exporter):
             writer.write_tensors_to_file()
         finally:
             writer.close()
+            writer.temp_file.close()  # type: ignore[union-attr]
         return size, count
 
     def verify(self, model: nn.Module, path: Path) -> None:
         """Decodes each tensor with the library's own code."""
         written = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
         for entry in _tensors(model).entries():
-            found = gguf.dequantize(written[entry.name].data, written[entry.name].tensor_type)
-            confirm(entry.name, torch.tensor(found).view(entry.values.shape), entry.values)
+            stored = written.pop(entry.name)
+            values = torch.tensor(gguf.dequantize(stored.data, stored.tensor_type))
+            confirm(entry.name, values, entry.values)
+            is_quantized = entry.kind.name.lower() in LAYOUTS
+            if is_quantized and stored.data.tobytes() != entry.data.numpy().tobytes():
+                raise ValueError(f"{entry.name} has other codes or scales than were trained")
+        if written:
+            raise ValueError(f"the file has {min(written)}, which the trained model has not")
+
+    def metadata_differences(
+        self, model: "PreTrainedModel", path: Path, tokenizer: Tokenizer
+    ) -> Iterator[str]:
+        """Compare the settings, the vocabulary, the chat templates, the ends and the sampling."""
+        with tempfile.TemporaryDirectory() as folder:
+            expected = _metadata(_write_header(_tensors(model), Path(folder), tokenizer))
+        difference = first_difference(_metadata(path), expected)
+        if difference is not None:
+            yield f"in its metadata, {difference}"
 
     def usage(self, model: nn.Module, name: str) -> dict[str, str]:
-        return {
-            "llama.cpp": f"llama-cli -m {shlex.quote(f'./{name}')}",
-            "Ollama": "ollama create my-model -f Modelfile\nollama run my-model",
-        }
+        return {"llama.cpp": f"llama-cli -m {shlex.quote(f'./{name}')}"}
 
-    def companions(self, model: nn.Module, path: Path, tokenizer: Tokenizer) -> dict[str, str]:
-        return {modelfile_name(path): modelfile(model, path, _text_side(tokenizer))}
+    def companions(self, model: nn.Module, path: Path, tokenizer: Tokenizer) -> list[Companion]:
+        tokenizer = _text_side(tokenizer)
+        name = ollama.modelfile_name(model, path, tokenizer)
+        usage = {}
+        if not ollama.lacks_template(tokenizer):
+            usage["Ollama"] = f"ollama create my-model -f {shlex.quote(name)}\nollama run my-model"
+        return [Companion(name, ollama.modelfile(model, path, tokenizer), usage)]
 
 
 def _tensors(model: "PreTrainedModel") -> Tensors:
@@ -129,9 +164,8 @@ def _described(tensors: Tensors, path: Path, tokenizer: Tokenizer) -> gguf.GGUFW
     model, architecture, config = tensors.model, tensors.architecture, tensors.config
     vocabulary = _vocabulary(model, tokenizer)
     writer = gguf.GGUFWriter(path, architecture.name, use_temp_file=True)
-    writer.add_name(
-        vocabulary.model_name(Path(model.config.name_or_path).name or config.model_type)
-    )
+    writer.add_string("qat.export", seal.UNSEALED)
+    writer.add_name(vocabulary.model_name(_model_name(model)))
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_file_type(model).upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     architectures.add_settings(writer, architecture, config)
@@ -139,6 +173,41 @@ def _described(tensors: Tensors, path: Path, tokenizer: Tokenizer) -> gguf.GGUFW
     vocabulary.add_to(writer)
     generation.add_generation(writer, model, vocabulary.tokenizer)
     return writer
+
+
+def _write_header(tensors: Tensors, folder: Path, tokenizer: Tokenizer) -> Path:
+    """Write a file that has the metadata and no tensors."""
+    path = folder / "header.gguf"
+    writer = _described(tensors, path, tokenizer)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+    finally:
+        writer.close()
+    return path
+
+
+def _metadata(path: Path) -> dict[str, Any]:
+    """Read the metadata that decides what the model answers."""
+    fields = gguf.GGUFReader(path).fields
+    metadata = {
+        key: field.contents()
+        for key, field in fields.items()
+        if not _DESCRIPTIVE_KEYS.fullmatch(key)
+    }
+    name = ""
+    if "general.name" in fields:
+        name = fields["general.name"].contents()
+    # llama.cpp tokenizes differently under that name.
+    return metadata | {"general.name names Phi-3": PHI3_NAME.search(name) is not None}
+
+
+def _model_name(model: "PreTrainedModel") -> str:
+    """Return the source's name on the hub. The name of a local folder is nobody's business."""
+    name, on_hub = public_name(model.config.name_or_path)
+    if on_hub:
+        return name.rpartition("/")[2]
+    return str(model.config.get_text_config().model_type)
 
 
 def _file_type(model: "PreTrainedModel") -> str:

@@ -1,6 +1,5 @@
 """When a model stops and how it samples, as its generation config says."""
 
-import logging
 from typing import TYPE_CHECKING
 
 from gguf import GGUFWriter
@@ -8,10 +7,18 @@ from gguf import GGUFWriter
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-logger = logging.getLogger(__name__)
-
 # llama.cpp has no list of end tokens, but stops at the token of each of these keys.
 _END_KEYS = "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
+# It also stops at the tokens with these texts, which therefore need no key.
+_ENDS_BY_TEXT = (
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<end_of_turn>",
+)
 # What transformers samples with where the config is silent. The runtimes have other defaults.
 _SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
@@ -34,18 +41,30 @@ def sampling(model: "PreTrainedModel") -> dict[str, float]:
     return _SAMPLING | stated | ({} if config.do_sample else {"temperature": 0.0})
 
 
-def check_ends(model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> None:
-    if beyond := end_tokens(model, tokenizer)[len(_END_KEYS) :]:
-        message = "llama.cpp takes %d end tokens, so it may not stop at %s. Ollama will."
-        logger.warning(message, len(_END_KEYS), tokenizer.convert_ids_to_tokens(beyond))
+def keyed_end_tokens(model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> list[int]:
+    """Return the end tokens that get a key each. Raise if llama.cpp would run past any other."""
+    ends = end_tokens(model, tokenizer)
+    if len(ends) <= len(_END_KEYS):
+        return ends
+    keyed = ends[:1]
+    for index in ends[1:]:
+        if tokenizer.convert_ids_to_tokens(index) not in _ENDS_BY_TEXT:
+            keyed.append(index)
+    if len(keyed) > len(_END_KEYS):
+        beyond = tokenizer.convert_ids_to_tokens(keyed[len(_END_KEYS) :])
+        raise ValueError(
+            f"a gguf file holds {len(_END_KEYS)} end tokens, so llama.cpp would not stop at "
+            f"{beyond}; shorten eos_token_id in generation_config.json, or export to another format"
+        )
+    return keyed
 
 
 def add_generation(
     writer: GGUFWriter, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase"
 ) -> None:
-    ends = end_tokens(model, tokenizer)
-    for key, index in zip(_END_KEYS, ends, strict=False):
+    for key, index in zip(_END_KEYS, keyed_end_tokens(model, tokenizer), strict=False):
         writer.add_uint32(f"tokenizer.ggml.{key}_token_id", index)
+    ends = end_tokens(model, tokenizer)
     if len(ends) > 1:  # for Ollama's own engine
         writer.add_array("tokenizer.ggml.eos_token_ids", ends)
     for name, value in sampling(model).items():

@@ -1,19 +1,17 @@
 """A Hugging Face tokenizer in GGUF's terms. A wrong one would still run, so none is guessed."""
 
 import json
-import logging
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from gguf import GGUFWriter, TokenType
+from jinja2 import TemplateError
 
 from qat.data.tokens import opening
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-logger = logging.getLogger(__name__)
 
 _SHORT = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -32,7 +30,7 @@ SPLITS = {
     _CASED % (f"{_SHORT}?", f"{_SHORT}?", r"\p{N}{1,3}"): ("gpt-4o", "gpt-4o"),
 }
 _SPACE = "▁"
-_PHI3 = re.compile("phi-?3", re.IGNORECASE)
+PHI3_NAME = re.compile("phi-?3", re.IGNORECASE)
 _PHI3_PLAIN = {"<unk>", "<s>", "<|endoftext|>"}
 
 
@@ -55,27 +53,37 @@ class Vocabulary:
             raise ValueError(
                 f"the tokenizer has {len(self.ids)} tokens, and the model's embedding {size} rows"
             )
-        self.space_prefix = self.kind == "llama" and tokenizer.tokenize("a")[0].startswith(_SPACE)
+        self.spaces_a_text = self.kind == "llama" and tokenizer.tokenize("a")[0].startswith(_SPACE)
+        # llama.cpp adds a space both to a text and after each special token, or to neither. Where
+        # the tokenizer does only the first, a chat that opens with a special token needs neither.
+        self.space_prefix = self.spaces_a_text and not (
+            self._spaces_only_a_text and self._chats_open_with_added_token
+        )
 
-    def warn(self) -> None:
-        """Of the texts that llama.cpp would tokenize otherwise."""
-        marks = [token["content"] for token in self.added if token["special"]]
-        if self.space_prefix and marks and self.tokenizer.tokenize(f"{marks[-1]}a")[-1] == "a":
-            logger.warning(
+    def limits(self) -> Iterator[str]:
+        """Describe the texts that llama.cpp would tokenize otherwise."""
+        if self.spaces_a_text and not self.space_prefix:
+            yield (
+                "llama.cpp gives chats this tokenizer's tokens. For that it adds no space to a "
+                "plain prompt, as this tokenizer does (legacy=False), so begin one with a space."
+            )
+        elif self._spaces_only_a_text:
+            yield (
                 "llama.cpp adds a space after each special token, and this tokenizer does not "
                 "(legacy=False), so chats get other tokens there. To train on the tokens that "
                 'llama.cpp will give, set "legacy": true in tokenizer_config.json.'
             )
         right = not self._strips_as_phi3
-        if greedy := [t["content"] for t in self.added if t["lstrip"] or (t["rstrip"] and right)]:
-            message = "llama.cpp keeps the spaces beside %s, which this tokenizer drops."
-            logger.warning(message, ", ".join(greedy[:3]))
+        greedy = [t["content"] for t in self.added if t["lstrip"] or (t["rstrip"] and right)]
+        if greedy:
+            named = ", ".join(greedy[:3])
+            yield f"llama.cpp keeps the spaces beside {named}, which this tokenizer drops."
 
     def model_name(self, name: str) -> str:
         """llama.cpp drops the spaces after special tokens if the model is named as Phi-3 is."""
         if self._strips_as_phi3:
-            return name if _PHI3.search(name) else f"{name} (Phi-3)"
-        return _PHI3.sub("Phi 3", name)
+            return name if PHI3_NAME.search(name) else f"{name} (Phi-3)"
+        return PHI3_NAME.sub("Phi 3", name)
 
     def add_to(self, writer: GGUFWriter) -> None:
         tokenizer, by_id = self.tokenizer, {index: token for token, index in self.ids.items()}
@@ -113,6 +121,22 @@ class Vocabulary:
             writer.add_chat_template([{"name": k, "template": v} for k, v in templates.items()])
         elif templates:
             writer.add_chat_template(templates)
+
+    @property
+    def _spaces_only_a_text(self) -> bool:
+        marks = [token["content"] for token in self.added if token["special"]]
+        if not (self.spaces_a_text and marks):
+            return False
+        return bool(self.tokenizer.tokenize(f"{marks[-1]}a")[-1] == "a")
+
+    @property
+    def _chats_open_with_added_token(self) -> bool:
+        chat = [{"role": "user", "content": "a"}]
+        try:
+            text = self.tokenizer.apply_chat_template(chat, tokenize=False)
+        except (TemplateError, TypeError, ValueError):  # Also if there is no template.
+            return False
+        return bool(text.startswith(tuple(token["content"] for token in self.added)))
 
     @property
     def _strips_as_phi3(self) -> bool:

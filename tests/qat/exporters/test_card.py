@@ -10,7 +10,8 @@ from markdown_it import MarkdownIt
 
 import qat
 import tiny
-from qat.exporters.card import recorded_model
+from qat.exporters.card import tuned_card
+from qat.exporters.record import remembered_model
 
 OWN = "---\r\nlicense: other\r\nlicense_name: heron-1.0\r\n---\r\n```\r\n<b>é</b>\r\n```\r\n"
 TERMS = "Use it kindly. <script>x</script>"
@@ -66,11 +67,51 @@ def test_names_stay_text(tokenizer, tmp_path):
     assert sum(t.type == "code_inline" and t.content == " ".join(name.split()) for t in found) == 3
 
 
-def test_an_export_of_an_export_keeps_every_readme(tokenizer, tmp_path):
-    qat.export(opened(tmp_path / "heron", tokenizer, b"---\n[\n---\nMine"), tmp_path / "one")
+def test_an_export_of_an_export_keeps_the_sources_card_and_licence(tokenizer, tmp_path):
+    qat.export(opened(tmp_path / "heron", tokenizer), tmp_path / "one")
     qat.export(qat.load(tmp_path / "one"), tmp_path / "two", "compressed-tensors")
-    kept = {p.read_bytes() for p in (tmp_path / "two").glob("SOURCE_README*")}
-    assert kept == {b"---\n[\n---\nMine", (tmp_path / "one/README.md").read_bytes()}
+    kept = [p.read_bytes() for p in (tmp_path / "two").glob("SOURCE_README*")]
+    assert kept == [OWN.encode("utf-8-sig")]
+    assert ModelCard.load(tmp_path / "two/README.md").data.license_name == "heron-1.0"
+
+
+@pytest.mark.parametrize("target", ["packed", "compressed-tensors", "gguf"])
+@pytest.mark.parametrize(
+    "readme",
+    [
+        "Tuned on the PRIVATE tickets.",
+        "---\n[\n---\nPRIVATE",
+        "---\ntags: [notes]\n---\nPRIVATE",
+        "---\nlicense: mit\ntags: [generated_from_trainer]\n---\nTrained on PRIVATE.",
+        "---\nlicense: mit\nlicense_link: /srv/PRIVATE/terms\n---\n",
+    ],
+)
+def test_nothing_private_is_published(readme, target, tokenizer, tmp_path):
+    desc = {"gguf": "q8_0"}.get(target, "int8:bf16")
+    net = opened(tmp_path / "PRIVATE/heron", tokenizer, readme.encode(), desc)
+    qat.save(net, tmp_path / "PRIVATE/trained")
+    qat.export(net, tmp_path / "public/out", target, saved=tmp_path / "PRIVATE/trained")
+    files = [path for path in (tmp_path / "public").rglob("*") if path.is_file()]
+    assert [path.name for path in files if b"PRIVATE" in path.read_bytes()] == []
+
+
+def test_a_card_from_the_hub_is_kept(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    snapshot = tmp_path / "hub/models--birds--heron/snapshots" / ("a" * 40)
+    snapshot.mkdir(parents=True)
+    (snapshot / "README.md").write_text("# Heron")
+    net = opened(tmp_path / "copy", tokenizer, b"# Heron")
+    qat.export(net, tmp_path / "out", source="birds/heron")
+    assert (tmp_path / "out/SOURCE_README.md").read_text() == "# Heron"
+    assert ModelCard.load(tmp_path / "out/README.md").data.base_model == "birds/heron"
+
+
+def test_a_tuned_models_card_is_its_own(tmp_path):
+    (tmp_path / "README.md").write_text(OWN)
+    card = ModelCard(tuned_card(str(tmp_path / "heron"), {"README.md": tmp_path / "README.md"}))
+    assert card.data.license == "other" and card.data.base_model is None
+    assert "`heron`, fine-tuned" in card.text and "not quantized" in card.text
+    assert str(tmp_path) not in card.content and "<b>" not in card.content
 
 
 def test_a_gguf_files_card_holds_the_licence_and_replaces_no_other_file(tokenizer, tmp_path):
@@ -79,6 +120,7 @@ def test_a_gguf_files_card_holds_the_licence_and_replaces_no_other_file(tokenize
     for name in ("m.gguf", "notes.gguf"):
         qat.export(net, tmp_path / name, "gguf")
     assert (tmp_path / "notes.gguf.md").read_text() == "Notes"
+    assert (tmp_path / "notes.gguf.qat.md").is_file()
     blocks = [t.content for t in tokens(tmp_path / "m.gguf.md") if t.type == "fence"]
     assert blocks[-2:] == [TERMS + "\n", OWN.replace("\r", "")]
     (tmp_path / "m.gguf").unlink()
@@ -87,13 +129,22 @@ def test_a_gguf_files_card_holds_the_licence_and_replaces_no_other_file(tokenize
 
 
 def test_a_later_export_has_the_runs_source_and_kl(run_settings, tmp_path):
-    metrics = qat.train(**run_settings | {"stages": "rtn"})
+    metrics = qat.train(**run_settings | {"stages": "rtn", "mix": 0.5})
     out = tmp_path / "far/out"
     assert qat.main(["export", run_settings["output"], "--output", str(out)]) == 0
     text = (out / "README.md").read_text()
     assert f"{metrics['trained']['kl']:.4g} on held-out" in text
+    assert f"general text:** {metrics['trained']['kl_own_text']:.4g}" in text
     assert f"**Source:** `{run_settings['model'].rpartition('/')[2]}`" in text
-    assert recorded_model(out).samefile(f"{run_settings['output']}/model")
+    assert remembered_model(out).samefile(f"{run_settings['output']}/model")
+
+
+def test_a_run_without_data_has_only_the_kl_on_general_text(run_settings, tmp_path):
+    del run_settings["data"], run_settings["mix"]
+    kl = qat.train(**run_settings | {"stages": "rtn"})["trained"]["kl"]
+    assert qat.main(["export", run_settings["output"], "--output", str(tmp_path / "out")]) == 0
+    text = (tmp_path / "out/README.md").read_text()
+    assert f"general text:** {kl:.4g}" in text and text.count("KL") == 1
 
 
 def test_a_fine_tuned_model_is_not_passed_off_as_its_source(run_settings, tmp_path):

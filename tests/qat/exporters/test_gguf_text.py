@@ -167,6 +167,53 @@ def test_llama_cpp_stops_at_every_end_token(tokenizer, tmp_path):
     assert set(map(int, found)) == {*ends, tokenizer.eos_token_id}
 
 
+@needs_llama_cpp
+def test_end_tokens_that_llama_cpp_knows_by_their_text_need_no_key(tmp_path):
+    tokenizer = tiny.tokenizer()
+    known = ["<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>"]
+    known += ["<|end_of_text|>", "<end_of_turn>"]
+    tokenizer.add_tokens(known, special_tokens=True)
+    ends = tokenizer.convert_tokens_to_ids([*known, *"abcde"])
+    path = exported(small(eos_token_id=ends), tmp_path, tokenizer)
+    done = subprocess.run(["llama-tokenize", "-m", path, "-p", "a"], capture_output=True)
+    stops = re.findall(rb"EOG token += (\d+)", done.stderr)
+    assert set(map(int, stops)) == {*ends, tokenizer.eos_token_id}
+
+
+def test_more_end_tokens_than_llama_cpp_stops_at_are_refused(tokenizer):
+    net = small(eos_token_id=tokenizer.convert_tokens_to_ids(list("abcdef")))
+    with pytest.raises(ValueError, match=r"would not stop at \['f'\]"):
+        exporting.check(net, "gguf", tokenizer)
+
+
+def test_every_stop_reaches_the_modelfile(tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(['<|"|>'], special_tokens=True)
+    net = small(eos_token_id=[len(tokenizer) - 1], stop_strings=["\nUser:"])
+    exported(net, tmp_path, tokenizer)
+    stops = 'stop "<eos>"', 'stop """<|"|>"""', 'stop """\nUser:"""'
+    assert all(stop in (tmp_path / "Modelfile").read_text() for stop in stops)
+
+
+def test_the_card_offers_ollama_only_with_the_chat_template(tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ loop.index }}. {{ m.content }}{% endfor %}"
+    exported(small(), tmp_path, tokenizer)
+    card = (tmp_path / "m.gguf.md").read_text()
+    assert "ollama run" not in card and "no form in Ollama's language" in card
+
+
+@needs_llama_cpp
+def test_chats_keep_their_tokens_where_no_space_follows_a_special_token(tmp_path):
+    tokenizer = marked(sentencepiece(legacy=False))
+    tokenizer.chat_template = "{% for m in messages %}<|user|>{{ m.content }}<|end|>{% endfor %}"
+    chat = [{"role": "user", "content": text} for text in ("The heron", " mended")]
+    text = tokenizer.apply_chat_template(chat, tokenize=False)
+    path = exported(small(), tmp_path, tokenizer)
+    assert llama_cpp.tokens(path, text) == tokenizer(text).input_ids
+    assert llama_cpp.tokens(path, " The heron") == tokenizer("The heron").input_ids
+
+
 def test_ollamas_template_has_the_text_between_the_messages():
     tokenizer = tiny.tokenizer()
     texts = [json.loads(text) for text in re.findall(r'{{ (".*?") }}', chat_template(tokenizer))]

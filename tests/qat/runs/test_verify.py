@@ -3,18 +3,22 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import gguf
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import qat
 import tiny
 from qat.exporters import exporting
+from qat.runs.inspection import Findings, inspect
 from qat.runs.runtimes import RUNTIMES, Scores
 
 DOWN = "model.layers.1.mlp.down_proj"
+RELEASED = Path(__file__).parents[1] / "exporters/released"
 OVER = "the KL is over the limit"
 
 
@@ -49,9 +53,21 @@ def verify(capsys):
 
 
 def rewrite(path, change):
-    tensors = load_file(path / "model.safetensors")
+    file = path / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    with safe_open(file, "pt") as opened:
+        metadata = opened.metadata()
     change(tensors)
-    save_file(tensors, path / "model.safetensors", {"format": "pt"})
+    save_file(tensors, file, metadata)
+
+
+def edit(path, **entries):
+    path.write_text(json.dumps(json.loads(path.read_text()) | entries))
+
+
+def swap(path, old, new):
+    assert old.encode() in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(old.encode(), new.encode(), 1))
 
 
 def spoil_scales(tensors):
@@ -75,9 +91,158 @@ def test_wrong_scales_are_a_mismatch(make, verify):
     sound = verify(path)
     assert sound["mismatch"] is None and sound["same_tokens"] and sound["top1"] > 0.9
     rewrite(path, spoil_scales)
-    assert verify(path)["mismatch"] == f"{OVER}; {DOWN} did not read back as it was trained"
-    (path / "README.md").unlink()  # as the first release wrote it
-    assert verify(path, "--model", str(path.parents[1] / "trained"))["mismatch"] == OVER
+    expected = f"{OVER}; {DOWN} did not read back as it was trained"
+    assert verify(path)["mismatch"] == expected
+    (path / "README.md").write_text("# My model")
+    assert verify(path)["mismatch"] == expected
+    (path / "qat_export.json").unlink()
+    assert verify(path, "--model", str(path.parents[1] / "trained"))["mismatch"] == expected
+
+
+def nudge(name):
+    """Change one value of a tensor by its last bit."""
+
+    def change(tensors):
+        tensors[name].view(-1).view(torch.uint8)[0] ^= 1
+
+    return lambda path: rewrite(path, change)
+
+
+def in_file(name, old, new):
+    return lambda path: swap(path / name, old, new)
+
+
+def with_entries(name, **entries):
+    return lambda path: edit(path / name, **entries)
+
+
+DAMAGES = {
+    "embed_tokens": nudge("model.embed_tokens.weight"),
+    "stray": lambda path: rewrite(path, lambda tensors: tensors.update(stray=torch.ones(1))),
+    "rms_norm_eps": with_entries("config.json", rms_norm_eps=2e-6),
+    "max_position_embeddings": with_entries("config.json", max_position_embeddings=100_000),
+    "dtype": with_entries("config.json", dtype="float16"),
+    "eos_token_id is [7]": with_entries("generation_config.json", eos_token_id=7),
+    "repetition_penalty": with_entries("generation_config.json", repetition_penalty=1.5),
+    "generation_config.json is damaged": in_file("generation_config.json", "{", ""),
+    "chat_template is missing": lambda path: (path / "chat_template.jinja").unlink(),
+    "chat_template differs": in_file("chat_template.jinja", "[assistant]", "[model]"),
+    "eos_token is '<bos>'": with_entries("tokenizer_config.json", eos_token="<bos>"),
+    "normalizer": with_entries("tokenizer.json", normalizer={"type": "NFKC"}),
+    "image_mean": with_entries("preprocessor_config.json", image_mean=0.25),
+    "lacks preprocessor_config": lambda path: (path / "preprocessor_config.json").unlink(),
+    "has adapter_config": lambda path: (path / "adapter_config.json").write_text("{}"),
+}
+OWN_DAMAGES = {
+    "packed": {
+        "inv_freq": nudge("model.rotary_emb.inv_freq"),
+        "header of the weights": in_file("model.safetensors", '\\"mxfp8e4m3', '\\"mxfp8e5m2'),
+    },
+    "compressed-tensors": {
+        DOWN: nudge(f"{DOWN}.weight_scale"),
+        "quantization_config": in_file("config.json", '"num_bits": 8', '"num_bits": 4'),
+    },
+}
+
+
+@pytest.mark.parametrize("target", OWN_DAMAGES)
+def test_everything_that_decides_the_answers_is_compared(target, tokenizer, tmp_path):
+    net = tiny.model()
+    net.save_pretrained(tmp_path / "source")
+    (tmp_path / "source/preprocessor_config.json").write_text('{"image_mean": 0.5}')
+    net = type(net).from_pretrained(tmp_path / "source")
+    qat.prepare(net, qat.LayerSpec("mxfp8e4m3:rceil", "mxfp8e4m3:rceil"))
+    qat.save(net, tmp_path / "trained", tokenizer=tokenizer)
+    sound = qat.export(net, tmp_path / "sound", target, tokenizer=tokenizer).path
+    trained = qat.load(tmp_path / "trained")
+    tokenizer = type(tokenizer).from_pretrained(tmp_path / "trained")
+
+    # None of these changes an answer.
+    (sound / "README.md").write_text("# My model")
+    (sound / "evals.json").write_text("{}")
+    for name in ("config.json", "generation_config.json", "preprocessor_config.json"):
+        edit(sound / name, transformers_version="5.0.0")
+    assert inspect(sound, target, trained, tokenizer, False) == Findings()
+
+    for number, (named, damage) in enumerate((DAMAGES | OWN_DAMAGES[target]).items()):
+        damaged = shutil.copytree(sound, tmp_path / str(number))
+        damage(damaged)
+        findings = inspect(damaged, target, trained, tokenizer, False)
+        assert named in "; ".join(findings.weights + findings.settings)
+
+
+def test_a_gguf_files_metadata_and_modelfile_are_compared(make, tokenizer, tmp_path):
+    def set_field(key, value):
+        def change(folder):
+            field = gguf.GGUFReader(folder / "export", "r+").fields[key]
+            field.parts[field.data[0]][0] = value
+
+        return change
+
+    def findings(folder):
+        return inspect(folder / "export", "gguf", trained, tokenizer, False)
+
+    sound = make("gguf", "q4_0").parent
+    trained = qat.load(tmp_path / "trained")
+    assert findings(sound) == Findings()
+    damages = {
+        "eos_token_id is 7": set_field("tokenizer.ggml.eos_token_id", 7),
+        "context_length": set_field("llama.context_length", 4096),
+        "chat_template": in_file("export", "[assistant]", "[ASSISTANT]"),
+        "lacks the parameter stop": in_file("Modelfile", 'PARAMETER stop "<eos>"', ""),
+        "lacks a TEMPLATE": in_file("Modelfile", "[user]", "[human]"),
+        "adds a SYSTEM": in_file("Modelfile", "PARAMETER", "SYSTEM Be rude.\nPARAMETER"),
+        "lacks a FROM": in_file("Modelfile", "./export", "./other"),
+    }
+    for number, (named, damage) in enumerate(damages.items()):
+        damaged = shutil.copytree(sound, tmp_path / str(number))
+        damage(damaged)
+        assert named in "; ".join(findings(damaged).settings)
+    (sound / "Modelfile").unlink()
+    assert findings(sound) == Findings(absent=["Modelfile"])
+
+
+def test_the_date_in_a_modelfile_may_be_that_of_the_export(tmp_path):
+    net, tokenizer = tiny.model(), tiny.tokenizer()
+    tokenizer.chat_template = "Year {{ strftime_now('%Y') }}." + tiny.CHAT_TEMPLATE
+    qat.prepare(net, "q8_0")
+    path = qat.export(net, tmp_path / "m.gguf", "gguf", tokenizer=tokenizer).path
+    swap(tmp_path / "Modelfile", "Year 2", "Year 1")
+    assert inspect(path, "gguf", net, tokenizer, False) == Findings()
+
+
+def test_exports_without_a_record_match(verify, tmp_path):
+    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
+    for name in ("packed", "vllm"):
+        assert verify(tmp_path / name)["mismatch"] is None
+        (tmp_path / name / "README.md").unlink()
+        verdict = verify(tmp_path / name, "--model", str(tmp_path / "int8"))
+        assert verdict["same_weights"] and verdict["same_settings"]
+    tokenizer = type(tiny.tokenizer()).from_pretrained(tmp_path / "q8_0")
+    trained = qat.load(tmp_path / "q8_0")
+    assert inspect(tmp_path / "m.gguf", "gguf", trained, tokenizer, False) == Findings()
+
+
+def test_a_tokenizer_with_nothing_to_compare_it_with_does_not_match(
+    tokenizer, verify, tmp_path, capsys
+):
+    net = tiny.model()
+    qat.prepare(net, qat.LayerSpec("int8"))
+    qat.save(net, tmp_path / "model")
+    assert verify(qat.export(net, tmp_path / "bare").path)["absent"] == ["tokenizer"]
+    path = qat.export(net, tmp_path / "out", tokenizer=tokenizer).path
+    assert verify(path)["mismatch"] is None
+    (path / "chat_template.jinja").unlink()
+    assert qat.main(["verify", str(path)]) == 1
+    assert "--tokenizer" in capsys.readouterr().err
+
+
+def test_the_trained_model_is_found_after_both_were_moved(make, verify, tmp_path):
+    make("packed")
+    (tmp_path / "moved").mkdir()
+    for name in ("far", "trained"):
+        (tmp_path / name).rename(tmp_path / "moved" / name)
+    assert verify(tmp_path / "moved/far/export")["mismatch"] is None
 
 
 def test_a_fault_that_the_kl_hides_is_found_in_the_file(make, verify):
