@@ -1,74 +1,186 @@
 """Opening a text file whatever its encoding, line ends and compression."""
 
+import codecs
 import gzip
 import io
-import json
 import logging
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, cast
 
-from bs4 import UnicodeDammit
-
 logger = logging.getLogger(__name__)
 
-_WESTERN = "windows-1252"
-_PART = 2**22
+_PART = 2**20  # bytes that are in memory at a time
+_SAMPLE = 2**15  # bytes that the detector is given
 _BINARY_HEAD = 4096  # a NUL this early means another kind of file; a later one, a damaged text
+_OTHER_FORMATS = (b"PK\3\4", b"%PDF")  # these may have no NUL in their head
+_LFS_POINTER = re.compile(rb"version \S+/spec/v1\r?\noid sha256:")
+_LONG_ASCII = re.compile(rb"([\x01-\x7f]{32})[\x01-\x7f]+([\x01-\x7f]{32})")
+_WIDE = ("utf-16", "utf-32")
+_SEVEN_BIT = ("iso2022", "utf-7", "hz")  # every file in these is also valid UTF-8
+
+# This handler decodes bad bytes as a lone surrogate, which valid text never holds.
+_MARK = "qat-mark"
+codecs.register_error(_MARK, lambda error: ("\ud800", cast(UnicodeDecodeError, error).end))
 
 
 class NotText(ValueError):
     """The file holds something else, such as an image or a spreadsheet."""
 
 
-def encoding_of(path: Path) -> str:
-    """Decodes the whole file, so that what is wrong with it is found before any work."""
-    encoding, lines, good, bad, first_bad = "", 0, 0, 0, 0
-    for raw in _parts(path):
-        found = UnicodeDammit(raw, user_encodings=[json.detect_encoding(raw), _WESTERN])
-        text, name = found.unicode_markup or "", found.original_encoding or "utf-8"
-        if not lines and ("\0" in text[:_BINARY_HEAD] or text.startswith(("PK\3\4", "%PDF"))):
-            raise NotText(f"{path} is not a text file; save it as text, JSON Lines, CSV or Parquet")
-        if "\0" in text:
-            line = lines + text.partition("\0")[0].count("\n") + 1
-            raise ValueError(f"{path}, line {line}: a NUL character, which no text holds")
-        if not name.startswith("utf"):
-            encoding, text = name, raw.decode(errors="replace")
-            first_bad = first_bad or lines + text.partition("\ufffd")[0].count("\n") + 1
-            bad += text.count("\ufffd")
-            text = text.replace("\ufffd", "")
-        good += len(text) - len(text.encode("ascii", "ignore"))
-        encoding, lines = encoding or name, lines + text.count("\n")
-    # Windows-1252 would garble another code page, and UTF-8 with a few bad bytes.
-    if first_bad and (encoding != _WESTERN or good * 10 > bad):
-        raise ValueError(f"{path}, line {first_bad}: not valid utf-8; save the whole file as UTF-8")
-    if first_bad:
-        logger.warning("%s is not UTF-8, so it is read as Windows-1252.", path)
-    return encoding or "utf-8"
+def encoding_of(path: Path, given: str | None = None) -> str:
+    """The encoding in which the whole of a file decodes.
+
+    Valid UTF-8 is always read as such, so that it can lie beside files that need `given`. Any other
+    file is in the `given` encoding, or else in the one that chardet detects.
+
+    Raises:
+        NotText: The file is of another kind.
+        ValueError: The file is damaged, or is not in that encoding. The message names the line.
+    """
+    if given is not None:
+        given = codec_name(given)
+    head = _head(path)
+    if head.startswith(_OTHER_FORMATS):
+        raise _not_text(path)
+    if _LFS_POINTER.match(head):
+        raise ValueError(f"{path} is only a pointer to its contents; run: git lfs pull")
+
+    if b"\0" in head:
+        encoding = given or ""
+        if not encoding.startswith(_WIDE):
+            encoding = _detect(head)
+        if not encoding.startswith(_WIDE):
+            raise _not_text(path)
+    elif given is not None and given.startswith(_SEVEN_BIT):
+        encoding = given
+    elif _undecodable_line(path, "utf-8") is None:
+        return "utf-8"
+    else:
+        encoding = given or _detected_encoding(path)
+
+    line = _undecodable_line(path, encoding)
+    if line is not None:
+        raise ValueError(
+            f"{path}, line {line}: not valid {encoding}; name the file's encoding with --encoding, "
+            "or save all of it as UTF-8"
+        )
+    return encoding
+
+
+def codec_name(encoding: str) -> str:
+    """Python's own name for a text encoding."""
+    try:
+        "a".encode(encoding)  # this also refuses codecs that are not for text, such as base64
+    except LookupError:
+        raise ValueError(
+            f"--encoding {encoding} is not known; give one such as utf-16, cp1251 or mac-roman"
+        ) from None
+    return codecs.lookup(encoding).name
 
 
 @contextmanager
 def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
-    """Past any byte-order mark. Every kind of line end reads as a newline."""
-    with io.TextIOWrapper(_open_bytes(path), encoding) as file:
+    """Opens a file past any byte-order mark. Every kind of line end reads as a newline."""
+    with _open_bytes(path) as raw, io.TextIOWrapper(raw, encoding) as file:
         if file.read(1) != "\ufeff":
             file.seek(0)
         yield file
 
 
+def _detect(sample: bytes) -> str:
+    """The encoding that chardet finds, or an empty string."""
+    import chardet
+
+    name = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"]
+    if name is None:
+        return ""
+    return codec_name(name)
+
+
+def _detected_encoding(path: Path) -> str:
+    """The encoding of a file that is not valid UTF-8."""
+    # ASCII says nothing about the encoding, and would crowd the rest out of the sample.
+    sample = b""
+    for part in _parts(path):
+        sample += _LONG_ASCII.sub(rb"\1 \2", part)
+        if len(sample) >= _SAMPLE:
+            break
+    encoding = _detect(sample[:_SAMPLE])
+    if not encoding or (not encoding.startswith(_WIDE) and _is_partly_utf8(path)):
+        return "utf-8"  # in which the file is then refused, with the line
+    words = sample.decode(encoding, errors="ignore").split()
+    example = " ".join(word for word in words if not word.isascii())[:40]
+    logger.warning(
+        "%s is read as %s (%r). To overrule that, pass --encoding.", path, encoding, example
+    )
+    return encoding
+
+
+def _is_partly_utf8(path: Path) -> bool:
+    """Whether more lines are UTF-8 than can be by chance. Any one encoding would garble some."""
+    valid = invalid = 0
+    for part in _parts(path):
+        for line in part.splitlines():
+            if line.isascii():
+                continue
+            if "\ufffd" in line.decode(errors="replace"):
+                invalid += len(line)
+            else:
+                valid += len(line)
+    return 10 * valid > invalid
+
+
+def _undecodable_line(path: Path, encoding: str) -> int | None:
+    """The number of the first line that does not decode, if there is one."""
+    line = 1
+    with _open_bytes(path) as raw, io.TextIOWrapper(raw, encoding, _MARK) as file:
+        while True:
+            text = ""
+            try:
+                text = file.read(_PART)
+                text.encode()
+            except UnicodeEncodeError as error:
+                return line + text.count("\n", 0, error.start)
+            except UnicodeError:  # a byte-order mark is missing
+                return line
+            if not text:
+                return None
+            if "\0" in text:
+                line += text.count("\n", 0, text.index("\0"))
+                raise ValueError(f"{path}, line {line}: a NUL character, which no text holds")
+            line += text.count("\n")
+
+
+def _head(path: Path) -> bytes:
+    with _open_bytes(path) as file:
+        return file.read(_BINARY_HEAD)
+
+
 def _parts(path: Path) -> Iterator[bytes]:
-    """Whole lines, so that a file may be larger than memory. UTF-16 and UTF-32 cannot be cut so."""
+    """The bytes of a file that may be larger than memory, cut at line ends where there are any."""
+    with _open_bytes(path) as file:
+        for part in iter(lambda: file.read(_PART), b""):
+            yield part + file.readline(_PART)
+
+
+@contextmanager
+def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
     try:
-        with _open_bytes(path) as file:
-            while part := file.read(_PART):
-                yield part + (file.read() if b"\0" in part else file.readline())
+        with path.open("rb") as file:
+            if file.peek(2).startswith(b"\x1f\x8b"):
+                with gzip.open(file) as unzipped:
+                    yield cast(IO[bytes], unzipped)
+            else:
+                yield file
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{path} is a damaged gzip file: {error}") from None
+    except PermissionError as error:
+        raise ValueError(f"{error.filename} cannot be read: {error.strerror}") from None
 
 
-def _open_bytes(path: Path) -> IO[bytes]:
-    with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    return cast(IO[bytes], gzip.open(path) if zipped else path.open("rb"))
+def _not_text(path: Path) -> NotText:
+    return NotText(f"{path} is not a text file; save it as text, JSON Lines, CSV or Parquet")

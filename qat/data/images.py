@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import numpy as np
 
+from qat.data.discovery import local_path
 from qat.data.media import located
 from qat.data.rows import Example
 
@@ -62,14 +63,15 @@ def read_images(source: str | None, seed: int) -> tuple[Images, Images, list[str
 def _splits(source: str) -> dict[str, "Dataset"]:
     import datasets
 
+    path = local_path(source)
     try:
-        if Path(source).is_dir():
+        if path.is_dir():
             # `load_dataset` would report the use of this builder to the hub.
             with patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False):
                 return dict(
-                    datasets.load_dataset("imagefolder", data_dir=source, drop_labels=False)
+                    datasets.load_dataset("imagefolder", data_dir=str(path), drop_labels=False)
                 )
-        if Path(source).exists() or source.startswith((".", "/")):
+        if path.exists() or source.startswith((".", "/", "~")):
             raise OSError("there is no such folder")
         return dict(datasets.load_dataset(source))
     except Exception as error:  # datasets and the hub have many classes for "not found"

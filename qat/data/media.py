@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from qat.data.discovery import local_path
+
 if TYPE_CHECKING:
     from PIL.Image import Image
 
@@ -30,7 +32,8 @@ def located(cell: object, folder: Path) -> object:
         cell = cell.get("bytes") or cell.get("path")
     if not isinstance(cell, str | Path):
         return cell
-    if not (path := folder / Path(cell).expanduser()).is_file():
+    path = folder / local_path(str(cell))
+    if not path.is_file():
         raise ValueError(f"there is no file {path}")
     return path
 

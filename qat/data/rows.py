@@ -3,7 +3,6 @@
 import heapq
 import logging
 import random
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from qat.data.columns import Cells, cells_of
 from qat.data.decoding import open_text
+from qat.data.discovery import find_files, local_path
 from qat.data.media import COLUMNS, SUFFIXES, Medium, located
 from qat.data.sources import Row, Source, TextFile, naming
 from qat.data.splits import Rows
@@ -68,14 +68,16 @@ class Batches(Sequence[Inputs]):
 def read_examples(
     source: Source, medium: Medium | None, known: Collection[str], count: int
 ) -> list[Example]:
-    """Up to `count`, drawn at random. Asking for more only adds to the end."""
-    counts: Counter[str] = Counter()
-    rows, draw = _rows(source, medium, known, counts), random.Random(source.seed).random
+    """Up to `count`, drawn at random. Asking for more only adds to the end.
+
+    What is passed over is counted in `source.left_out`.
+    """
+    rows, draw = _rows(source, medium, known), random.Random(source.seed).random
     is_local = bool(source.files())  # the hub's rows come shuffled
     chosen = heapq.nsmallest(count, rows, lambda _: draw()) if is_local else [*islice(rows, count)]
     if not chosen:
         raise ValueError(f"{source.name} holds no {medium or 'text'}")
-    notes = "".join(f"; {name}: {number:,}" for name, number in counts.items() if number)
+    notes = "".join(f"; {name}: {number:,}" for name, number in source.left_out.items() if number)
     logger.info("Drew %s examples from %s%s.", f"{len(chosen):,}", source.name, notes)
     return [_example(row, medium) for row in chosen]
 
@@ -83,38 +85,56 @@ def read_examples(
 def has_media(source: Source, medium: Medium, known: Collection[str]) -> bool:
     if any(path.suffix.lower() in SUFFIXES[medium] for path in source.files()):
         return True
-    rows = (row for row in islice(source.read(known, Counter()), 1000) if isinstance(row, Row))
+    rows = (row for row in islice(source.read(known), 1000) if isinstance(row, Row))
     return any(cells_of(row).get(name) for row in rows for name in COLUMNS[medium][:3])
 
 
-def _rows(
-    source: Source, medium: Medium | None, known: Collection[str], counts: Counter[str]
-) -> Iterator[Row]:
+def _rows(source: Source, medium: Medium | None, known: Collection[str]) -> Iterator[Row]:
     """A folder of media is described by its tables of files, or else by its subfolders."""
-    files, known = source.files(), {*known, *(COLUMNS[medium] if medium else ())}
-    media = [path for path in files if medium and path.suffix.lower() in SUFFIXES[medium]]
-    tables = [path for path in files if media and medium and _names_files(path, medium, known)]
-    if media and not tables:
-        counts["other files"] = len(files) - len(media)
-        for path in media:
-            label = {"label": path.parent.name} if path.parent != Path(source.name) else {}
-            yield Row(str(path), str(path), {str(medium): path.name, **label})
+    if medium is None:
+        yield from _rows_and_lines(source, known)
         return
-    for part in [replace(source, name=str(path)) for path in tables] if media else [source]:
-        for item in part.read(known, counts):
-            if not isinstance(item, TextFile):
-                yield item
-                continue
-            with open_text(*item) as file:
-                for number, line in enumerate(file, 1):
-                    if line.strip():
-                        yield Row(str(item.path), f"{item.path}, line {number}", line.strip())
+    known = {*known, *COLUMNS[medium]}
+    source.left_out.clear()
+    files = find_files(source.name, source.left_out)
+    media = [path for path in files if path.suffix.lower() in SUFFIXES[medium]]
+    if not media:
+        yield from _rows_and_lines(source, known)
+        return
+
+    parts = [replace(source, name=str(path)) for path in files]
+    tables = [part for part in parts if _names_files(part, medium, known)]
+    others = len(files) - len(media) - len(tables)
+    if others:
+        source.left_out[f"files that hold no {medium}"] = others
+    for table in tables:
+        yield from _rows_and_lines(table, known)
+        source.left_out.update(table.left_out)
+    if tables:
+        return
+    for path in media:
+        cells = {str(medium): path.name}
+        if path.parent != local_path(source.name):
+            cells["label"] = path.parent.name
+        yield Row(str(path), str(path), cells)
 
 
-def _names_files(path: Path, medium: Medium, known: Collection[str]) -> bool:
-    if path.suffix.lower() not in (".jsonl", ".json", ".csv", ".tsv", ".parquet"):
+def _rows_and_lines(source: Source, known: Collection[str]) -> Iterator[Row]:
+    """Each line of a text file is a row."""
+    for item in source.read(known):
+        if not isinstance(item, TextFile):
+            yield item
+            continue
+        with open_text(*item) as file:
+            for number, line in enumerate(file, 1):
+                if line.strip():
+                    yield Row(str(item.path), f"{item.path}, line {number}", line.strip())
+
+
+def _names_files(file: Source, medium: Medium, known: Collection[str]) -> bool:
+    if Path(file.name).suffix.lower() not in (".jsonl", ".json", ".csv", ".tsv", ".parquet"):
         return False
-    first = next(Source(str(path)).read(known, Counter()), None)
+    first = next(file.read(known), None)
     return isinstance(first, Row) and not cells_of(first).keys().isdisjoint(COLUMNS[medium])
 
 

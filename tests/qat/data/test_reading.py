@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import socket
+import tracemalloc
 from collections import Counter
 
 import datasets
@@ -71,6 +72,10 @@ SAVED = {
     "CASE.CSV": table(header=("ID", " TEXT ")).encode("utf-8-sig"),
     "other.csv": table(header=("id", "review")),
     "noted.csv": "Author,Jane\nDate,2024-01-01\n\n" + table(header=("id", "review")),
+    "indexed.csv": table(header=("", "text")),
+    "indexed-other.csv": table(header=("", "review")),
+    "rows.txt": JSONL,
+    "indented.txt": json.dumps(ROWS, indent=1),
     "single.csv": "sep=,\nreview\n"
     + "".join(f'"{t.replace(chr(34), 2 * chr(34))}"\n' for t in TEXTS),
 }
@@ -112,7 +117,7 @@ def test_parquet_folders_globs_and_saved_data_sets(tmp_path, tokenizer, expected
     written(tmp_path, "parts/logo.png", b"\x89PNG\0\0")
     counts = Counter()
     assert ids(read(tmp_path / "parts", tokenizer, counts)) == expected
-    assert counts["files that hold no data"] == 2
+    assert +counts == {"files that describe the data": 1, "files that are not text": 1}
     datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
     assert ids(read(tmp_path / "saved", tokenizer)) == expected
 
@@ -129,6 +134,9 @@ def test_parquet_folders_globs_and_saved_data_sets(tmp_path, tokenizer, expected
         ("a.csv", 'id,text\n1,"open\n2,more\n', "line 2: a quotation is not closed"),
         ("a.csv", "1,no header here\n2,nor here\n", "needs a header row"),
         ("a.txt", "café\n".encode() + b"caf\xe9\n", "line 2: not valid utf-8"),
+        ("a.csv", "```csv\ntext\nfine\n```\n", "line 1: a Markdown code fence"),
+        ("a.txt", "version https://example.org/spec/v1\noid sha256:0f\nsize 9\n", "git lfs pull"),
+        ("a.txt", '{"text": "cut\n{"text": "whole"}\n', "line 1: broken JSON"),
         ("a.xlsx", b"PK\3\4...", "not a text file"),
         ("a.txt.gz", gzip.compress(JSONL.encode())[:-20], "damaged gzip"),
         ("a.parquet", b"PAR1", "not a readable parquet"),
@@ -188,7 +196,7 @@ def test_prompts_are_context_only(tmp_path, tokenizer):
     )
 
 
-@pytest.mark.parametrize("text", ["é", "5 €", "Zoë’s café", "plain\n" * 40 + "naïve"])  # noqa: RUF001
+@pytest.mark.parametrize("text", ["Zoë’s café", "It costs 5 €.", "Plain.\n" * 40 + "A naïve view"])  # noqa: RUF001
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
 def test_short_and_late_accents(text, encoding, tmp_path, tokenizer, monkeypatch):
     monkeypatch.setattr("qat.data.decoding._PART", 50)
@@ -253,3 +261,66 @@ def test_a_hub_data_set_is_shuffled_and_its_split_named(
     monkeypatch.setattr(datasets, "load_dataset", load)
     assert {row["split"] for row in first(0)} == {chosen} and f"split {chosen!r}" in caplog.text
     assert len({row["place"] // 50 for row in first(0)}) > 4 and first(0) == first(0) != first(1)
+
+
+def rows_of(path, known=("text", "user", "question")):
+    return [row.values for row in Source(str(path)).read(known)]
+
+
+@pytest.mark.parametrize(
+    "header, rows",
+    [
+        ("speaker,words", ["user,Hi there", "bot,Hello", "user,Bye"]),
+        ("kind,review", ["other,Fine", "question,Why does the lamp not work at all?", "other,Dim"]),
+    ],
+)
+def test_a_value_that_is_also_a_columns_name_makes_no_header(header, rows, tmp_path):
+    contents = "\n".join([header, *rows])
+    expected = list(csv.DictReader(io.StringIO(contents)))
+    assert rows_of(written(tmp_path, "a.csv", contents)) == expected
+
+
+def test_one_json_row_is_not_taken_for_the_list_in_it(tmp_path):
+    row = {"text": "The heron", "entities": [{"text": "heron", "start": 4}]}
+    assert rows_of(written(tmp_path, "a.json", json.dumps(row, indent=1))) == [row]
+
+
+def test_a_source_counts_what_its_latest_reading_passed_over(tmp_path):
+    written(tmp_path, "a.csv", "Title\nid,,text\n1,aside,one\n\nid,,text\n2,aside,two\n")
+    written(tmp_path, "b.json", json.dumps({"version": 1, "data": ROWS}))
+    source = Source(str(tmp_path))
+    for _ in range(2):
+        assert len(list(source.read({"text"}))) == 2 + len(ROWS)
+        assert source.left_out == {
+            "lines above a header": 1,
+            "blank rows": 1,
+            "repeated headers": 1,
+            "cells in a column without a name": 2,
+            "fields beside the rows of a JSON file": 1,
+        }
+
+
+def traced_peak(function):
+    tracemalloc.start()
+    try:
+        return function(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.txt"])
+def test_a_row_of_ten_megabytes_takes_a_few_times_its_size(name, tmp_path):
+    rows = [{"id": 0, "text": "The heron counts boats. " * 420_000}, {"id": 1, "text": "Short"}]
+    path = written(tmp_path, name, "\n".join(map(json.dumps, rows)))
+    read_rows, peak = traced_peak(lambda: rows_of(path))
+    assert read_rows == rows
+    assert peak < 5 * path.stat().st_size
+
+
+@pytest.mark.parametrize("name, encoding", [("a.json", "utf-8"), ("a.jsonl", "utf-16")])
+def test_json_lines_are_never_read_whole(name, encoding, tmp_path):
+    line = json.dumps({"text": "The heron counts boats. " * 400}) + "\n"
+    path = written(tmp_path, name, (line * 2000).encode(encoding))
+    count, peak = traced_peak(lambda: sum(1 for _ in Source(str(path)).read({"text"})))
+    assert count == 2000
+    assert peak < path.stat().st_size / 2
