@@ -1,11 +1,8 @@
 """Text that a model writes itself, for runs without data."""
 
-import hashlib
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,16 +11,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from qat.data.openings import openings
+from qat.data import sample_cache
+from qat.data.openings import Opening, openings
 from qat.utils.devices import device_of
 from qat.utils.progress import progress
-from qat.utils.tensors import fingerprint, read_tensors, write_tensors
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
-VERSION = 2
 _TOKENS_AT_ONCE, _CACHE_BYTES = 2**14, 2**30
 
 
@@ -34,36 +30,49 @@ def sampled_text(
     length: int,
     seed: int,
 ) -> Tensor:
-    """`rows` documents of `length` tokens, from the cache if they were sampled before."""
-    path = (
-        cache_folder()
-        / f"samples-{_fingerprint(model, rows, length, seed, tokenizer.chat_template)}.safetensors"
-    )
-    try:
-        ids = read_tensors(path)["input_ids"]
-    except ValueError:
-        ids = _sample(model, tokenizer, rows, length, seed)
-        with suppress(OSError):  # a run does not depend on its cache
-            write_tensors(
-                path, {"input_ids": ids}, {"format": "qat-samples", "version": str(VERSION)}
-            )
+    """`rows` documents of `length` tokens, from the cache if they were sampled before.
+
+    A caller cannot tell which: the tokens are the same, and the random state stays as it was.
+    """
+    starts = list(islice(openings(tokenizer, seed), rows))
+    # The openings and these two facts are all that sampling takes from the tokenizer.
+    request = [starts, len(tokenizer), sorted(set(tokenizer.all_special_ids)), length, seed]
+    key = sample_cache.key_of(model, request)
+    ids = sample_cache.read(key)
+    if ids is None:
+        with _repeatable(model, seed):
+            ids = _sample(model, tokenizer, starts, length, seed)
+        sample_cache.write(key, ids)
     return ids
 
 
-def cache_folder() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("QAT_CACHE") or home / "qat")
+@contextmanager
+def _repeatable(model: nn.Module, seed: int) -> Iterator[None]:
+    """Runs the model without dropout, and on a random state of its own."""
+    device = device_of(model)
+    accelerators = []
+    if device.type != "cpu":
+        accelerators.append(device)
+    modes = {module: module.training for module in model.modules()}
+    with torch.random.fork_rng(accelerators, device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        model.eval()
+        try:
+            yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
 
 
 @torch.no_grad()
 def _sample(
     model: "PreTrainedModel",
     tokenizer: "PreTrainedTokenizerBase",
-    rows: int,
+    starts: list[Opening],
     length: int,
     seed: int,
 ) -> Tensor:
-    device, starts = device_of(model), list(islice(openings(tokenizer, seed), rows))
+    device, rows = device_of(model), len(starts)
     given = torch.tensor(
         [[*start.ids[: max(length // 2, 1)], *[-1] * length][:length] for start in starts]
     )
@@ -174,9 +183,3 @@ def _token_bytes(model: "PreTrainedModel", dtype: torch.dtype) -> int:
     share = (getattr(config, "num_key_value_heads", None) or heads) / heads
     width = getattr(config, "hidden_size", 1) * getattr(config, "num_hidden_layers", 1)
     return max(int(2 * share * width * dtype.itemsize), 1)
-
-
-def _fingerprint(model: nn.Module, *settings: object) -> str:
-    digest = hashlib.sha256(repr((VERSION, type(model).__name__, settings)).encode())
-    digest.update(fingerprint(model))
-    return digest.hexdigest()[:24]

@@ -1,0 +1,92 @@
+"""The cache of sampled text, under a key of everything that decides the sample."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+import xxhash
+from safetensors import SafetensorError
+from torch import Tensor
+
+from qat.utils.devices import device_of
+from qat.utils.tensors import read_metadata, read_tensors, write_tensors
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+# The version is part of the key. Raise it when a change to sampling gives other tokens.
+FORMAT, VERSION = "qat-samples", 3
+
+
+def key_of(model: "PreTrainedModel", request: object) -> str:
+    """A hash of the `request`, all of the model's tensors and settings, and what computes it."""
+    facts = [VERSION, request, _settings(model), _arithmetic(device_of(model))]
+    digest = xxhash.xxh3_128(json.dumps(facts, default=repr).encode())
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
+        digest.update(_bytes(tensor))
+    return digest.hexdigest()
+
+
+def read(key: str) -> Tensor | None:
+    """The tokens under this key, unless they are missing or damaged."""
+    path = _path(key)
+    try:
+        ids = read_tensors(path)["input_ids"].clone()
+        checksum = read_metadata(path)["checksum"]
+    except (ValueError, KeyError, OSError):
+        return None
+    if checksum != _checksum(key, ids):
+        return None
+    return ids
+
+
+def write(key: str, ids: Tensor) -> None:
+    metadata = {"format": FORMAT, "version": str(VERSION), "checksum": _checksum(key, ids)}
+    with suppress(OSError, SafetensorError):  # a run does not depend on its cache
+        write_tensors(_path(key), {"input_ids": ids}, metadata)
+
+
+def _path(key: str) -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    folder = Path(os.environ.get("QAT_CACHE") or caches / "qat")
+    return folder.expanduser() / f"samples-{key}.safetensors"
+
+
+def _checksum(key: str, ids: Tensor) -> str:
+    return xxhash.xxh3_128_hexdigest(repr((key, ids.dtype, ids.tolist())).encode())
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def _settings(model: "PreTrainedModel") -> list[object]:
+    """What decides a model's outputs beside its tensors. Where its folder lies does not."""
+    config = model.config.to_dict()
+    config.pop("_name_or_path", None)
+    # The config has no public names for these, and leaves them out of its dictionary.
+    text_config = model.config.get_text_config()
+    attention = getattr(text_config, "_attn_implementation", None)
+    experts = getattr(text_config, "_experts_implementation", None)
+    # The module of a model's own code is named after that code's hash.
+    code = type(model).__module__
+    return [code, repr(model), config, model.generation_config.to_dict(), attention, experts]
+
+
+def _arithmetic(device: torch.device) -> list[object]:
+    """What decides the last bits of the logits, and so now and then a token."""
+    import transformers
+
+    facts: list[object] = [torch.__version__, transformers.__version__, device.type]
+    if device.type == "cpu":
+        facts += [torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
+        facts.append(torch.backends.mkldnn.matmul.fp32_precision)
+    elif device.type == "cuda":
+        facts += [torch.cuda.get_device_name(device), torch.backends.cuda.matmul.fp32_precision]
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        facts.append(torch.get_autocast_dtype(device.type))
+    return facts
