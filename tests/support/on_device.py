@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import io
+import linecache
+import re
 import warnings
 from pathlib import Path
 
@@ -275,15 +277,21 @@ def saving_and_exports(device, settings):
         same(model(ids.to(device)).logits.cpu(), expected)
 
 
+def is_upload(place):
+    """CUDA also reports a copy from the host as a wait. Each batch needs one."""
+    file, _, line = place.rpartition(":")
+    return re.search(r"\.to\([\w.]*device\b", linecache.getline(file, int(line))) is not None
+
+
 def a_run_and_every_command(device, settings):
     step, counts = loop.Loop._step, []
 
     def counting(*arguments):
         with waits(device) as found:
             result = step(*arguments)
-        counts.append(
-            [place for place in found if device.type != "cuda" or "utils/batches" not in place]
-        )
+        if device.type == "cuda":
+            found = [place for place in found if not is_upload(place)]
+        counts.append(found)
         return result
 
     loop.Loop._step = counting
@@ -292,7 +300,7 @@ def a_run_and_every_command(device, settings):
     given |= {"stages": "reshape,initialise,reconstruct,train", "reconstruct_steps": 1}
     assert f"on {device}" in command("train", **given | {"stop_after": 2})[1]
     command("train", "--resume", output=given["output"])
-    assert len(counts) == 3 and (len(counts[1]) == 1 or device.type == "cuda"), counts
+    assert len(counts) == 3 and len(counts[1]) == 1, counts
     for trainable, precision in (("scales", "fp16"), ("lora", "no")):
         changes = {"output": trainable, "trainable": trainable, "mixed_precision": precision}
         stand_in.has_float64 = precision == "fp16"  # torch's scaler spares only Apple's by name

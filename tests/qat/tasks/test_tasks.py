@@ -199,7 +199,24 @@ def test_labels_train_and_a_stopped_run_resumes(data, settings, tmp_path):
     with pytest.raises(qat.Stopped):
         qat.train(**settings, stop_after=2)
     assert qat.train(output=settings["output"], resume=True)["losses"] == whole["losses"]
-    assert 0 <= whole["trained"]["accuracy"] <= 1
+
+
+def test_the_accuracy_is_the_share_of_images_that_the_saved_model_gets_right(
+    data, settings, tmp_path
+):
+    saved("resnet", tmp_path / "model")
+    # An odd number, so that the share of wrong answers cannot pass for that of right ones.
+    photos = [data / f"photos/{index % 2}/{index}.PNG" for index in range(11)]
+    labels = torch.arange(11) % 2
+    rows = [{"image": str(photo), "label": int(photo.parent.name)} for photo in photos]
+    settings |= {"data": str(data / "photos"), "loss": "labels", "batch_size": 8}
+    settings |= {"eval_data": str(lines(tmp_path / "held.jsonl", rows)), "eval_windows": 11}
+    accuracy = qat.train(**settings)["trained"]["accuracy"]
+
+    processor = hf.ViTImageProcessorPil.from_pretrained(tmp_path / "model")
+    inputs = processor([Image.open(photo) for photo in photos], return_tensors="pt")
+    right = qat.load(tmp_path / "run")(**inputs).logits.argmax(-1) == labels
+    assert accuracy == pytest.approx(float(right.float().mean()))
 
 
 def test_distillation_leaves_batch_norm_frozen(data, settings, tmp_path):
