@@ -50,10 +50,13 @@ def write(key: str, ids: Tensor) -> None:
         write_tensors(_path(key), {"input_ids": ids}, metadata)
 
 
-def _path(key: str) -> Path:
+def cache_folder() -> Path:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    folder = Path(os.environ.get("QAT_CACHE") or caches / "qat")
-    return folder.expanduser() / f"samples-{key}.safetensors"
+    return Path(os.environ.get("QAT_CACHE") or caches / "qat").expanduser()
+
+
+def _path(key: str) -> Path:
+    return cache_folder() / f"samples-{key}.safetensors"
 
 
 def _checksum(key: str, ids: Tensor) -> str:

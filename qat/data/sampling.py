@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from qat.data import sample_cache
 from qat.data.openings import Opening, openings
+from qat.data.sample_cache import cache_folder as cache_folder
 from qat.utils.devices import device_of
 from qat.utils.progress import progress
 
