@@ -1,5 +1,6 @@
 """The phases of a run that take optimizer steps: tuning the float model, and `train`."""
 
+import logging
 import shlex
 import time
 from dataclasses import dataclass, field, replace
@@ -19,8 +20,11 @@ from qat.runs.subject import Subject
 from qat.storage.stores import widen
 from qat.training.checkpoints import Checkpoints
 from qat.training.loop import Loop, Stopped, make_trainable
+from qat.training.stopping import add_stop_tokens
 from qat.training.teacher import TeacherCache
 from qat.training.terms import Listed, Term
+from qat.training.token_rows import ROWS, merge_token_rows
+from qat.training.untrained import UntrainedRows, find_untrained_rows
 from qat.training.world import World
 from qat.utils.devices import release_memory
 
@@ -28,6 +32,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from transformers import PreTrainedModel
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -65,8 +71,11 @@ class Phase:
         terms, held_out = self._terms(), self._held_out()
         live = subject.open_teacher() if settings.is_taught and not settings.cache_teacher else None
         caching, checkpoints = time.perf_counter() - start, Checkpoints(self.work, self.world)
+        untrained = self.world.first(lambda: self._untrained_rows(checkpoints))
+        self.options = replace(self.options, untrained_rows=untrained)
         release_memory()
-        set_low_bit_products(student := open_student(), settings.low_bit_products)
+        student = open_student()
+        set_low_bit_products(student, settings.low_bit_products)
         loop = Loop(
             subject.task, student, live, terms, self.options, self.world, checkpoints, held_out
         )
@@ -88,8 +97,30 @@ class Phase:
             set_low_bit_products(student, False)
             merge_adapters(student)
             widen(student.eval())
+            merge_token_rows(student, subject.source.dtype)
+            if not settings.distils and student.can_generate():
+                add_stop_tokens(student.generation_config, self.splits.stop_tokens)
             release_memory()
         return student, history
+
+    def _untrained_rows(self, checkpoints: Checkpoints) -> UntrainedRows:
+        """Return the rows that must train for the model to learn the tokens of the data."""
+        if self.settings.distils or self.settings.from_scratch:
+            return UntrainedRows()
+        trained = checkpoints.trained()
+        if trained and not any(name.endswith(ROWS) for name in trained):
+            return UntrainedRows()  # a stopped run goes on with the parameters that it began with
+        tokenizer = getattr(self.subject.processor, "tokenizer", self.subject.processor)
+        added = getattr(tokenizer, "added_tokens_decoder", ())
+        untrained = find_untrained_rows(self.subject.model, self.splits.learned_tokens, added)
+        tokens = sorted({*untrained.embedding, *untrained.head})
+        if tokens:
+            logger.info(
+                "Also training the untrained rows of %d of the data's tokens, such as %s.",
+                len(tokens),
+                ", ".join(map(repr, tokenizer.convert_ids_to_tokens(tokens[:5]))),
+            )
+        return untrained
 
     def _terms(self) -> list[Term]:
         settings, splits, terms = self.settings, self.splits, []

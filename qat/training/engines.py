@@ -15,6 +15,7 @@ from qat.structure.stacks import stack_of
 from qat.tasks.base import Task
 from qat.training.teacher import CACHED, TeacherCache
 from qat.training.tensor_parallel import layout_of_block, split_block
+from qat.training.token_rows import ROWS
 from qat.training.world import World, fsdp_options
 from qat.utils.batches import Inputs, as_dict
 from qat.utils.devices import autocast
@@ -48,7 +49,7 @@ class Objective(nn.Module):
         self.softcap = head.softcap
         # A head that neither trains nor is rounded is the teacher's too.
         own = task.head(student)
-        self.shares_head = own is not None and not any(p.requires_grad for p in own.parameters())
+        self.shares_head = own is not None and not _trains_whole(own)
         self.shares_head &= getattr(teacher, "is_source", True)
         for name, tensor in (("head_weight", head.weight), ("head_bias", head.bias)):
             kept = None if tensor is None or self.shares_head else tensor.detach()
@@ -150,6 +151,11 @@ class Sharded(Engine):
         if self.replicas > 1:
             options["reshard_after_forward"] = False  # backward needs the head at once
             fully_shard(objective, **options)
+
+
+def _trains_whole(head: nn.Module) -> bool:
+    """Return whether the head's own weight or bias trains. Trained rows leave both as they are."""
+    return any(p.requires_grad for name, p in head.named_parameters() if name != ROWS)
 
 
 def _squared_norm(grads: Sequence[Tensor], device: torch.device) -> Tensor:

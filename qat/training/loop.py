@@ -29,6 +29,8 @@ from qat.training.engines import Engine, MicroBatch, Objective, Replicated, Shar
 from qat.training.optimizers import AdamW, AdamW8bit, ApexAdamW
 from qat.training.pipeline import Pipeline
 from qat.training.terms import Term
+from qat.training.token_rows import add_token_rows, apply_token_rows, token_row_rates
+from qat.training.untrained import UntrainedRows
 from qat.training.world import World, asks_for_checkpointing
 from qat.utils.batches import as_dict
 from qat.utils.devices import release_memory
@@ -86,6 +88,8 @@ class TrainingOptions:
     """Whether the model is in train mode."""
     frozen_dtype: torch.dtype = torch.float32
     """The checkpoint's, in which frozen weights under LoRA are held."""
+    untrained_rows: UntrainedRows = UntrainedRows()
+    """These rows of the embedding and the head train, whatever else does."""
 
 
 def make_trainable(
@@ -98,11 +102,13 @@ def make_trainable(
     resting = {table.weight for table in tables}
     resting |= {p for m in (*routers, *tower_modules(model)) for p in m.parameters(recurse=False)}
     resting -= {p for layer in quantized_layers(model).values() for p in layer.parameters()}
-    for name, parameter in () if options.train_embeddings else model.named_parameters():
-        if parameter in resting and name not in trained:
-            parameter.requires_grad_(False)
+    if not options.train_embeddings:
+        for name, parameter in model.named_parameters():
+            if parameter in resting and name not in trained:
+                parameter.requires_grad_(False)
     torch.manual_seed(options.seed)  # every process starts the adapters alike
     add_adapters(model, options.trainable, options.lora_rank)
+    add_token_rows(model, options.untrained_rows)
 
 
 def usual_micro_batch(positions: int, mode: str | None) -> int:
@@ -128,7 +134,8 @@ class Loop:
         self.task, self.terms, self.held_out, self.options = task, terms, held_out, options
         self.world, self.checkpoints = world, checkpoints
         make_trainable(student, options, checkpoints.trained() if checkpoints else ())
-        rates = learning_rates(student, options.lr)
+        rates = learning_rates(student, options.lr) | token_row_rates(student)
+        task = apply_token_rows(student, task, options.policies)
         compact = not world.splits_model and compact_frozen(
             student, options.frozen_dtype, world.device
         )

@@ -111,7 +111,7 @@ class _Part:
         is_first, is_last = world.rank == 0, world.rank == world.size - 1
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         # Position embeddings and the final norm are small, so both ends simply hold them too.
-        alone = {embedding.weight} ^ set(head.parameters())
+        alone = set(embedding.parameters()) ^ set(head.parameters())
         outside = [p for p in model.parameters() if p not in alone and p not in inside]
         if not is_first:
             vars(embedding)["forward"] = partial(_zeros, embedding.weight.shape[1])

@@ -138,7 +138,7 @@ def test_a_run_that_dies_in_any_phase_resumes_to_the_same_bits(tuning, tmp_path,
 
     with pytest.raises(qat.Stopped, match=f"step 1 of {steps}.*--output {given['output']}$"):
         qat.train(**given, stop_after=1, eval_every=1)
-    for place in ("runs.tuning.copy_files", "runs.tuning.write_json", "runs.stages.run_sequential"):
+    for place in ("runs.tuning.tuned_card", "runs.tuning.write_json", "runs.stages.run_sequential"):
         with monkeypatch.context() as patch, pytest.raises(SystemExit):
             patch.setattr(f"qat.{place}", die)
             qat.train(**again)
