@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -88,7 +88,7 @@ class TrainingOptions:
     """Whether the model is in train mode."""
     frozen_dtype: torch.dtype = torch.float32
     """The checkpoint's, in which frozen weights under LoRA are held."""
-    untrained_rows: UntrainedRows = UntrainedRows()
+    untrained_rows: UntrainedRows = field(default_factory=UntrainedRows)
     """These rows of the embedding and the head train, whatever else does."""
 
 
