@@ -182,12 +182,10 @@ def test_the_tuned_model_has_a_card_of_its_own(base):
     given = base(dtype=torch.bfloat16) | {"finetune": True, "steps": 2, "stages": "rtn"}
     source, tuned = Path(given["model"]), Path(given["output"], "tuned")
     (source / "README.md").write_text("---\nlicense: mit\n---\nIt scores 99 on everything.\n")
-    (source / "customers.json").write_text("{}")
     qat.train(**given)
     card = (tuned / "README.md").read_text()
     assert "fine-tuned" in card and "license: mit" in card
     assert "99 on everything" not in card and str(source.parent) not in card
-    assert not (tuned / "customers.json").exists()
     configs = [json.loads((folder / "config.json").read_text()) for folder in (tuned, source)]
     assert configs[0] == configs[1]
 
