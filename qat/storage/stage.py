@@ -10,6 +10,7 @@ from qat.conversion.manifest import describe, restore, restore_history
 from qat.layers.ranges import RangeKeeper
 from qat.storage.saved import MANIFEST, open_saved
 from qat.storage.stores import adopt_blocks
+from qat.utils.checksums import seal
 from qat.utils.files import check_version
 from qat.utils.tensors import read_metadata, read_tensors, write_tensors
 
@@ -30,6 +31,7 @@ def save_stage(model: nn.Module, folder: Path) -> None:
     manifest["blocks"] = len(list(folder.glob("block-*")))
     ranges = {name: state[name] for name in names if name in state}
     write_tensors(folder / _RECORD, ranges, {"qat": json.dumps(manifest)})
+    seal(folder / _RECORD)
 
 
 def open_stage(folder: Path, model: "PreTrainedModel") -> "PreTrainedModel":

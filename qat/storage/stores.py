@@ -1,6 +1,7 @@
 """Where a model's weights rest while one block of it is at work."""
 
 import itertools
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -15,6 +16,7 @@ from qat.conversion.modes import quantizers
 from qat.layers.quantizer import Quantizer
 from qat.layers.ranges import RangeKeeper
 from qat.structure.stacks import Forward, blocks_or_none, hidden_and_rest, standing_in
+from qat.utils.checksums import damaged_files, remove_sealed, seal
 from qat.utils.devices import device_of
 from qat.utils.processes import ALONE, Processes
 from qat.utils.scratch import Scratch
@@ -120,12 +122,14 @@ class FileStore(WeightStore):
         self, index: int, name: str, block: nn.Module, outputs: Mapping[str, Tensor]
     ) -> None:
         write_tensors(self._outputs_file(index), outputs)
+        seal(self._outputs_file(index))
         self.processes.wait()
         if self.processes.is_first:
             write_tensors(self._block_file(index), block.state_dict(), {"module": name})
+            seal(self._block_file(index))
         self.processes.wait()
         self._committed[block] = self._block_file(index)
-        self._outputs_file(index - 1).unlink(missing_ok=True)
+        remove_sealed(self._outputs_file(index - 1))
 
     def resume(self, model: nn.Module) -> tuple[int, dict[str, Tensor]]:
         count = next(n for n in itertools.count() if not self._block_file(n).is_file())
@@ -134,7 +138,7 @@ class FileStore(WeightStore):
         self.processes.wait()
         if not found:
             for index in reversed(range(count * self.processes.is_first)):
-                self._block_file(index).unlink()
+                remove_sealed(self._block_file(index))
             return 0, {}
         adopt_blocks(self._block_file(0).parent, model)
         return count, read_tensors(self._outputs_file(count - 1))
@@ -216,7 +220,18 @@ def modules_named(model: nn.Module, names: str) -> nn.Module:
 def drop_outputs(folder: Path) -> None:
     """Once the last block is committed, nothing goes on from them."""
     for path in folder.glob("outputs-*"):
-        path.unlink()
+        remove_sealed(path)
+
+
+def drop_damaged_commits(folder: Path) -> list[Path]:
+    """Remove an unfinished stage's commits if any is damaged, and return the damaged files.
+
+    Only the last block's outputs are stored, so there is no earlier block to go on from.
+    """
+    damaged = damaged_files(folder)
+    if damaged:
+        shutil.rmtree(folder)
+    return damaged
 
 
 def _adopt(module: nn.Module, state: Mapping[str, Tensor]) -> None:

@@ -17,10 +17,13 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata
 
 from qat.training.world import World
+from qat.utils.checksums import seal
 from qat.utils.files import check_version, read_settings, write_json
+from qat.utils.staging import sync_folder
 
 FORMAT, VERSION = "qat-checkpoint", 1
 _PROGRESS = "progress.json"
+_INDEX = ".metadata"
 
 
 class Checkpoints:
@@ -42,11 +45,17 @@ class Checkpoints:
         draft = self.folder / ".checkpoint.partial"
         with _plain_errors(draft):
             dcp.save(dict(tensors), checkpoint_id=draft, no_dist=self.world.size == 1)
+        for path in list(draft.glob(f"__{self.world.rank}_*")):  # Each process has written its own.
+            seal(path)
+        self.world.wait()
 
         def commit() -> None:
             older = list(self.folder.glob("step-*"))
             write_json(draft / _PROGRESS, {"format": FORMAT, "version": VERSION, **progress})
+            seal(draft / _PROGRESS)
+            seal(draft / _INDEX)
             draft.rename(self.folder / f"step-{step}")
+            sync_folder(self.folder)
             for path in older:
                 shutil.rmtree(path)
 
@@ -78,7 +87,7 @@ class _Reader(dcp.FileSystemReader):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         try:
-            with (path / ".metadata").open("rb") as file:
+            with (path / _INDEX).open("rb") as file:
                 self._index: Metadata = _IndexUnpickler(file).load()
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             raise ValueError(f"the checkpoint {path} cannot be read: {error}") from None

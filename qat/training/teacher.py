@@ -14,6 +14,7 @@ from qat.sequential.forward import each_output
 from qat.storage.stores import WeightStore
 from qat.tasks.base import Task
 from qat.tasks.heads import softcap_of
+from qat.utils.checksums import seal
 from qat.utils.devices import autocast, device_of
 from qat.utils.files import check_version
 from qat.utils.processes import Processes
@@ -57,11 +58,13 @@ class TeacherCache:
             with torch.no_grad(), autocast(store.device or device_of(teacher), precision):
                 outputs = each_output(teacher, store, batches, partial(task.predict, teacher))
                 hidden = [scratch.keep(logits.hidden) for _, logits in outputs]
+            path = folder / f"rows-{part[0]}.safetensors"
             write_tensors(
-                folder / f"rows-{part[0]}.safetensors",
+                path,
                 dict(zip(map(str, part), hidden, strict=True)),
                 {"format": FORMAT, "version": str(VERSION)},
             )
+            seal(path)
         processes.wait()
         self._hidden = self._read()
 
