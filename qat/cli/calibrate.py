@@ -1,18 +1,22 @@
 """`qat calibrate`."""
 
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from qat.cli.parsing import parse, set_up_process
-from qat.runs.settings import DataSettings, Location, Names
+from qat.cli.replacing import check_replaceable
+from qat.runs.settings import DataSettings, Location, Names, as_flags
 from qat.utils.tables import table
 
 if TYPE_CHECKING:
     from torch import nn
 
     from qat.utils.batches import Inputs
+
+_FORMATS = {"sparsity": "qat-sparsity", "mixfp": "qat-ranking", "budget": "qat-plan"}
 
 
 class CalibrateSettings(DataSettings):
@@ -35,7 +39,7 @@ class CalibrateSettings(DataSettings):
     output: Location | None = None
     """The JSON file; by default sparsity.json, plan.json or mix_fp/mixfp_err_{weights}.json."""
     overwrite: bool = False
-    """Replace that file if it exists."""
+    """Replace that file, if it is an earlier result of the same kind."""
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -46,7 +50,6 @@ def run(arguments: Sequence[str]) -> None:
     from qat.qtypes import QType
     from qat.runs.planning import spec_of
     from qat.runs.subject import Subject
-    from qat.utils.files import check_free
     from qat.utils.scratch import scratch_near
 
     candidate_ratios(settings.target or 0.0)
@@ -55,7 +58,7 @@ def run(arguments: Sequence[str]) -> None:
         checked_candidates([spec_of(text) for text in settings.formats], settings.bits)
     usual = {"sparsity": "sparsity.json", "mixfp": f"mix_fp/mixfp_err_{weights}.json"}
     path = Path(settings.output or usual.get(settings.kind, "plan.json"))
-    check_free(path, settings.overwrite)
+    check_replaceable(path, settings.overwrite, _FORMATS[settings.kind])
 
     work = {"sparsity": _sparsity, "mixfp": _mixfp, "budget": _budget}[settings.kind]
     with scratch_near(path):
@@ -63,7 +66,11 @@ def run(arguments: Sequence[str]) -> None:
         batches = subject.split().calibration
         with subject.store.running(subject.model):
             flag = work(settings, subject.model, batches, path)
-    print(f"Wrote {path}. Use it with: qat train --model {settings.model} {flag} {path}")
+    model = {"model": settings.model}
+    if settings.revision is not None:
+        model["revision"] = settings.revision
+    command = shlex.join(["qat", "train", *as_flags(model), *flag.split(), str(path)])
+    print(f"Wrote {path}. Use it with: {command}")
 
 
 def _sparsity(

@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import PositiveInt
 
 from qat.cli.parsing import parse, set_up_process
+from qat.cli.replacing import COMPARISON, check_replaceable
 from qat.runs.settings import DataSettings, Location, Names
 from qat.utils.tables import table
 
@@ -20,7 +21,7 @@ class CompareSettings(DataSettings):
     output: Location = "compare.html"
     """The page to write."""
     overwrite: bool = False
-    """Replace that page if it exists."""
+    """Replace that page, if it is an earlier comparison."""
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -30,13 +31,12 @@ def run(arguments: Sequence[str]) -> None:
     from qat.runs.pages import comparison_table, write_comparison_page
     from qat.runs.planning import spec_of
     from qat.runs.subject import Subject
-    from qat.utils.files import check_free
     from qat.utils.scratch import scratch_near
 
     specs = {text: spec_of(text) for text in settings.formats}
     if not specs:
         raise ValueError("--formats names no format")
-    check_free(settings.output, settings.overwrite)
+    check_replaceable(Path(settings.output), settings.overwrite, COMPARISON)
     with scratch_near(Path(settings.output)):
         outcomes, sensitivity = compare(Subject(settings), specs)
     print(table(*comparison_table(outcomes)))

@@ -1,0 +1,34 @@
+"""What `--overwrite` may replace in the commands that write one file."""
+
+import re
+from pathlib import Path
+
+from qat.utils.files import check_free, read_settings
+
+COMPARISON = "qat-comparison"
+"""The kind of the page that `qat compare` writes. Other kinds are the `format` of a JSON file."""
+
+_COMPARISON_HEAD = re.compile(rb'\s*<!doctype html>\s*<html lang="en">.*<title>Formats for ', re.S)
+_HEAD_BYTES = 512
+
+
+def check_replaceable(path: Path, overwrite: bool, kind: str) -> None:
+    """Refuse to write to `path` unless it is free, or `overwrite` finds a file of `kind` there."""
+    check_free(path, overwrite)
+    if path.is_file() and path.stat().st_size > 0 and _kind_of(path) != kind:
+        raise ValueError(
+            f"{path} is not a {kind} file, so it is not overwritten; choose another --output"
+        )
+
+
+def _kind_of(path: Path) -> object:
+    with path.open("rb") as file:
+        if _COMPARISON_HEAD.match(file.read(_HEAD_BYTES)):
+            return COMPARISON
+    try:
+        contents = read_settings(path)
+    except ValueError:
+        return None
+    if not isinstance(contents, dict):
+        return None
+    return contents.get("format")
