@@ -20,6 +20,6 @@ def run(arguments: Sequence[str]) -> None:
         results = ((name, metrics[name]) for name in ("float", "rounded", "trained"))
         rows = [(name, f"{r['accuracy']:.1%}", f"{r['kl']:.4f}") for name, r in results]
         print(table(("model", "accuracy", "KL to float"), rows))
-        if metrics["trained"]["kl"] > metrics["rounded"]["kl"]:
-            print("Training made things worse: KL to the float model is higher than rounding's.")
+        if metrics["undone"]:
+            print("Training made things worse on held-out images, and so is undone.")
         print(f"The model and metrics.json are in {metrics['output']}")

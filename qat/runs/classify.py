@@ -13,7 +13,8 @@ from qat.data.images import read_images
 from qat.data.options import DataOptions
 from qat.layers import LayerSpec
 from qat.methods.observers import calibrate_inputs
-from qat.runs.folder import METRICS, RunFolder, new_name
+from qat.runs.claiming import claimed_folder
+from qat.runs.folder import METRICS, RunFolder
 from qat.runs.settings import ClassifySettings
 from qat.sequential.evaluator import Evaluator
 from qat.storage.pretrained import explaining, load_processor
@@ -37,17 +38,21 @@ _CALIBRATION_TOKENS = 100_000  # about 500 images of the usual size
 
 def train_classifier(settings: ClassifySettings) -> dict[str, Any]:
     """Returns what `metrics.json` holds."""
+    world = World(settings.parallel, device=settings.device)
+    with claimed_folder(settings.output, settings.model or "resnet", world) as folder:
+        return _train(settings, world, folder)
+
+
+def _train(settings: ClassifySettings, world: World, folder: RunFolder) -> dict[str, Any]:
     formats = settings.weights, settings.inputs, settings.grads
     plan = LayerSpec(*formats) if settings.plan is None else resolve(settings.plan)
-    world, task = World(settings.parallel, device=settings.device), ImageClassification()
-    folder = RunFolder(world.first(lambda: settings.output or new_name(settings.model or "resnet")))
-    world.first(folder.check_unused)
+    task = ImageClassification()
     train, held_out, classes = read_images(settings.data, settings.seed)
     if not 2 * world.size <= settings.batch_size <= len(train):
         raise ValueError(f"--batch-size must lie between {2 * world.size} and {len(train)}")
     logger.info("Working on %s.", device_name(world.device))
     torch.manual_seed(settings.seed)
-    teacher = _classifier(settings.model, classes).to(world.device)
+    teacher = _classifier(settings.model, settings.revision, classes).to(world.device)
     processor = _processor(settings, teacher)
     options = DataOptions(calibration_tokens=_CALIBRATION_TOKENS, seed=settings.seed)
     splits = task.divide(train, held_out, Reading(options, teacher, processor))
@@ -76,15 +81,20 @@ def train_classifier(settings: ClassifySettings) -> dict[str, Any]:
     calibrate_inputs(model, splits.calibration)
     metrics: dict[str, Any] = {"format": "qat-classifier-metrics", "version": 1}
     metrics |= {"float": score(teacher), "rounded": score(model)}
+    rounded = copy.deepcopy(model)
     losses = fit(model, teacher, settings.epochs, settings.lr / 2)
-    metrics |= {"trained": score(model), "losses": losses, "output": str(folder.path)}
+    trained = score(model)
+    metrics["undone"] = not trained["kl"] <= metrics["rounded"]["kl"]
+    if metrics["undone"]:
+        model, trained = rounded, metrics["rounded"]
+    metrics |= {"trained": trained, "losses": losses, "output": str(folder.path)}
     if world.is_first:
         save(model, folder.path / RUN_SUBFOLDER, tokenizer=processor)
         write_json(folder.path / METRICS, metrics)
     return metrics
 
 
-def _classifier(name: str | None, classes: list[str]) -> "PreTrainedModel":
+def _classifier(name: str | None, revision: str | None, classes: list[str]) -> "PreTrainedModel":
     """With a new head if its classes differ."""
     from transformers import AutoModelForImageClassification as Auto
     from transformers import ResNetConfig
@@ -98,7 +108,7 @@ def _classifier(name: str | None, classes: list[str]) -> "PreTrainedModel":
         return Auto.from_config(ResNetConfig(layer_type="basic", **sizes, **labels))
     with explaining(name):
         return Auto.from_pretrained(
-            name, dtype=torch.float32, ignore_mismatched_sizes=True, **labels
+            name, revision=revision, dtype=torch.float32, ignore_mismatched_sizes=True, **labels
         )
 
 

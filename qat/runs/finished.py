@@ -4,7 +4,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qat.runs.folder import RunFolder, recorded_settings
+from qat.data.templates import use_chat_template
+from qat.runs.folder import RunFolder
+from qat.runs.inputs import check_float_model, recorded_commits
 from qat.runs.settings import ModelSettings
 from qat.runs.subject import store_for
 from qat.storage.pretrained import Pretrained, load_processor
@@ -23,21 +25,37 @@ class Finished:
         """`reference` names the float model, which a run knows for itself."""
         self.settings, self.path = settings, model_folder(settings.model)
         self.folder = folder = RunFolder.around(Path(settings.model))
-        self.original = recorded_settings(folder.read() or {}) if folder else None
+        self.original = folder.settings() if folder else None
         self.store = store_for(settings)
         self.model: PreTrainedModel = open_saved(self.path, None, True, settings.trust_remote_code)
         named = (self.original or settings).task
         self.task = TASKS[named]() if named else task_of(self.model)
-        self._reference = reference or (folder.float_model() if folder else None)
+        self._reference = reference
+        if settings.revision is not None and reference is None:
+            raise ValueError(f"{settings.model} is a folder, so --revision needs a --reference")
 
     @cached_property
     def reference(self) -> "PreTrainedModel | None":
-        if self._reference is None:
+        trusted = self.settings.trust_remote_code
+        if self._reference is not None:
+            source = Pretrained(self._reference, trusted, self.settings.revision)
+            return source.opened_by(self.task.auto_model).open()
+        if self.folder is None:
             return None
-        source = Pretrained(self._reference, self.settings.trust_remote_code)
-        return source.opened_by(self.task.auto_model).open()
+        name = self.folder.float_model()
+        if name is None:
+            return None
+        commit = None
+        if not self.folder.settings().finetune:
+            commit = recorded_commits(self.folder).get("model")
+        source = Pretrained(name, trusted, commit).opened_by(self.task.auto_model)
+        check_float_model(source, self.folder)
+        return source.open()
 
     @cached_property
     def processor(self) -> "PreTrainedTokenizerBase":
         place = self.settings.tokenizer or str(self.path)
-        return load_processor(place, self.task.auto_processor, self.settings.trust_remote_code)
+        processor = load_processor(place, self.task.auto_processor, self.settings.trust_remote_code)
+        if self.settings.chat_template is not None:
+            use_chat_template(processor, self.settings.chat_template)
+        return processor

@@ -1,9 +1,10 @@
 """A run's folder: its settings, its record of finished work, and its lock."""
 
+import glob
+import os
 import shutil
-import time
 from collections.abc import Sequence
-from itertools import count
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,34 +14,14 @@ from torch import Tensor
 
 from qat.runs.settings import TrainSettings
 from qat.utils.batches import Inputs
+from qat.utils.checksums import unseal
 from qat.utils.files import check_version, read_settings, write_json
 
-FORMAT, VERSION = "qat-run", 3  # earlier ones have fewer settings, and 1 no model's fingerprint
+# Version 3 has no `inputs`, those before it have fewer settings, and 1 no model's fingerprint.
+FORMAT, VERSION = "qat-run", 4
 RECORD, METRICS = "run.json", "metrics.json"
 _HELD_OUT, _TEXT = "held_out.json", "qat-text"
-# These may differ when a run is resumed. They decide how the work is done, not what it is.
-# The first few stay as they were unless they are given again.
-_LASTING = {
-    "checkpoint_every",
-    "eval_every",
-    "log_with",
-    "micro_batch_size",
-    "activation_checkpointing",
-    "policies",
-    "low_bit_products",
-    "cache_teacher",
-    "max_memory",
-}
-_FREE = _LASTING | {
-    "device",
-    "output",
-    "resume",
-    "stop_after",
-    "backend",
-    "parallel",
-    "tp_size",
-    "dry_run",
-}
+_LOCK = ".lock"
 
 
 class RunFolder:
@@ -49,7 +30,10 @@ class RunFolder:
         self.work = self.path / "work"  # goes when the run ends
         self.tuned = self.path / "tuned"
         self.tuning, self.tuning_record = self.work / "tune", self.work / "tuning.json"
-        self._lock = FileLock(self.path / ".lock")
+        self.samples = self.work / "samples.safetensors"
+        self.plan = self.path / "plan.json"  # what --target-size has chosen
+        self._lock = FileLock(self.path / _LOCK)
+        self._created: list[Path] = []
 
     @classmethod
     def around(cls, path: Path) -> "RunFolder | None":
@@ -58,10 +42,41 @@ class RunFolder:
 
     def float_model(self) -> str | None:
         """The name or folder of the model that the run's follows."""
-        settings = recorded_settings(self.read() or {})
+        settings = self.settings()
         if settings.finetune:
             return str(self.tuned)
         return None if settings.from_scratch else settings.model
+
+    def settings(self) -> TrainSettings:
+        """Return the run's settings, with paths that hold in the present working directory."""
+        settings = recorded_settings(self.read() or {})
+        places = {}
+        for name, recorded in self.inputs().items():
+            if recorded["path"] is None:
+                continue
+            given = Path(getattr(settings, name))
+            beside = os.path.normpath(self.path.resolve() / recorded["path"])
+            stays = os.path.normpath(given.absolute()) == beside
+            stays |= given.is_absolute() and is_local(str(given))
+            if not stays and is_local(beside):
+                places[name] = beside
+        return settings.model_copy(update=places)
+
+    def inputs(self) -> dict[str, dict[str, Any]]:
+        """Return the `digest`, hub `commit` and `path` of each input, by its setting's name."""
+        return dict((self.read() or {}).get("inputs", {}))
+
+    def path_to(self, place: str) -> str | None:
+        """Return the path from this folder to a local input. It holds when both move together."""
+        if not is_local(place):
+            return None
+        return os.path.relpath(place, self.path.resolve())
+
+    def read_metrics(self) -> dict[str, Any] | None:
+        """Return what `metrics.json` holds, which only a finished run has."""
+        if not (self.path / METRICS).is_file():
+            return None
+        return dict(read_settings(self.path / METRICS, max_bytes=2**28))
 
     def read(self) -> dict[str, Any] | None:
         if not (self.path / RECORD).is_file():
@@ -74,11 +89,9 @@ class RunFolder:
         record = (self.read() or {}) | {"format": FORMAT, "version": VERSION}
         write_json(self.path / RECORD, record | entries)
 
-    def check_unchanged(self, **fingerprints: object) -> None:
+    def forget(self, *keys: str) -> None:
         record = self.read() or {}
-        for name, found in fingerprints.items():
-            if record.get(name, found) != found:
-                raise ValueError(f"the {name} has changed since the run in {self.path} began")
+        write_json(self.path / RECORD, {key: record[key] for key in record if key not in keys})
 
     def write_held_out(self, batches: Sequence[Inputs]) -> None:
         """Only tokens are kept. Images and sound are read again from the data."""
@@ -96,38 +109,64 @@ class RunFolder:
             {key: torch.tensor(value) for key, value in row.items()} for row in stored["batches"]
         ]
 
-    def check_unused(self) -> None:
-        """Scraps of a run that was killed before its first record do not count."""
-        if self.path.exists() and (
-            self.path.is_file() or not all(map(_scrap, self.path.iterdir()))
-        ):
-            way_out = "--resume to go on, or " if (self.path / RECORD).exists() else ""
-            raise ValueError(f"{self.path} is in use; pass {way_out}a new or empty --output")
+    def check_available(self, resume: bool) -> None:
+        """Refuse a folder that holds anything but a run to `resume`.
+
+        Scraps of a run that was killed before its first record do not count.
+        """
+        has_run = (self.path / RECORD).is_file()
+        if (resume and has_run) or not self.path.exists() or self._is_empty():
+            return
+        way_out = "a new or empty --output"
+        if has_run:
+            way_out = f"--resume to go on, or {way_out}"
+        raise ValueError(f"{self.path} is in use; pass {way_out}")
+
+    def create(self) -> bool:
+        """Make the folder, and return whether it is new. Of several callers, only one finds so."""
+        missing = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        try:
+            self.path.mkdir(parents=True)
+        except FileExistsError:
+            return False
+        self._created = missing
+        return True
 
     def claim(self) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
+        """Lock the folder against other runs, until `release` or the end of this process."""
+        self.create()
+        with suppress(Timeout):
             self._lock.acquire(timeout=0)
-        except Timeout:
-            raise ValueError(f"another run is working in {self.path}") from None
+        # A refused run removes the lock's file, and a lock on a removed file excludes nobody.
+        if not (self._lock.is_locked and (self.path / _LOCK).exists()):
+            self._lock.release()
+            raise ValueError(f"another run is working in {self.path}")
         self._remove_scraps()
 
     def tidy(self) -> None:
         """Leave only what a finished run holds."""
         self._remove_scraps()
         shutil.rmtree(self.work, ignore_errors=True)
+        unseal(self.plan)
 
     def release(self) -> None:
+        """Unlock the folder. If nothing was written to it, leave no trace of the claim."""
+        if not self._lock.is_locked:
+            return
+        if self._is_empty():
+            self._remove_scraps()
+            (self.path / _LOCK).unlink(missing_ok=True)
+            with suppress(OSError):  # Another run may have its folder in the same new parent.
+                for path in self._created:
+                    path.rmdir()
         self._lock.release()
+
+    def _is_empty(self) -> bool:
+        return self.path.is_dir() and all(map(_scrap, self.path.iterdir()))
 
     def _remove_scraps(self) -> None:
         for scrap in list(self.path.glob("**/.*.partial")):
             shutil.rmtree(scrap, ignore_errors=True)
-
-
-def new_name(model: str) -> str:
-    name = f"runs/{Path(model).name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    return next(free for n in count() if not Path(free := name + f"-{n}" * bool(n)).exists())
 
 
 def recorded_settings(record: dict[str, Any]) -> TrainSettings:
@@ -135,29 +174,10 @@ def recorded_settings(record: dict[str, Any]) -> TrainSettings:
     return TrainSettings.checked(implied | record["settings"])
 
 
-def settle(settings: TrainSettings) -> TrainSettings:
-    """The settings with their folder named and checked. A resumed run gets its recorded ones."""
-    if settings.output is None:
-        settings = settings.model_copy(update={"output": new_name(settings.model)})
-    folder = RunFolder(str(settings.output))
-    record = folder.read() if settings.resume else None
-    if record is None:
-        folder.check_unused()
-        return settings.with_length()
-    given = settings.model_dump(exclude_unset=True)
-    if given.get("mixed_precision") == "auto":
-        del given["mixed_precision"]
-    before = recorded_settings(record).record()
-    recorded = {k: v for k, v in before.items() if k not in _FREE}
-    differences = [
-        f"--{name.replace('_', '-')} was {recorded[name]}, not {value}"
-        for name, value in given.items()
-        if recorded.get(name, value) != value
-    ]
-    if differences:
-        raise ValueError(f"cannot resume {folder.path}: {'; '.join(differences)}")
-    return TrainSettings.checked(recorded | {k: before[k] for k in _LASTING} | given)
+def is_local(place: str) -> bool:
+    """Return whether `place` names a file or a folder, or is a glob that matches any."""
+    return Path(place).exists() or any(glob.iglob(place, recursive=True))  # noqa: PTH207
 
 
 def _scrap(path: Path) -> bool:
-    return path.name == ".lock" or (path.name.startswith(".") and path.name.endswith(".partial"))
+    return path.name == _LOCK or (path.name.startswith(".") and path.name.endswith(".partial"))

@@ -22,6 +22,7 @@ NOT_LEARNED = (
     "This run only imitates the float model, and does not learn what the data says. To teach it "
     "the data, add --finetune."
 )
+HELD_OUT = "sequences that were held out, and so not learned"
 _FIGURES = {
     "loss": ("held-out loss", ".4f"),
     "perplexity": ("perplexity", ".2f"),
@@ -94,9 +95,11 @@ def verdict(metrics: Mapping[str, Any]) -> list[str]:
             f"Won back {1 - after / before:.0%} of the {figure} to the "
             f"{'tuned ' * ('source' in metrics)}float model that rounding lost."
         )
-        if lost := rounded.get("kl_own_text"):
+        lost = rounded.get("kl_own_text")
+        if lost and not _scores_own_text(metrics):
             left = trained["kl_own_text"] / lost
             lines.append(f"On text of many kinds that the model wrote, {1 - left:.0%}.")
+    lines += _omissions(metrics)
     if about.get("data") and not about["learns"]:
         # First, since the rest would read as praise to one who came to fine-tune.
         lines.insert(0, NOT_LEARNED)
@@ -108,6 +111,28 @@ def verdict(metrics: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def _omissions(metrics: Mapping[str, Any]) -> list[str]:
+    """Sentences on the stages that were skipped, and on the data that was left out."""
+    lines = [
+        f"Skipped {name}: {stage['skipped']}."
+        for name, stage in metrics["stages"].items()
+        if "skipped" in stage
+    ]
+    counts = dict(metrics.get("left_out", {}))
+    if "source" in metrics and not metrics["about"]["eval_data"]:
+        counts.pop(HELD_OUT, None)  # The verdict has a sentence on these.
+    if counts:
+        parts = "; ".join(f"{what}: {count:,}" for what, count in counts.items())
+        lines.append(f"Left out of the data: {parts}.")
+    return lines
+
+
+def _scores_own_text(metrics: Mapping[str, Any]) -> bool:
+    """Whether the run had no data, so that its main figures are those on the model's own text."""
+    about = metrics.get("about", {})
+    return not (about.get("data") or about.get("eval_data"))
+
+
 def run_table(metrics: Mapping[str, Any]) -> Table:
     stages = {f"  {name}": result for name, result in metrics["stages"].items()}
     results = {"float": metrics["float"], "rounded": metrics["rounded"], **stages}
@@ -115,6 +140,8 @@ def run_table(metrics: Mapping[str, Any]) -> Table:
     if "source" in metrics:
         results = {"source": metrics["source"], "tuned float": results.pop("float"), **results}
         results = {name: _with_loss(r) | {"perplexity": None} for name, r in results.items()}
+    if _scores_own_text(metrics):
+        results = {name: {**result, "kl_own_text": None} for name, result in results.items()}
     header, rows = metrics_table(results)
     for row, (name, result) in zip(rows, results.items(), strict=True):
         note = f"{result['seconds']:.0f} s" if name in stages and "seconds" in result else ""
@@ -189,6 +216,12 @@ def _about_rows(about: Mapping[str, Any]) -> dict[str, str]:
         "Model": about["model"],
         "Teacher": about["teacher"],
         "Formats": each("formats", "{1} layers: {0}"),
+        "Operands": "\n".join(
+            "{layers} layers: weights {weights}, inputs {inputs}, gradients {gradients}".format(
+                **row
+            )
+            for row in about["operands"]
+        ),
         "Data": f"{data}; {about['sequences']:,} sequences to train on",
         "Scored on": about["eval_data"] or "a part of that, which is held out of all training",
         "Steps": each("steps", f"{{}}: {{:,}} of {about['batch_size']} sequences") or "none",

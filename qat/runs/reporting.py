@@ -18,6 +18,7 @@ from qat.data.splits import Splits
 from qat.methods.sensitivity import Sensitivity, linear_layers, measure_sensitivity
 from qat.runs.costs import generated_tokens
 from qat.runs.effort import CHOSEN
+from qat.runs.pages import HELD_OUT
 from qat.runs.settings import TrainSettings, as_flags
 from qat.runs.subject import Subject
 
@@ -83,6 +84,7 @@ def about(
         "model": settings.model,
         "teacher": settings.teacher,
         "formats": dict(Counter(str(layer.spec) for layer in quantized_layers(model).values())),
+        "operands": _operands(model),
         "data": settings.data,
         "eval_data": settings.eval_data,
         "sequences": splits.order.size,
@@ -94,6 +96,40 @@ def about(
         "versions": versions,
         "command": shlex.join(["qat", "train", *as_flags(changed)]),
     }
+
+
+def left_out(settings: TrainSettings, subject: Subject, splits: Splits) -> dict[str, int]:
+    """Return how much of the user's data the run dropped or did not learn, by a description.
+
+    `splits` are those that the labels are learned from, if any are.
+    """
+    counts = dict(splits.left_out)
+    if settings.learns and settings.data is not None:
+        is_learned = len(splits.examples) == splits.order.size and not subject.task.needs_data
+        if not is_learned:
+            counts[HELD_OUT] = sum(len(subject.task.labels(batch)) for batch in splits.validation)
+        steps = max(phase.steps for phase in settings.phases if not phase.distils)
+        counts["sequences that the steps did not reach"] = (
+            splits.order.size - steps * settings.batch_size
+        )
+    return {what: count for what, count in counts.items() if count > 0}
+
+
+def _operands(model: nn.Module) -> list[dict[str, Any]]:
+    """The format of each operand, for each set of layers that are alike in those."""
+    layers: Counter[tuple[str, str, str]] = Counter()
+    for layer in quantized_layers(model).values():
+        spec = layer.spec
+        for_inputs = str(spec.dx_grad or spec.grad or "float")
+        for_weights = str(spec.dw_grad or spec.grad or "float")
+        gradients = for_inputs
+        if for_weights != for_inputs:
+            gradients = f"{for_inputs} in dX and {for_weights} in dW"
+        layers[str(spec.weight or "float"), str(spec.input or "float"), gradients] += 1
+    return [
+        {"layers": count, "weights": weights, "inputs": inputs, "gradients": gradients}
+        for (weights, inputs, gradients), count in layers.items()
+    ]
 
 
 def _size(path: Path) -> int:

@@ -1,59 +1,49 @@
 """One run, from its settings to a saved model and `metrics.json`."""
 
 import logging
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from qat.conversion.manifest import describe, restore
+from qat.conversion.manifest import describe
 from qat.conversion.modes import set_low_bit_products
-from qat.conversion.plan import resolve
+from qat.conversion.plan import Plan, resolve
 from qat.conversion.prepare import report
-from qat.conversion.probing import check_quantizers_run
-from qat.data.splits import Splits
+from qat.data.text import fitting_length
 from qat.exporters import exporting
-from qat.layers import apex
-from qat.layers.loss import UNLABELLED
-from qat.runs import reporting
+from qat.layers import LayerSpec
+from qat.runs import checks, inputs
+from qat.runs.claiming import claimed_folder
 from qat.runs.costs import guessed_rows
 from qat.runs.effort import choose_effort
+from qat.runs.finishing import Finishing
 from qat.runs.fitting import Clock, fit
-from qat.runs.folder import METRICS, RunFolder, settle
-from qat.runs.pages import NOT_LEARNED, write_run_page
+from qat.runs.pages import NOT_LEARNED
 from qat.runs.phases import History, Phase
 from qat.runs.planning import Planning
+from qat.runs.reading import DataReader, RunData
+from qat.runs.recovery import recover, seal_tuned_model
+from qat.runs.resuming import resumed_settings
 from qat.runs.settings import TrainSettings, as_flags
+from qat.runs.sharing import shared
 from qat.runs.sizing import Sizing
 from qat.runs.stages import Stages
 from qat.runs.subject import Subject
-from qat.runs.tuning import learned_splits, tune
-from qat.storage.saved import RUN_SUBFOLDER, save
+from qat.runs.tuning import tune
 from qat.storage.stores import FileStore, widen
-from qat.training.loop import FP16_OVERFLOW
-from qat.training.optimizers import AdamW8bit
-from qat.training.pipeline import check_pipeline
-from qat.training.tensor_parallel import check_split
-from qat.training.world import World, fsdp_options, precision_of
-from qat.utils.batches import as_dict
-from qat.utils.devices import autocast, device_name, release_memory
-from qat.utils.files import read_settings, write_json
+from qat.training.world import World, precision_of
+from qat.utils.checksums import seal
+from qat.utils.devices import device_name, release_memory
 from qat.utils.scratch import scratch_near
-from qat.utils.tensors import fingerprint, read_tensors, write_tensors
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
 logger = logging.getLogger(__name__)
-
-_SAMPLES, _PLAN = "samples.safetensors", "plan.json"
-_WHOLE = 2**40  # so many steps need all of the data
 
 
 def train(**settings: Any) -> dict[str, Any]:
@@ -73,78 +63,87 @@ def train(**settings: Any) -> dict[str, Any]:
 
 
 class Run:
-    """All processes treat and train the model. The first alone keeps the folder, and finishes."""
+    """All processes treat and train the model. The first alone keeps the folder, reads the data
+    and finishes."""
 
     def __init__(self, settings: TrainSettings) -> None:
-        self.world = world = World(
-            settings.parallel, settings.tp_size, settings.log_with, settings.device
-        )
-        settings = world.first(lambda: settle(settings))
-        precision = precision_of(settings.mixed_precision, world.device)
-        self.settings = settings.model_copy(update={"mixed_precision": precision})
-        self.folder = RunFolder(str(settings.output))
-        if settings.eval_every and world.mode == "shard":
-            raise ValueError("a pipeline cannot score on the way; leave out --eval-every")
-        if precision == "fp16" and world.splits_model:
-            raise ValueError(f"{world.mode} needs --mixed-precision bf16 or no")
-        if settings.optimizer == "adamw-8bit":
-            if world.splits_model:
-                raise ValueError(
-                    f"{world.mode} divides the optimizer's state; leave out --optimizer"
-                )
-            AdamW8bit.library()
-        if settings.backend == "apex":
-            apex.chosen("apex", world.device)
-        fsdp_options()
-        self.planning = Planning(settings)
+        self.settings = settings
+        self.world = World(settings.parallel, settings.tp_size, settings.log_with, settings.device)
 
     def execute(self) -> dict[str, Any]:
-        world, folder = self.world, self.folder
-        if self.settings.resume and (folder.path / METRICS).is_file() and not self.settings.dry_run:
-            logger.info("%s has finished already.", folder.path)
-            world.first(folder.tidy)
-            return read_settings(folder.path / METRICS, 2**28)
-        outline = self._plan()
-        if self.settings.dry_run:
-            return self.forecast.as_dict()
-        try:
-            with scratch_near(folder.path):
-                self._begin(outline)
-                if self.sizing is not None:
-                    outline = self._searched(self.sizing)
-                with self._tracking():
-                    model, histories = self._work(outline, Clock(self.forecast))
-                return world.first(lambda: self._finish(model, histories))
-        finally:
-            folder.release()
+        given = self.settings
+        with claimed_folder(
+            given.output, given.model, self.world, given.resume, given.dry_run
+        ) as folder:
+            self.folder = folder
+            self.settings = self.world.first(self._resolve_settings)
+            metrics = None
+            if not given.dry_run:
+                metrics = self.world.first(self._earlier_result)
+            if metrics is None:
+                self.world.first(self._check_resumable)
+                outline = self._plan()
+                if given.dry_run:
+                    return self.forecast.as_dict()
+                with scratch_near(folder.path):
+                    metrics = self._run(outline)
+        checks.check_export_size(self.settings, metrics)
+        return metrics
+
+    def _run(self, outline: "PreTrainedModel") -> dict[str, Any]:
+        outline = self._begin(outline)
+        with self._tracking():
+            stages, model, histories = self._work(outline, Clock(self.forecast))
+        finishing = Finishing(self.settings, self.subject, self.data, stages, histories)
+        return self.world.first(lambda: finishing.finish(model))
+
+    def _resolve_settings(self) -> TrainSettings:
+        """Return the settings with their folder and precision, and those that a resumed run had."""
+        if self.folder.read() is None:
+            settings = self.settings.with_length()
+        else:
+            settings = resumed_settings(self.settings, self.folder)
+        precision = precision_of(settings.mixed_precision, self.world.device)
+        output = settings.output or str(self.folder.path)
+        return settings.model_copy(update={"mixed_precision": precision, "output": output})
+
+    def _earlier_result(self) -> dict[str, Any] | None:
+        """Return the metrics of a resumed run that has finished already."""
+        metrics = self.folder.read_metrics()
+        if metrics is not None:
+            inputs.check_remaining_inputs(self.settings, self.folder)
+            logger.info("%s has finished already.", self.folder.path)
+            self.folder.tidy()
+        return metrics
+
+    def _check_resumable(self) -> None:
+        if self.folder.read() is None:
+            return
+        inputs.check_inputs(self.settings, self.folder)
+        if not self.settings.dry_run:
+            recover(self.folder)
 
     def _plan(self) -> "PreTrainedModel":
-        """All that can be checked and chosen from the config. Returns the converted outline."""
+        """Check and choose all that needs no weights, and return the converted outline."""
         settings, world = self.settings, self.world
+        checks.check_machine(settings, world)
+        self.planning = Planning(settings)
         memory = world.first(lambda: settings.max_memory or world.memory_of_each())
-        self.subject = Subject(settings, FileStore(world.device, memory))
-        self.subject.check_data()
-        if (settings.retain or settings.mix) and self.subject.task.needs_data:
-            flag = "--retain" if settings.retain else "--mix"
-            raise ValueError(f"{flag} needs a causal language model, which can write its own text")
+        commits = inputs.recorded_commits(self.folder)
+        self.subject = Subject(settings, FileStore(world.device, memory), commits.get("model"))
+        checks.check_task(settings, self.subject)
         if settings.teacher is not None:
-            self.subject.learn_from(settings.teacher)
-        self.sizing = None if settings.target_size is None else Sizing(settings, self.subject)
-        if self.sizing is not None:
+            self.subject.learn_from(settings.teacher, commits.get("teacher"))
+        self._choose(world.first(self._length_of_data), "For the data")
+        self.sizing = None
+        if settings.target_size is not None:
+            self.sizing = Sizing(settings, self.subject)
             self.planning.plan = world.first(self.sizing.guess)
         outline = self._converted(reported=self.sizing is None)
-        if settings.low_bit_products:
-            if world.tp_size > 1:
-                raise ValueError("--low-bit-products takes whole layers; use --parallel fsdp")
-            set_low_bit_products(outline)
-        if world.tp_size > 1:
-            check_split(outline, world.tp_size)
-        if world.mode == "shard":
-            check_pipeline(outline, world.size)
-        if chosen := choose_effort(settings, self.subject.task_name, outline, self.subject.store):
-            logger.info("For --effort %s: %s.", settings.effort, " ".join(as_flags(chosen)))
-            self.subject.settle(settings := settings.model_copy(update=chosen))
-        self._asked, rows = settings, guessed_rows(settings)
+        effort = choose_effort(self.settings, self.subject.task_name, outline, self.subject.store)
+        self._choose(effort, f"For --effort {settings.effort}")
+        self._asked = self.settings
+        rows = guessed_rows(self.settings)
         self._fit(outline, rows)
         if settings.epochs and settings.dry_run:
             logger.info("The data is not read yet; taking an epoch as %s sequences.", f"{rows:,}")
@@ -154,6 +153,23 @@ class Run:
             logger.warning(NOT_LEARNED)
         return outline
 
+    def _length_of_data(self) -> dict[str, Any]:
+        """Return the `seq_len` that keeps whole what is learned, if the user has left it open."""
+        settings, subject = self.settings, self.subject
+        is_open = "seq_len" not in settings.model_fields_set
+        learns_text = settings.learns and settings.data and not subject.task.needs_data
+        if not (is_open and learns_text) or checks.is_bare_forecast(settings):
+            return {}
+        return {
+            "seq_len": fitting_length(subject.options, subject.source.config, subject.processor)
+        }
+
+    def _choose(self, chosen: dict[str, Any], reason: str) -> None:
+        if chosen:
+            logger.info("%s: %s.", reason, " ".join(as_flags(chosen)))
+            self.settings = self.settings.model_copy(update=chosen)
+            self.subject.settle(self.settings)
+
     def _converted(self, reported: bool = True) -> "PreTrainedModel":
         settings, outline = self.settings, self.subject.source.outline()
         left = self.planning.apply(outline).left
@@ -161,19 +177,9 @@ class Run:
             exporting.adapt(outline, settings.export, settings.share_scales)
         if reported:
             logger.info("%s", report(outline, left))
-        return outline
-
-    def _searched(self, sizing: Sizing) -> "PreTrainedModel":
-        """The outline with the formats that fit best. A resumed run keeps those that it had."""
-        path = self.folder.path / _PLAN
-        self.world.first(
-            lambda: None if path.is_file() else sizing.search(self.splits.few).save(path)
-        )
-        self.planning.plan = resolve(path)
-        outline = self._converted()
-        exporting.check(outline, str(self.settings.export), self.subject.processor)
-        if self.world.tp_size > 1:
-            check_split(outline, self.world.tp_size)
+        if settings.low_bit_products:
+            set_low_bit_products(outline)
+        checks.check_outline(settings, self.subject, outline, self.world)
         return outline
 
     def _fit(self, outline: "PreTrainedModel", rows: int) -> None:
@@ -186,74 +192,66 @@ class Run:
         if settings.teacher and splits_blocks and not self.settings.cache_teacher:
             raise ValueError(f"{world.mode} needs the answers of --teacher cached; use fsdp")
 
-    def _begin(self, outline: "PreTrainedModel") -> None:
-        """Open the weights and the data, and only then make the folder."""
-        settings, world, folder, subject = self.settings, self.world, self.folder, self.subject
-        if settings.export is not None:
-            exporting.check(outline, settings.export, subject.processor)
-        if settings.from_scratch:
-            subject.source.randomise(settings.seed)
+    def _begin(self, outline: "PreTrainedModel") -> "PreTrainedModel":
+        """Open the weights and the data, and return the outline with its final formats.
 
-        def split() -> int:
-            if (folder.work / _SAMPLES).is_file():
-                subject.synthetic = read_tensors(folder.work / _SAMPLES)["input_ids"]
-            steps = max(settings.steps, settings.quantizing.steps)
-            self.splits = subject.split(settings.batch_size, _WHOLE if settings.epochs else steps)
-            self.learned = learned_splits(settings, self.splits)
-            return self.learned.order.size
-
-        rows = world.first(split)
-        if settings.epochs:
+        Nothing is written to the folder until all that can be refused has been checked.
+        """
+        world, folder, subject = self.world, self.folder, self.subject
+        if self.settings.from_scratch:
+            subject.source.randomise(self.settings.seed)
+        reader = DataReader(subject, folder)
+        rows = world.first(lambda: reader.split(self.settings))
+        if self.settings.epochs:
             self._fit(outline, rows)
-            settings = self.settings
-            logger.info("An epoch has %d sequences: %d steps in all.", rows, settings.steps)
+            logger.info("An epoch has %d sequences: %d steps in all.", rows, self.settings.steps)
             logger.info("%s", self.forecast)
-
-        def claim() -> None:
-            if settings.learns and UNLABELLED in subject.task.labels(self.splits.few[0]):
-                flag = "--finetune" if settings.finetune else "--loss"
-                raise ValueError(f"the data has no labels for this task, so leave out {flag}")
-            # The stages are saved as what differs from the float model, so that must stay too.
-            models = {"model": subject.model} | (
-                {"teacher": subject.teacher} if settings.teacher else {}
-            )
-            found = {name: zlib.crc32(fingerprint(model)) for name, model in models.items()}
-            folder.check_unchanged(data=self.splits.fingerprint, **found)
-            restore(model := subject.source.open(), describe(outline))
-            with subject.store.running(model):
-                check_quantizers_run(model, self.splits.few[0])
-            if settings.mixed_precision == "fp16" and settings.phases:
-                self._check_fp16()
-            self.retained = self._own_text()
-            folder.claim()
-            folder.update(settings=settings.record(), data=self.splits.fingerprint, **found)
-            folder.work.mkdir(exist_ok=True)
-            if subject.synthetic is not None:  # another machine would sample other text
-                write_tensors(folder.work / _SAMPLES, {"input_ids": subject.synthetic})
-
-        world.first(claim)
-        if not world.is_first:
-            split()
-            self.retained = self._own_text()
+        contents = world.first(lambda: self._check_data(reader, outline))
+        plan = None
+        if self.sizing is not None:
+            plan = world.first(lambda: self._search(reader))
+            self.planning.plan = plan
+            outline = self._converted()
+        world.first(lambda: self._record(reader, contents, plan))
+        self.data = self._share(reader.data)
         logger.info(
             "Working in %s with %d process%s (%s) on %s, %d threads; mixed precision: %s.",
             *(folder.path, world.size, "es" * (world.size > 1), world.mode or "not parallel"),
-            *(device_name(world.device), torch.get_num_threads(), settings.mixed_precision),
+            *(device_name(world.device), torch.get_num_threads(), self.settings.mixed_precision),
         )
+        return outline
 
-    def _own_text(self) -> Splits | None:
-        if not self.settings.retain:
-            return None
-        steps = max(phase.steps for phase in self.settings.phases)
-        return self.subject.own_text(self.settings.retained_rows, steps)
+    def _check_data(self, reader: DataReader, outline: "PreTrainedModel") -> dict[str, Any]:
+        """Return the digests of the tokens and weights that were read."""
+        contents = inputs.check_contents(self.settings, self.subject, reader.splits, self.folder)
+        checks.check_first_batch(self.settings, self.subject, outline, reader.splits.few[0])
+        return contents
 
-    @torch.no_grad()
-    def _check_fp16(self) -> None:
-        subject, device = self.subject, self.world.device
-        with subject.store.running(subject.model), autocast(device, "fp16"):
-            found = subject.task.predict(subject.model, as_dict(self.splits.few[0], device))
-        if not found.hidden.isfinite().all():
-            raise ValueError(FP16_OVERFLOW)
+    def _search(self, reader: DataReader) -> Plan | LayerSpec:
+        """Return the formats that fit `--target-size` best. A resumed run keeps those it had."""
+        assert self.sizing is not None
+        if self.folder.plan.is_file():
+            return resolve(self.folder.plan)
+        return self.sizing.search(reader.splits.few)
+
+    def _record(
+        self, reader: DataReader, contents: dict[str, Any], plan: Plan | LayerSpec | None
+    ) -> None:
+        settings, folder = self.settings, self.folder
+        reader.add_own_text(settings)
+        described = inputs.describe_inputs(settings, self.subject, folder)
+        folder.update(settings=settings.record(), inputs=described, **contents)
+        reader.store_samples()
+        if isinstance(plan, Plan):
+            plan.save(folder.plan)
+            seal(folder.plan)
+
+    def _share(self, data: RunData | None) -> RunData:
+        settings, subject = self.settings, self.subject
+        own = {"model": subject.model, "processor": subject.processor, "task": subject.task}
+        steps = max((phase.steps for phase in settings.phases), default=0)
+        folder = self.folder.work / "shared"
+        return shared(data, self.world, folder, own, steps * settings.batch_size)
 
     @contextmanager
     def _tracking(self) -> Iterator[None]:
@@ -269,84 +267,27 @@ class Run:
 
     def _work(
         self, outline: nn.Module, clock: Clock
-    ) -> tuple["PreTrainedModel", dict[str, History]]:
-        settings, places = self.settings, (self.folder, self.world)
-        self.source, histories = self.subject, {"train": History()}
+    ) -> tuple[Stages, "PreTrainedModel", dict[str, History]]:
+        settings, data, folder, world = self.settings, self.data, self.folder, self.world
+        subject, untuned, earlier_steps = self.subject, None, 0
+        histories = {"train": History()}
         if settings.finetune:
             clock.announce("tune")
-            phase = Phase(settings.tuning, self.source, self.learned, self.retained, *places)
+            phase = Phase(settings.tuning, subject, data.learned, data.retained, folder, world)
             histories["tune"] = tune(phase)
-            self.subject = self.source.tuned(self.folder.tuned)
+            world.first(lambda: seal_tuned_model(folder))
+            untuned, earlier_steps = subject.model, settings.steps
+            subject = subject.tuned(folder.tuned)
             release_memory()
-        self.stages = stages = Stages(settings.quantizing, self.subject, self.splits, *places)
-        untuned = self.source.model if settings.finetune else None
+        stages = Stages(settings.quantizing, subject, data.splits, folder, world, data.general)
         stages.run(describe(outline), clock.announce, untuned)
         if not settings.quantizing.training_steps:
-            widen(model := stages.open())
-            return model.eval(), histories
+            model = stages.open()
+            widen(model)
+            return stages, model.eval(), histories
         clock.announce("train")
-        earlier = settings.steps * settings.finetune
         phase = Phase(
-            settings.quantizing, self.subject, self.splits, self.retained, *places, earlier
+            settings.quantizing, subject, data.splits, data.retained, folder, world, earlier_steps
         )
         model, histories["train"] = phase.run(stages.open)
-        return model, histories
-
-    def _finish(self, model: "PreTrainedModel", histories: dict[str, History]) -> dict[str, Any]:
-        settings, folder, stages, subject = self.settings, self.folder, self.stages, self.subject
-        if settings.from_scratch:
-            stages.freeze_inputs(model)
-        history = histories["train"]
-        if history.losses and not stages.judge("train", model, history.seconds):
-            widen(model := stages.open())
-
-        files = [folder.path / RUN_SUBFOLDER] + [folder.tuned] * settings.finetune
-        save(model, files[0], tokenizer=subject.processor)
-        folder.write_held_out(self.splits.evaluation)
-        release_memory()
-        if settings.export is not None:
-            name = exporting.exporter_for(settings.export).file_name or settings.export
-            files.append(path := folder.path / name)
-            options = {"tokenizer": subject.processor, "overwrite": True, "saved": files[0]}
-            options["source"] = None if settings.from_scratch else settings.model
-            options["kl"] = stages.results[str(stages.current)].get("kl")
-            options["finetuned"] = settings.finetune
-            logger.info("%s", done := exporting.export(model, path, settings.export, **options))
-            if (excess := done.nbytes - (settings.target_size or done.nbytes)) > 0:
-                logger.warning("That is %s bytes over --target-size.", f"{excess:,}")
-            release_memory()
-
-        models = {"source": self.source.model} if settings.finetune else {}
-        models |= {} if settings.from_scratch else {"float": subject.model}
-        write = partial(reporting.generations, models | {"quantized": model}, subject, self.splits)
-        written = reporting.optional("generations", write) or []
-        samples = [{"prompt": row["prompt"], "continuation": row["quantized"]} for row in written]
-        results = dict(stages.results)
-        metrics: dict[str, Any] = {
-            "format": "qat-metrics",
-            "version": 1,
-            "trained": results[str(stages.current)],
-            **{
-                name: results.pop(name)
-                for name in ("source", "float", "rounded")
-                if name in results
-            },
-            "stages": results,
-            "losses": history.losses,
-            "held_out": history.held_out,
-            "tuning": asdict(histories["tune"]) if settings.finetune else None,
-            "sample": next(iter(samples), None),
-            "generations": written,
-            "about": reporting.about(settings, model, self.learned, files),
-            "output": str(folder.path),
-        }
-        measure = partial(reporting.sensitivity, model, subject, self.splits)
-        sensitivity = (
-            None
-            if settings.from_scratch
-            else reporting.optional("each layer's sensitivity", measure)
-        )
-        write_run_page(folder.path / "report.html", settings.model, metrics, sensitivity)
-        write_json(folder.path / METRICS, metrics)
-        folder.tidy()
-        return metrics
+        return stages, model, histories

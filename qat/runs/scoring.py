@@ -12,6 +12,7 @@ from qat.data.splits import Splits
 from qat.methods.observers import freeze_input_scales
 from qat.runs.finished import Finished
 from qat.runs.harness import Harness
+from qat.runs.inputs import check_inputs
 from qat.runs.planning import Planning
 from qat.runs.settings import EvalSettings, FormatSettings
 from qat.runs.subject import Subject
@@ -76,7 +77,8 @@ def _saved(settings: EvalSettings) -> Scoring:
     options = settings.build(DataOptions, eval_data=data)
     batches: Sequence[Inputs] | None = folder.read_held_out() if folder and not data else None
     if batches is None:
-        if saved.original and not data:
+        if folder and saved.original and not data:
+            check_inputs(saved.original, folder, ("eval_data", "data"))
             trusted = settings.trust_remote_code
             options = saved.original.build(DataOptions, trust_remote_code=trusted)
         with store.running(reader := saved.reference or saved.model):

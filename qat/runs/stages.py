@@ -4,7 +4,7 @@ import logging
 import math
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -17,6 +17,7 @@ from qat.conversion.prepare import reconfigure
 from qat.data.splits import Splits
 from qat.methods import METHODS
 from qat.methods.observers import freeze_input_scales
+from qat.runs.checks import check_tuning_helped
 from qat.runs.folder import RunFolder
 from qat.runs.settings import TrainSettings
 from qat.runs.subject import Subject
@@ -27,6 +28,7 @@ from qat.storage.stores import FileStore, drop_outputs
 from qat.structure.stacks import NotAStack
 from qat.tasks.evaluation import distance
 from qat.training.world import World
+from qat.utils.batches import Inputs
 from qat.utils.devices import autocast, release_memory
 
 if TYPE_CHECKING:
@@ -55,13 +57,17 @@ class Stages:
         splits: Splits,
         folder: RunFolder,
         world: World,
+        general: Sequence[Inputs] = (),
     ) -> None:
+        """Each stage's KL is also measured on `general`, which is text that the model wrote."""
         self.settings, self.subject, self.splits = settings, subject, splits
         self.folder, self.world = folder, world
         self._validation = self._evaluation = subject.evaluator(splits.validation)
         if splits.evaluation is not splits.validation:
             self._evaluation = subject.evaluator(splits.evaluation)
-        self._broad = subject.evaluator(splits.broad) if splits.broad else None
+        self._general = None
+        if general:
+            self._general = subject.evaluator(general)
         self._teacher = None
         if settings.teacher and settings.distils:
             self._teacher = Evaluator(
@@ -110,6 +116,7 @@ class Stages:
             self.results["source"] = self._measure(untuned)
             losses = (math.log(self.results[name]["perplexity"]) for name in ("source", "float"))
             logger.info("Tuning took the held-out loss from %.4g to %.4g.", *losses)
+            check_tuning_helped(self.results["source"], self.results["float"], self.folder.tuned)
         restore(model := self.subject.source.open(), formats)
         if "reshape" in self.settings.methods:
             self._rotate(model, 0)  # that stage brings it back
@@ -170,9 +177,11 @@ class Stages:
         if self._teacher is not None:
             scored = self._teacher.score(self.subject.model if model is None else model)
             judged = result["teacher_kl"] = distance(vars(scored))[1]
-        if self._broad is not None:
-            result["kl_own_text"] = kl = cast(float, self._broad.score(model).kl)
-            if self._teacher is None:
+        if self.settings.data is None:
+            result["kl_own_text"] = held_out.kl
+        elif self._general is not None:
+            result["kl_own_text"] = kl = cast(float, self._general.score(model).kl)
+            if self.settings.mix and self._teacher is None:
                 judged = (1 - self.settings.mix) * cast(float, judged) + self.settings.mix * kl
         return result | {"validation": judged}
 

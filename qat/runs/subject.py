@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from qat.data.mixing import for_sampling, mixed
 from qat.data.options import DataOptions
 from qat.data.splits import Splits
+from qat.data.templates import use_chat_template
 from qat.runs.settings import DataSettings, ModelSettings
 from qat.sequential.evaluator import Evaluator
 from qat.storage.pretrained import Pretrained
@@ -50,10 +51,14 @@ def store_for(settings: ModelSettings) -> FileStore:
 class Subject:
     """Making one checks the flags and reads the config. The rest is opened when it is needed."""
 
-    def __init__(self, settings: DataSettings, store: FileStore | None = None) -> None:
+    def __init__(
+        self, settings: DataSettings, store: FileStore | None = None, commit: str | None = None
+    ) -> None:
+        """A hub model is opened at `commit`, if that is given, and otherwise at `--revision`."""
         self.store = store or store_for(settings)
         self.settle(settings)
-        self.source = source = Pretrained(settings.model, settings.trust_remote_code)
+        source = Pretrained(settings.model, settings.trust_remote_code, commit or settings.revision)
+        self.source = source
         self.task_name = settings.task or _task_name(source)
         self.task = TASKS[self.task_name]()
         source.opened_by(self.task.auto_model)
@@ -78,7 +83,10 @@ class Subject:
 
     @cached_property
     def processor(self) -> "PreTrainedTokenizerBase":
-        return self.source.processor(self.task.auto_processor, self.settings.tokenizer)
+        processor = self.source.processor(self.task.auto_processor, self.settings.tokenizer)
+        if self.settings.chat_template is not None:
+            use_chat_template(processor, self.settings.chat_template)
+        return processor
 
     @cached_property
     def teacher(self) -> "PreTrainedModel":
@@ -94,9 +102,10 @@ class Subject:
                 setattr(head, name, nn.Parameter(parameter.data[:size]))
         return model
 
-    def learn_from(self, name: str) -> None:
+    def learn_from(self, name: str, commit: str | None = None) -> None:
         """Take that model as the teacher, if its predictions can be compared with ours."""
-        other = Pretrained(name, self.settings.trust_remote_code).opened_by(self.task.auto_model)
+        other = Pretrained(name, self.settings.trust_remote_code, commit)
+        other.opened_by(self.task.auto_model)
         ours, theirs = self.source.outline(), other.outline()
         if hasattr(self.processor, "get_vocab") and self.settings.tokenizer is None:
             known = other.processor(self.task.auto_processor).get_vocab()
@@ -137,6 +146,13 @@ class Subject:
         options = replace(self.options, data=None, eval_data=None, calibration_tokens=1)
         options = replace(options, sample_tokens=tokens, eval_windows=windows)
         return self._split(options, batch_size, steps)
+
+    def sample(self, rows: int, length: int) -> Tensor:
+        """Return a few rows of text that the model writes, whatever the run's data is."""
+        options = replace(self.options, data=None, eval_data=None, seq_len=length)
+        options = replace(options, sample_tokens=(rows - 1) * length, eval_windows=1)
+        with self.store.running(self.model):
+            return self.task.synthesize(options, self.model, self.processor, 1)
 
     def _split(self, options: DataOptions, batch_size: int, steps: int) -> Splits:
         task, store, parts = self.task, self.store, (options, self.model, self.processor)

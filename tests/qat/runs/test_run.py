@@ -13,6 +13,7 @@ from qat.conversion.modes import quantized_layers
 from qat.runs.folder import RunFolder
 from qat.runs.settings import TrainSettings
 from qat.training import loop
+from qat.utils.checksums import seal
 from tiny import close, same
 
 
@@ -144,7 +145,9 @@ def test_resuming_checks_settings_data_lock_and_index(run_settings, tmp_path):
     with pytest.raises(ValueError, match="another run"):
         qat.train(**base, resume=True)
     other.release()
-    Path(base["output"], "work/step-2/.metadata").write_bytes(pickle.dumps(print))
+    index = Path(base["output"], "work/step-2/.metadata")
+    index.write_bytes(pickle.dumps(print))
+    seal(index)  # Otherwise it counts as damaged, and is never read.
     with pytest.raises(ValueError, match=r"names builtins\.print"):
         qat.train(**base, resume=True)
     data.write_text("\n".join(tiny.sentences(500, seed=1)))
