@@ -72,9 +72,11 @@ class Finishing:
         settings, stages = self.settings, self.stages
         result = stages.results[str(stages.current)]
         kl, general_kl = result.get("kl"), result.get("kl_own_text")
-        if general_kl is None and not stages.subject.task.needs_data:
+        if settings.data is None and settings.eval_data is None:
+            kl = None  # It is the figure on general text.
+        elif general_kl is None and not stages.subject.task.needs_data:
             kl = None  # Alone, a language model's figure on the user's data would flatter it.
-        source = None
+        source = ""
         if not settings.from_scratch:
             source = settings.model
         path = stages.folder.path / export_name(target)
@@ -89,6 +91,7 @@ class Finishing:
             general_kl=general_kl,
             saved=saved,
             finetuned=settings.finetune,
+            learned_labels=settings.learns,
         )
         logger.info("%s", exported)
         return path
