@@ -74,8 +74,6 @@ class Finishing:
         kl, general_kl = result.get("kl"), result.get("kl_own_text")
         if settings.data is None and settings.eval_data is None:
             kl = None  # It is the figure on general text.
-        elif general_kl is None and not stages.subject.task.needs_data:
-            kl = None  # Alone, a language model's figure on the user's data would flatter it.
         source = ""
         if not settings.from_scratch:
             source = settings.model

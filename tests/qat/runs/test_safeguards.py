@@ -110,11 +110,11 @@ def test_the_card_gives_the_kl_on_general_text_too(changes, rounding, tmp_path):
     assert f"{trained['kl']:.4g}" in card and f"{trained['kl_own_text']:.4g}" in card
 
 
-def test_the_card_has_no_kl_where_the_model_cannot_sample(rounding, monkeypatch):
+def test_the_card_says_so_where_the_model_cannot_sample(rounding, monkeypatch):
     monkeypatch.setattr(Subject, "sample", lambda *_: 1 / 0)
     metrics = qat.train(**rounding, export="packed")
     card = Path(metrics["output"], "packed/README.md").read_text()
-    assert f"{metrics['trained']['kl']:.4g}" not in card
+    assert re.search("general text.*Not measured", card)
 
 
 def test_the_length_follows_the_data_that_is_learned(rounding, tokenizer, tmp_path):
