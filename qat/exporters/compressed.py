@@ -1,7 +1,5 @@
 """compressed-tensors: one layout, with the numerics of stock transformers or with those of vLLM."""
 
-import copy
-import logging
 import re
 import shlex
 from collections.abc import Iterator
@@ -30,9 +28,10 @@ from qat.layers.base import QuantizedLayer
 from qat.layers.experts import QExperts
 from qat.qtypes import QType
 from qat.qtypes.hadamard import rotate_channels
-from qat.storage.compressed import decode, pads_words
+from qat.storage.compressed import decode
 from qat.storage.origin import Origin
-from qat.storage.saved import origin_of, save_config
+from qat.storage.saved import origin_of
+from qat.storage.side_files import write_side_files
 from qat.structure.families import fused_sets
 from qat.structure.sites import attention_modules, tower_modules
 from qat.utils.scratch import Scratch
@@ -41,8 +40,6 @@ from qat.utils.shards import read_shards, write_shards
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-
-logger = logging.getLogger(__name__)
 
 # A weight's codes and scales are stored, so the rule that chose them does not matter.
 _WEIGHTS = re.compile(
@@ -115,9 +112,15 @@ class CompressedTensors(Exporter):
                     f"servers join {', '.join(names)} under one tensor scale, but these have their "
                     "own; convert the model with qat.prepare and share_scales=True"
                 )
-        if reason := self.runtimes(model)["vllm"]:
-            message = "This is for transformers alone; to serve it, export to 'vllm'. There, %s."
-            logger.warning(message, reason)
+
+    def limits(self, model: "PreTrainedModel", tokenizer: Tokenizer) -> list[str]:
+        limits = self._limits_of_weights(model)
+        reason = self.runtimes(model)["vllm"]
+        if reason is not None:
+            limits.append(
+                f"This is for transformers alone; to serve it, export to 'vllm'. There, {reason}."
+            )
+        return limits
 
     def runtimes(self, model: "PreTrainedModel") -> dict[str, str | None]:
         """For each runtime of this layout: why it would not compute what was trained, or None."""
@@ -153,20 +156,17 @@ class CompressedTensors(Exporter):
                 for place, tensors in zip(pieces, encoded, strict=True):
                     size += sum(tensor.nbytes for tensor in tensors.values())
                     state |= {f"{place}.{k}": scratch.keep(_own(t)) for k, t in tensors.items()}
-        self._warn(model)
 
-        config = copy.deepcopy(model.config)
-        config.architectures, config.dtype = [describe(model)["class"]], torch.bfloat16
-        config.quantization_config = quantization_config(model, names)
+        changes = {
+            "architectures": [describe(model)["class"]],
+            "dtype": torch.bfloat16,
+            "quantization_config": quantization_config(model, names),
+        }
         if model.can_generate():
-            for part in (config, config.get_text_config()):
-                part.tie_word_embeddings = head_is_tied(model)
+            changes["tie_word_embeddings"] = head_is_tied(model)
         folder.mkdir()
         write_shards(folder, state)
-        save_config(model, folder)
-        config.save_pretrained(folder)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(folder)
+        write_side_files(model, tokenizer, folder, changes)
         return size, count
 
     def verify(self, model: "PreTrainedModel", folder: Path) -> None:
@@ -191,17 +191,18 @@ class CompressedTensors(Exporter):
             if name not in names.origin.unused:
                 confirm(name, tensors[name], tensor)
 
-    def _warn(self, model: nn.Module) -> None:
+    def _limits_of_weights(self, model: nn.Module) -> list[str]:
+        limits = []
         for weight in dict.fromkeys(layer.spec.weight for layer in rounded_layers(model).values()):
             assert weight is not None and weight.format.element is not None
             if weight.format.rule.is_free and weight.format.scale_type != "bf16":
-                logger.warning(
-                    "The runtime may round the scales of %s to bf16; %s is exact there.",
-                    *(weight, self.as_served(LayerSpec(weight)).weight),
+                exact = self.as_served(LayerSpec(weight)).weight
+                limits.append(
+                    f"The runtime may round the scales of {weight} to bf16; {exact} is exact there."
                 )
-            if pads_words(weight.format.element.bits):
-                message = "vLLM reads %s, but transformers needs compressed-tensors 0.21 for it."
-                logger.warning(message, weight)
+            if 32 % weight.format.element.bits:
+                limits.append(f"To read {weight}, transformers needs compressed-tensors 0.21.")
+        return limits
 
 
 class Vllm(CompressedTensors):
@@ -231,15 +232,15 @@ class Vllm(CompressedTensors):
         _check_layout(model)
         if problem := self.problem(model):
             raise ValueError(problem)
-        specs = dict.fromkeys(layer.spec for layer in rounded_layers(model).values())
-        if alone := [s.weight for s in specs if str(s.weight).startswith("mx") and not s.input]:
-            message = "On Blackwell, vLLM also rounds the inputs of %s layers; train with those."
-            logger.warning(message, alone[0])
-        if any(base_name(s.weight) == "nvfp4" and 16 <= s.rotation <= 128 for s in specs):
-            logger.warning(
-                "On Blackwell, vLLM runs rotated nvfp4 layers only with nvfp4 inputs, and gives "
-                "those a tensor scale of its own."
-            )
+
+    def limits(self, model: "PreTrainedModel", tokenizer: Tokenizer) -> list[str]:
+        limits = self._limits_of_weights(model)
+        for spec in dict.fromkeys(layer.spec for layer in rounded_layers(model).values()):
+            if spec.input is None and str(spec.weight).startswith("mx"):
+                limits.append(f"On Blackwell, vLLM also rounds the inputs of {spec.weight} layers.")
+            if vllm.fuses_rotation(spec):
+                limits.append("On Blackwell, vLLM does not run rotated nvfp4 with float inputs.")
+        return list(dict.fromkeys(limits))
 
 
 def _nearest(qtype: QType | None, known: re.Pattern[str]) -> QType | None:

@@ -4,7 +4,6 @@ Each quantized parameter keeps its name, as an empty tensor. Transformers withou
 then fails on its shape, where a missing one would be filled at random.
 """
 
-import copy
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +21,8 @@ from qat.layers.packed import PackedWeight
 from qat.qtypes import QType
 from qat.storage import packed
 from qat.storage.packed import read_manifest, read_state, stored_weight
-from qat.storage.saved import MANIFEST, full_state, origin_of, save_config
+from qat.storage.saved import MANIFEST, full_state, origin_of
+from qat.storage.side_files import write_side_files
 from qat.utils.files import write_json
 from qat.utils.scratch import Scratch
 from qat.utils.shards import plan_shards, write_shards
@@ -105,16 +105,13 @@ class Packed(Exporter):
         folder.mkdir()
         write_shards(folder, tensors, qat=json.dumps(manifest))
         write_json(folder / MANIFEST, {"format": packed.FORMAT, "version": version})
+        changes: dict[str, object] = {}
         if manifest["class"] is not None:
-            save_config(model, folder)
-            config = copy.deepcopy(model.config)
-            config.architectures, config.dtype = [manifest["class"]], model.dtype
-            config.quantization_config = {"quant_method": "qat", "version": version}
+            changes["architectures"], changes["dtype"] = [manifest["class"]], model.dtype
+            changes["quantization_config"] = {"quant_method": "qat", "version": version}
             if model.can_generate():
-                config.tie_word_embeddings = head_is_tied(model)
-            config.save_pretrained(folder)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(folder)
+                changes["tie_word_embeddings"] = head_is_tied(model)
+        write_side_files(model, tokenizer, folder, changes)
         return size, count
 
     def verify(self, model: nn.Module, folder: Path) -> None:

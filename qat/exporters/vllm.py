@@ -80,7 +80,15 @@ def obstacle(layer: QuantizedLayer) -> str | None:
             )
     elif layer.spec.rotation and layer.bias is not None:
         return "a rotation in a layer with a bias, which vLLM cannot run; leave it out there"
+    elif fuses_rotation(layer.spec) and inputs is not None:
+        # Blackwell ignores their trained tensor scale, and other GPUs do not round them at all.
+        return "rotated nvfp4 inputs, which vLLM scales in its own way; leave the rotation out"
     return None
+
+
+def fuses_rotation(spec: LayerSpec) -> bool:
+    """Whether, on Blackwell, one kernel rotates the layer's inputs and quantizes them."""
+    return base_name(spec.weight) == "nvfp4" and 16 <= spec.rotation <= 128
 
 
 def joined_sets(model: nn.Module) -> list[tuple[str, ...]]:

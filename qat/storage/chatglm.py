@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qat.storage.checkpoint_files import read_stored
 from qat.utils.files import PathLike
-from qat.utils.tensors import read_tensors
 
 _NAMES = {
     "transformer.embedding.word_embeddings.": "model.embed_tokens.",
@@ -49,7 +49,7 @@ def load_chatglm(name_or_folder: PathLike, dtype: torch.dtype = torch.float32) -
 
     folder = Path(name_or_folder)
     for pattern in () if folder.is_dir() else ("*.safetensors", "pytorch_model*.bin"):
-        wanted = ["config.json", pattern]
+        wanted = ["config.json", "*.index.json", pattern]
         folder = Path(snapshot_download(str(name_or_folder), allow_patterns=wanted))
         if any(folder.glob(pattern)):
             break
@@ -105,11 +105,7 @@ def native_settings(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_weights(folder: Path) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for path in sorted(folder.glob("*.safetensors")):
-        tensors |= read_tensors(path)
-    for path in () if tensors else sorted(folder.glob("pytorch_model*.bin")):
-        tensors |= torch.load(path, map_location="cpu", weights_only=True)
+    tensors = read_stored(folder)
     if not tensors:
         raise ValueError(f"{folder} holds no weights")
     return tensors

@@ -1,65 +1,85 @@
 """Opening the models and processors that users name, with the weights left in their files."""
 
 import copy
-import hashlib
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
 from qat.storage import checkpoint_files
+from qat.storage.adapter_files import ADAPTER_CONFIG, Adapter
 from qat.storage.chatglm import load_chatglm, native_settings
+from qat.storage.configs import read_generation_config
 from qat.storage.dequantize import check_decodable
-from qat.storage.peft_adapter import base_of_adapter, merge_adapter
+from qat.storage.digest import source_digest
+from qat.storage.errors import explaining
+from qat.storage.json_files import read_json
+from qat.storage.known_files import CONFIG, GENERATION, TOKENIZER, known_files
+from qat.storage.peft_adapter import merge
+from qat.storage.places import Place, find_place, record_source
+from qat.storage.processors import load_processor, source_processor
+from qat.storage.provenance import source_files
 from qat.storage.saved import MANIFEST
+from qat.storage.side_files import check_readable
 from qat.storage.skeleton import fill
 from qat.utils.tensors import untied
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+__all__ = ["Pretrained", "explaining", "load_processor"]
 
 
 class Pretrained:
-    """A float model on the hub or in a folder. Making one reads only its config.
+    """A float model on the hub or in a folder. Making one reads none of the model's weights.
 
-    A quantized checkpoint is dequantized, and a PEFT adapter is merged onto its base.
+    A quantized checkpoint is dequantized, and a PEFT adapter is merged onto its base. A name on
+    the hub is resolved to a commit once, and every file then comes from that commit.
     """
 
     def __init__(
         self, name: str, trust_remote_code: bool = False, revision: str | None = None
     ) -> None:
+        """`revision` is that of `name`; or that of its base, if `name` is an adapter's folder."""
         import transformers
 
-        self.revision = revision
-        self.commit: str | None = None
-        """The commit on the hub that was opened; None for a folder."""
-        self.auto, self.remote = (
-            transformers.AutoModelForCausalLM,
-            {"trust_remote_code": trust_remote_code},
-        )
-        with explaining(name):
-            base = base_of_adapter(name)
-        self.name, self.adapter = base or name, base and name
+        self.auto = transformers.AutoModelForCausalLM
+        self.remote = {"trust_remote_code": trust_remote_code}
+        self.adapter, self._base = _locate(name, revision)
+        self.name = self._base.name
+        """The name of the model, or of an adapter's base."""
+        self.places = [self._base]
+        """Where exports find the source's side files and unused tensors."""
+        if self.adapter is not None:
+            self.places.append(self.adapter.place)
+        self.commit = self.places[-1].commit or self._base.commit
+        """The commit on the hub that was opened, which serves as `revision` to open it again."""
+        if revision is not None and self.commit is None:
+            raise ValueError(f"{name} is a folder, which has no revisions; leave out --revision")
+
         with explaining(self.name):
-            described = transformers.PreTrainedConfig.get_config_dict(self.name)[0]
-            if not described:
-                raise OSError("it has no config.json")
-            if (Path(self.name) / MANIFEST).exists():
+            if (self._base.folder / MANIFEST).exists():
                 raise OSError("it is quantized already; give the float model")
-            self._is_chatglm = described.get("model_type") == "chatglm"
-            if self._is_chatglm:
-                self.config = transformers.GlmConfig(**native_settings(described))
-            else:
-                self.config = transformers.AutoConfig.from_pretrained(self.name, **self.remote)
-            check_decodable(vars(self.config).pop("quantization_config", None) or {})
-            self.dtype: torch.dtype = self.config.dtype or torch.float32
-            """What the config says that the weights are stored in."""
-            self._generation: object = None
-            self._state: dict[str, Tensor] | None = None
+            self._settings = read_json(self._base.folder / CONFIG)
+            self._is_chatglm = self._settings.get("model_type") == "chatglm"
+            self.config = self._read_config()
+            for place in self.places:
+                _check_side_files(known_files(place.folder))
+        self._base_config = copy.deepcopy(self.config)
+        if self.adapter is not None:
+            self.adapter.give_head(self._base_config)
+            self.config = copy.deepcopy(self._base_config)
+            text = self.config.get_text_config()
+            if hasattr(text, "vocab_size"):
+                text.vocab_size = self.adapter.vocabulary_size(text.vocab_size)
+        self.dtype: torch.dtype = self.config.dtype or torch.float32
+        """What the config says that the weights are stored in."""
+        self._is_at_revision = revision is not None
+        self._missing: set[str] = set()
+        self._digest: str | None = None
+        self._generation: object = None
+        self._state: dict[str, Tensor] | None = None
 
     def opened_by(self, auto_class: str) -> Self:
         """Choose the model's head, by one of transformers' `AutoModel` classes."""
@@ -68,137 +88,177 @@ class Pretrained:
         self.auto = getattr(transformers, auto_class)
         return self
 
+    def tuned(self, folder: Path) -> "Pretrained":
+        """The model in `folder`, which was tuned from this one and stands in its place.
+
+        Its exports still carry over what this source has beside its weights.
+        """
+        twin = Pretrained(str(folder), self.remote["trust_remote_code"])
+        twin.auto = self.auto
+        twin._is_at_revision = self._is_at_revision
+        twin.open()
+        twin.places, twin.config.name_or_path = self.places, self.config.name_or_path
+        return twin
+
     def digest(self) -> str:
-        """A hash of the files that decide what the model does, wherever its folder lies."""
-        digest = hashlib.sha256()
-        for name in filter(None, (self.name, self.adapter)):
-            if not Path(name).is_dir():
-                digest.update(name.encode())
-                continue
-            for path in sorted(Path(name).iterdir()):
-                if path.suffix in (".safetensors", ".bin", ".json", ".jinja"):
-                    with path.open("rb") as file:
-                        digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
+        """A hash of all that decides what the model does, wherever its folder lies."""
+        if self._digest is None:
+            with explaining(self.name):
+                self._digest = source_digest(self._base, self.adapter)
+        return self._digest
 
     def outline(self) -> "PreTrainedModel":
         """The model's modules, in fp32, with parameters that have shapes but no values."""
-        from accelerate import init_empty_weights
-
-        with init_empty_weights():
-            model = self._random()
-        model.tie_weights()
-        return model
+        return self._outline(self.config)
 
     def randomise(self, seed: int) -> None:
         """From now on, `open` gives these new weights in place of the checkpoint's."""
         torch.manual_seed(seed)
-        self._state, self.dtype = self._random().state_dict(keep_vars=True), torch.float32
+        self._state = self._random(self.config).state_dict(keep_vars=True)
+        self.dtype = torch.float32
 
     def processor(self, auto_class: str, name: str | None = None) -> "PreTrainedTokenizerBase":
         """The one called `name`, or else the adapter's own, or else the model's."""
-        if name is None and self.adapter is not None:
-            with suppress(ValueError):
-                return load_processor(self.adapter, auto_class, **self.remote)
-        return load_processor(name or self.name, auto_class, **self.remote)
-
-    def _random(self) -> "PreTrainedModel":
-        with explaining(self.name):
-            config = copy.deepcopy(self.config)
-            return self.auto.from_config(config, dtype=torch.float32, **self.remote).eval()
+        if name is None:
+            return source_processor(self.places, auto_class, **self.remote)
+        for place in self.places:
+            if place.name == name and place.commit is not None:
+                return source_processor([place], auto_class, **self.remote)
+        return load_processor(name, auto_class, **self.remote)
 
     def open(self) -> "PreTrainedModel":
         """A new model on the same mapped tensors, which are in the checkpoint's own dtypes and
         must not be written to. A `FileStore` runs it."""
         if self._state is None:
-            with explaining(self.adapter or self.name):
+            with explaining(self.places[-1].address):
                 loaded = self._load()
+            loaded.config.name_or_path = self.config.name_or_path
             self._state, self.config = loaded.state_dict(keep_vars=True), loaded.config
-            self._generation = getattr(loaded, "generation_config", None)
         # Built in fp32, so that what is no state, such as Gemma's embedding scale, is not rounded.
         model, (tensors, ties) = self.outline(), untied(self._state)
         fill(model, tensors, ties, mapped=True)
-        if self._generation is not None:
-            model.generation_config = copy.deepcopy(self._generation)
         return model
 
-    def _load(self) -> "PreTrainedModel":
-        folder = None if self._is_chatglm else checkpoint_files.folder_of(self.name)
-        if folder is None:  # these formats cannot be mapped
-            model = load_chatglm(self.name) if self._is_chatglm else self._from({}, torch.float32)
-            stored: dict[str, Tensor] = {}
+    def _read_config(self) -> "PreTrainedConfig":
+        import transformers
+
+        if self._is_chatglm:
+            config = transformers.GlmConfig(**native_settings(self._settings))
         else:
-            stored = self._stored = checkpoint_files.read_checkpoint(folder)
+            options = self.remote | self._base.hub_options()
+            config = transformers.AutoConfig.from_pretrained(self.name, **options)
+        config.name_or_path = self.name
+        check_decodable(vars(config).pop("quantization_config", None) or {})
+        return config
+
+    def _generation_config(self) -> object:
+        """The adapter's, or the model's, or else what older models keep in `config.json`."""
+        from transformers import GenerationConfig
+
+        if self._generation is None:
+            own = [self._base] if self.adapter is None else [self.adapter.place, self._base]
+            path = next(filter(None, (place.fetch(GENERATION) for place in own)), None)
+            if path is None:
+                settings = self._settings | self._base_config.to_dict()
+                self._generation = GenerationConfig.from_model_config(settings)
+            else:
+                self._generation = read_generation_config(path)
+        return copy.deepcopy(self._generation)
+
+    def _outline(self, config: "PreTrainedConfig") -> "PreTrainedModel":
+        from accelerate import init_empty_weights
+
+        with init_empty_weights():
+            model = self._random(config)
+        model.tie_weights()
+        return model
+
+    def _random(self, config: "PreTrainedConfig") -> "PreTrainedModel":
+        options: dict[str, Any] = {"dtype": torch.float32, **self.remote}
+        with explaining(self._base.address):
+            if self._runs_code_from_the_hub():
+                options["code_revision"] = self.places[0].commit
+            model = self.auto.from_config(copy.deepcopy(config), **options).eval()
+            if model.can_generate():
+                model.generation_config = self._generation_config()
+        if config.name_or_path == self.places[0].name:
+            record_source(model, self.places)
+        if self._is_at_revision:  # tasks open further files by this name
+            model.name_or_path = str(self.places[0].folder)
+        return model
+
+    def _runs_code_from_the_hub(self) -> bool:
+        """Whether the model's class is defined in its own repository."""
+        reference = self._settings.get("auto_map", {}).get(self.auto.__name__, "--")
+        is_own = "--" not in reference and not self._is_chatglm
+        return is_own and self.remote["trust_remote_code"] and self.places[0].commit is not None
+
+    def _load(self) -> "PreTrainedModel":
+        _check_side_files(source_files(self.places, follow_links=True))
+        files = checkpoint_files.fetch_weights(self._base)
+        if self._is_chatglm or not files or files[0].suffix != ".safetensors":
+            # These formats cannot be mapped.
+            stored: dict[str, Tensor] = {}
+            if self._is_chatglm:
+                model = load_chatglm(self._base.folder)
+            else:
+                model = self._from(stored, torch.float32)
+        else:
+            stored = self._stored = checkpoint_files.read_checkpoint(self._base.folder)
+            checkpoint_files.check_finite(stored, "the checkpoint")
             model = self._from(stored, checkpoint_files.usual_dtype(stored))
             if not checkpoint_files.restore_dtypes(model, stored):
                 model = self._from(stored, torch.float32)
+        checkpoint_files.map_the_rest(model, stored)
         if self.adapter is not None:
-            model = merge_adapter(model, self.adapter)
-        else:
-            checkpoint_files.map_the_rest(model, stored)
+            merge(model, self.adapter)
+            for name in sorted(self._missing):
+                if model.state_dict()[name].isnan().any():
+                    raise OSError(f"neither the adapter nor its base holds {name}")
+        if not stored:
+            checkpoint_files.check_finite(model.state_dict(), "the checkpoint")
         return model
 
     def _from(self, stored: dict[str, Tensor], dtype: torch.dtype) -> "PreTrainedModel":
-        from transformers import GenerationConfig
-
         options = {
-            "config": copy.deepcopy(self.config),
+            "config": copy.deepcopy(self._base_config),
             "dtype": dtype,
             "output_loading_info": True,
+            "ignore_mismatched_sizes": self.adapter is not None,
         }
+        cls = type(self._outline(self._base_config))
         if stored:
-            cls = type(self.outline())
-            model, found = cls.from_pretrained(None, state_dict=dict(stored), **options)
+            model, outcome = cls.from_pretrained(None, state_dict=dict(stored), **options)
             model.config.name_or_path = self.name
-            with suppress(OSError):
-                model.generation_config = GenerationConfig.from_pretrained(self.name)
         else:
-            model, found = self.auto.from_pretrained(self.name, **options, **self.remote)
-        if found["missing_keys"]:
-            raise OSError(f"its checkpoint lacks {min(found['missing_keys'])}")
+            options |= self._base.hub_options()
+            model, outcome = cls.from_pretrained(self._base.address, **options)
+        self._missing = {*outcome["missing_keys"], *(key for key, *_ in outcome["mismatched_keys"])}
+        state = model.state_dict()
+        for name in sorted(self._missing):
+            if self.adapter is None or not state[name].is_floating_point():
+                raise OSError(f"its checkpoint lacks {name}")
+            state[name].fill_(torch.nan)  # the adapter must bring it, as it does a new head
         return model
 
 
-def load_processor(
-    name: str, auto_class: str = "AutoTokenizer", trust_remote_code: bool = False
-) -> "PreTrainedTokenizerBase":
-    import transformers
-
-    is_tokenizer = auto_class == "AutoTokenizer"
-    with explaining(name, "tokenizer" if is_tokenizer else "processor"):
-        auto = getattr(transformers, auto_class)
-        processor = auto.from_pretrained(name, trust_remote_code=trust_remote_code)
-        if is_tokenizer and not processor("a", add_special_tokens=False)["input_ids"]:
-            raise OSError("it has no vocabulary; name one with --tokenizer")
-    return processor
-
-
-@contextmanager
-def explaining(name: str, what: str = "model") -> Iterator[None]:
-    """Turns the many ways in which opening `name` can fail into one line."""
-    path = Path(name)
-    on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
-    if path.is_file() or not (path.is_dir() or on_hub):
-        raise ValueError(f"cannot open the {what} {name}: there is no such folder")
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise ValueError(f"cannot open the {what} {name}: {_reason(error)}") from error
+def _locate(name: str, revision: str | None) -> tuple[Adapter | None, Place]:
+    """The adapter, if `name` is one, and the place of the model or of the adapter's base."""
+    adapter = None
+    with explaining(name):
+        place = find_place(name, revision, ADAPTER_CONFIG)
+        if place is not None:
+            adapter = Adapter(place)
+            name = adapter.base()
+            if place.commit is not None or revision is None:
+                revision = adapter.settings.get("revision")
+    with explaining(name, "model" if adapter is None else "adapter's base"):
+        base = find_place(name, revision, CONFIG, required=True)
+        if base is None:
+            raise OSError("it has no config.json")
+    return adapter, base
 
 
-def _reason(error: BaseException) -> str:
-    causes: list[BaseException] = [error]
-    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-        causes.append(cause)
-    kinds = " ".join(type(cause).__name__ for cause in causes)
-    if "GatedRepo" in kinds:
-        return "it is gated; accept its terms on the hub, and run `hf auth login`"
-    if "RepositoryNotFound" in kinds:
-        return "there is no such folder, and the hub has no public model of that name"
-    if re.search("Connect|Offline|Timeout|LocalEntryNotFound", kinds):
-        return "it is not a folder or in the cache, and the hub cannot be reached or refuses it"
-    if "trust_remote_code" in str(error):
-        return "it needs its own code to run; allow that with --trust-remote-code"
-    return str(error).strip().split("\n")[0]
+def _check_side_files(files: dict[str, Path]) -> None:
+    """The tokenizer's are checked when it is opened, since another may be given in its place."""
+    check_readable({name: path for name, path in files.items() if not TOKENIZER.fullmatch(name)})

@@ -1,9 +1,9 @@
 """Saving a prepared model with its master weights, and loading it again."""
 
-import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from qat.conversion.manifest import describe, restore, restore_history
@@ -12,10 +12,14 @@ from qat.conversion.save_pretrained import prepared_manifest
 from qat.layers.experts import QExperts
 from qat.layers.packed import is_packed
 from qat.storage import packed
-from qat.storage.checkpoint_files import read_checkpoint
+from qat.storage.checkpoint_files import read_checkpoint, read_stored
+from qat.storage.configs import read_generation_config
+from qat.storage.known_files import GENERATION
 from qat.storage.origin import Origin
+from qat.storage.places import local_place, record_source
 from qat.storage.prepared import fill_prepared, prepared_base
-from qat.storage.side_files import copy_files, folder_named, local_folder, side_files
+from qat.storage.provenance import is_transformers_model, source_of
+from qat.storage.side_files import write_side_files
 from qat.storage.skeleton import fill, skeleton
 from qat.utils.files import PathLike, check_version, read_settings, write_json
 from qat.utils.shards import read_shards
@@ -24,8 +28,6 @@ from qat.utils.tensors import read_tensors, untied, write_tensors
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-
-logger = logging.getLogger(__name__)
 
 FORMAT, VERSION = "qat-model", 2  # in version 1, no expert has ranges of its own
 # Not `model.safetensors`: `from_pretrained` would open that as a float model without a word.
@@ -46,7 +48,8 @@ def save(
         tokenizer: A tokenizer or processor to write in place of the source's.
 
     Raises:
-        ValueError: The model is packed or has adapters, or `folder` is a file.
+        ValueError: The model is packed or has adapters, or `folder` is a file. Or its source has
+            gone or has a broken file; the model itself is saved then.
     """
     folder = Path(folder)
     if folder.exists() and not folder.is_dir():
@@ -66,16 +69,23 @@ def save(
         else 1
     )
     manifest = {"format": FORMAT, "version": version, **describe(model), "ties": ties}
-    origin = origin_of(model)
+    if is_transformers_model(model):
+        manifest["dtype"] = str(model.config.dtype or torch.float32).removeprefix("torch.")
+
+    problem = None
+    try:
+        origin = origin_of(model)
+        write_side_files(model, tokenizer, folder, replacing=(folder / MANIFEST).is_file())
+    except ValueError as error:  # what was trained must not be lost over a file of the source
+        problem, origin = error, Origin()
+        write_side_files(model, tokenizer, folder, source=[])
     manifest["origin"] = origin.record()
-    copy_files(side_files(model, tokenizer), folder)
-    save_config(model, folder)
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
     if origin.unused:
         write_tensors(folder / UNUSED, origin.unused)
     write_tensors(folder / WEIGHTS, tensors)
     write_json(folder / MANIFEST, manifest)
+    if problem is not None:
+        raise ValueError(f"{folder} holds the model, but nothing of its source: {problem}")
 
 
 def load(
@@ -113,6 +123,7 @@ def open_saved(
         if model is None:
             model = _build(base or folder, manifest, trust_remote_code)
             cast("PreTrainedModel", model).config.name_or_path = str(folder)
+            record_source(model, [local_place(folder)])
         if base is not None:
             fill_prepared(model, folder, base, manifest, mapped)
             return model.eval()
@@ -129,16 +140,12 @@ def open_saved(
 
 def origin_of(model: nn.Module) -> Origin:
     """From the folder that the model was opened from, be that a float model's or one of ours."""
-    if (folder := local_folder(model)) and (base := prepared_base(folder)):
-        folder = folder_named((prepared_manifest(base) or {})["source"])
-    if folder is None or prepared_base(folder):
+    places = source_of(model)
+    if not places or prepared_base(places[0].folder):
         return Origin()
+    folder = places[0].folder
     if not (folder / MANIFEST).is_file():
-        try:
-            return Origin.compare(model, read_checkpoint(folder))
-        except OSError as error:
-            logger.warning("No tensor of %s is carried over, since %s.", folder, error)
-            return Origin()
+        return _float_origin(model, folder)
     manifest = read_settings(folder / MANIFEST, max_bytes=2**28)
     is_export = manifest["format"] == packed.FORMAT
     if not (record := (packed.read_manifest(folder) if is_export else manifest).get("origin")):
@@ -147,6 +154,20 @@ def origin_of(model: nn.Module) -> Origin:
         return Origin.from_record(record, {})
     tensors = read_shards(folder) if is_export else read_tensors(folder / UNUSED)
     return Origin.from_record(record, tensors)
+
+
+def _float_origin(model: nn.Module, folder: Path) -> Origin:
+    try:
+        return Origin.compare(model, read_checkpoint(folder))
+    except OSError as error:  # another library has decoded the weights, which we cannot
+        origin = Origin.compare(model, read_stored(folder))
+        layers = tuple(f"{name}." for name, m in model.named_modules() if hasattr(m, "weight"))
+        lost = [name for name in origin.unused if not name.startswith(layers)]
+        if lost:
+            raise ValueError(
+                f"{min(lost)} of {folder} cannot be carried over, since {error}"
+            ) from error
+        return Origin()
 
 
 def full_state(model: nn.Module) -> dict[str, Tensor]:
@@ -170,13 +191,6 @@ def model_folder(folder: PathLike) -> Path:
 def is_saved(folder: PathLike) -> bool:
     ours = any((Path(folder) / sub / MANIFEST).is_file() for sub in ("", RUN_SUBFOLDER))
     return ours or prepared_base(Path(folder)) is not None
-
-
-def save_config(model: "PreTrainedModel", folder: Path) -> None:
-    if hasattr(type(model), "base_model_prefix"):
-        model.config.save_pretrained(folder)
-        if model.can_generate():
-            model.generation_config.to_json_file(folder / "generation_config.json")
 
 
 def _build(folder: Path, manifest: dict[str, Any], trust_remote_code: bool) -> nn.Module:
@@ -204,7 +218,9 @@ def _build(folder: Path, manifest: dict[str, Any], trust_remote_code: bool) -> n
     vars(config).pop("quantization_config", None)
     # Other attention backends need a GPU, or would be fetched from the hub.
     options = {"attn_implementation": "eager"} if manifest["attention"] == "eager" else {}
+    if "dtype" in manifest:  # the config has the source's, not that of the master weights
+        options["dtype"] = getattr(torch, manifest["dtype"])
     generation = None
-    if (folder / "generation_config.json").is_file():
-        generation = transformers.GenerationConfig.from_pretrained(folder)
+    if (folder / GENERATION).is_file():
+        generation = read_generation_config(folder / GENERATION)
     return skeleton(cls, config, generation, **options)

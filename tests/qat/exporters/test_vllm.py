@@ -75,6 +75,7 @@ def test_inputs_are_rounded_as_the_runtime_rounds_them(asked, target, inputs, tm
         (Plan([("up_proj", INT4)]), "llama", "joins .*gate_proj.*one format"),
         (LayerSpec("int4g32", kv="int8"), "llama", "use kv=fp8e4m3:tensor"),
         (Plan([("layers.0", LayerSpec("int8", kv="fp8:tensor"))]), "llama", "layers.1.* no `kv`"),
+        (LayerSpec("nvfp4", "nvfp4", rotation=32), "llama", "rotated nvfp4 inputs"),
         (LayerSpec("int4g32", rotation=32), "qwen2", "q_proj.*a rotation in a layer with a bias"),
         (Plan([("*", LayerSpec("int8", rotation=32))]), "llama", "rotate the input of lm_head"),
         (LayerSpec("fp8"), "mixtral", "experts.*no kernel for; give them fp8e4m3 inputs"),
@@ -229,3 +230,8 @@ def test_words_are_read_with_or_without_padding(bits):
         tensors["weight_zero_point"] = by_hand(zeros.T, each).T
         found = decode(tensors | {"weight_shape": torch.tensor([40, 64])}, scheme, scheme.format)
         same(found, codes.float() - zeros.float().repeat_interleave(32, 1))
+
+
+def test_the_card_says_where_the_hardware_decides(tmp_path):
+    exported(tmp_path / "out", LayerSpec("mxfp4"))
+    assert "On Blackwell, vLLM also rounds the inputs" in (tmp_path / "out/README.md").read_text()

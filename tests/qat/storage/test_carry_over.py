@@ -12,7 +12,7 @@ import census
 import qat
 import tiny
 
-SIDE = {"LICENSE": "Ours.", "preprocessor_config.json": "{}", "1_Pooling/notes.txt": "Kept."}
+SIDE = {"LICENSE": "Ours.", "preprocessor_config.json": "{}"}
 CODE = """
 from transformers import LlamaForCausalLM
 

@@ -1,0 +1,77 @@
+"""A source's JSON files: reading them strictly, and changing no more of them than we must."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+_LOCAL_PATH = re.compile(r"(/[\w.-]+/|~/|\.\.?/|[A-Za-z]:[\\/])[^\n<>{}]+")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_ABOUT_FILES = re.compile(r".*_(file|path|dir|folder)")
+_ABOUT_TOKENS = re.compile(r".*(tokens?|tokens_decoder|template|prompts|label2id|id2label)")
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    """The contents of `path`, which must be of that `kind`. The error names the file."""
+    try:
+        contents = json.loads(path.read_bytes().decode("utf-8"))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON ({error}); mend or remove it") from None
+    if not isinstance(contents, kind):
+        raise ValueError(f"{path} holds no JSON {kind.__name__}; mend or remove it")
+    return contents
+
+
+def encoded(contents: object) -> bytes:
+    return (json.dumps(contents, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+def patched(stored: Json, before: Mapping[str, Any], after: Mapping[str, Any]) -> Json:
+    """`stored` with the changes that lead from `before` to `after`.
+
+    Args:
+        stored: A file's contents.
+        before: What a library makes of them, with its defaults and under its own names.
+        after: The same for the object that is in memory now.
+    """
+    result = {key: value for key, value in stored.items() if key in after or key not in before}
+    for key, value in after.items():
+        if key in before and before[key] == value:
+            continue
+        sides = (stored.get(key), before.get(key), value)
+        if all(isinstance(side, dict) for side in sides):
+            result[key] = patched(stored[key], before[key], value)
+        else:
+            result[key] = value
+    return result
+
+
+def without_local_paths(settings: Json, has_own_code: bool = False) -> Json:
+    """Leave out the entries that name a file or folder of the machine that wrote them.
+
+    Code that comes with a model may read any key, so it loses only those about files.
+    """
+    has_own_code = has_own_code or "auto_map" in settings
+    kept: Json = {}
+    for key, value in settings.items():
+        if _ABOUT_TOKENS.fullmatch(key):
+            kept[key] = value
+        elif isinstance(value, dict):
+            kept[key] = without_local_paths(value, has_own_code)
+        elif not (isinstance(value, str) and _is_local_path(key, value, has_own_code)):
+            kept[key] = value
+    return kept
+
+
+def _is_local_path(key: str, value: str, has_own_code: bool) -> bool:
+    if key == "_name_or_path":  # "runs/a" cannot be told from a name on the hub
+        return bool(value)
+    if key.endswith("name_or_path"):
+        return bool(value) and (Path(value).exists() or not _HUB_NAME.fullmatch(value))
+    if key.endswith("_file") and "/" in value and "://" not in value:
+        return True
+    is_candidate = _ABOUT_FILES.fullmatch(key) or not has_own_code
+    return bool(is_candidate and _LOCAL_PATH.fullmatch(value))
