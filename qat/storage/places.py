@@ -87,6 +87,9 @@ def record_source(model: "PreTrainedModel", places: Sequence[Place]) -> None:
     # Plain data, so that a pickled model needs none of our classes.
     described = [(place.name, str(place.folder), place.commit) for place in places]
     vars(model)[_RECORD] = (model.config.name_or_path, described)
+    # Transformers kept the commit here up to version 5.17, and still never saves this attribute.
+    if places[0].commit is not None:
+        model.config._commit_hash = places[0].commit
 
 
 def recorded_source(model: "PreTrainedModel") -> list[Place] | None:

@@ -35,7 +35,6 @@ def source_of(model: "PreTrainedModel") -> list[Place]:
     name = model.config.name_or_path
     places = recorded_source(model)
     if places is None:
-        # Transformers kept the commit in the config up to version 5.17.
         places = _places_at(name, getattr(model.config, "_commit_hash", None))
         if len(places) > 1:
             raise ValueError(

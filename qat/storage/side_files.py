@@ -11,6 +11,7 @@ from qat.storage import known_files as known
 from qat.storage.configs import config_files, generation_file, read_generation_config
 from qat.storage.json_files import encoded, read_json, without_local_paths
 from qat.storage.places import Place, is_hub_blob
+from qat.storage.prepared import prepared_base
 from qat.storage.provenance import is_transformers_model, source_files, source_of
 from qat.storage.tokenizer_files import Files, with_tokenizer, write_files
 
@@ -73,6 +74,11 @@ def write_side_files(
     if places:
         names = " and ".join(place.name for place in places)
         logger.info("Carried over from %s: %s.", names, ", ".join(sorted(files)))
+        if prepared_base(places[0].folder):
+            logger.warning(
+                "The model that this checkpoint was made from cannot be found here, so its licence "
+                "and its unused tensors are not among them."
+            )
     elif source is None and is_transformers_model(model) and model.config.name_or_path:
         logger.warning(
             "The model was not opened from files that this machine has. If %s has a licence or "

@@ -4,6 +4,7 @@ import hashlib
 import shutil
 
 import huggingface_hub
+import peft
 import pytest
 import torch
 import transformers
@@ -86,6 +87,13 @@ def test_from_pretrained_in_another_cache(cache, tmp_path):
     check_export(model, "v1", tmp_path)
 
 
+def test_an_adapter_gets_the_revision_of_its_base(cache, tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj"])
+    tuned = peft.get_peft_model(Auto.from_pretrained(NAME, revision="v1"), config, revision="v1")
+    tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    check_export(Pretrained(str(tmp_path / "adapter")).open(), "v1", tmp_path)
+
+
 def test_a_revision_that_cannot_be_told_is_not_guessed(cache, tmp_path):
     model = tiny.model()
     model.config.name_or_path = NAME
@@ -99,7 +107,6 @@ def test_a_revision_that_cannot_be_told_is_not_guessed(cache, tmp_path):
 
 def test_known_side_files_are_downloaded_or_the_failure_is_named(cache, tmp_path, monkeypatch):
     model, asked = Pretrained(NAME, revision="v1").open(), []
-    model.config.name_or_path = NAME
     snapshot = cache / "snapshots" / COMMITS["v1"]
 
     def download(name, file, revision, cache_dir):
