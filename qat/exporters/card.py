@@ -162,7 +162,7 @@ def _front_matter(source: str | None, files: Mapping[str, Path], tag: str, relat
 
 
 def _about_source(source: str | None, files: Mapping[str, Path]) -> dict[str, str]:
-    facts = {"Source": "Not recorded", "Licence": "The source states none; its terms still apply"}
+    facts = {"Source": "Not recorded", "Licence": "Not recorded; the source's terms still apply"}
     name, _ = public_name(source)
     if name:
         facts["Source"] = _code(name)

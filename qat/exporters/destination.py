@@ -157,6 +157,8 @@ def _own_files(folder: Path) -> list[Path]:
 
 
 def _is_own_file(path: Path) -> bool:
+    if path.stat().st_size == 0:  # A script has only reserved the name.
+        return True
     if seal.is_intact(path) or unrecorded.is_gguf_export(path):
         return True
     card = path.with_name(card_name(path))  # It vouches for a format that has no place for a seal.

@@ -28,6 +28,7 @@ from qat.storage.pretrained import load_processor
 from qat.storage.saved import RUN_SUBFOLDER, is_saved, model_folder, open_saved
 from qat.storage.stores import FileStore
 from qat.utils.devices import choose_device, free_memory, release_memory
+from qat.utils.files import PathLike
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -234,6 +235,7 @@ def _targets(path: Path) -> list[str]:
 @torch.no_grad()
 def _likeliest_target(path: Path, targets: list[str], model: nn.Module) -> str:
     """Without a record, tell two targets of one layout apart by which of them reads back."""
+    targets = [target for target in targets if not exporter_for(target).unheld(model)] or targets
     for target in targets[:-1]:
         with suppress(Exception):  # Each library has its own, for a damaged file.
             exporter_for(target).verify(model, path)
@@ -251,13 +253,18 @@ def _has_intact_tokenizer(export: Path) -> bool:
 
 
 def _trained_model(export: Path, named: str | None) -> Path:
-    folder = named or remembered_model(export) or unrecorded.carded_model(export)
-    beside = export.resolve().with_name(RUN_SUBFOLDER)
-    if folder is None and is_saved(beside):
-        folder = beside
-    if folder is None:
-        raise ValueError(f"name the model that {export} was made from with --model")
-    return model_folder(folder).resolve()
+    """Find the model that the export was made from. A packed export cannot vouch for itself."""
+    candidates: list[PathLike | None] = [named]
+    if named is None:
+        beside = export.resolve().with_name(RUN_SUBFOLDER)
+        candidates = [remembered_model(export), unrecorded.carded_model(export), beside]
+    for candidate in filter(None, candidates):
+        if named is None and not is_saved(candidate):
+            continue
+        folder = model_folder(candidate).resolve()
+        if folder != export.resolve():
+            return folder
+    raise ValueError(f"name the model that {export} was made from with --model")
 
 
 def _runtimes(

@@ -83,6 +83,8 @@ def _is_result(path: Path) -> bool:
     if path.stat().st_size > _MAX_RESULT_BYTES:
         return False
     raw = path.read_bytes()
+    if not raw:  # A script has only reserved the name.
+        return True
     if raw.startswith(b"<!doctype html>"):
         return _COMPARISON_SENTENCE in raw
     try:
@@ -95,7 +97,7 @@ def _is_result(path: Path) -> bool:
 class _Loader(yaml.SafeLoader):
     """Reads numbers as people type them: `1e-4` is one, and `2:4` is not 124."""
 
-    def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> str:
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         tag: str = super().resolve(kind, value, implicit)
         if kind is not yaml.ScalarNode or not implicit[0]:
             return tag
@@ -122,7 +124,7 @@ class _Loader(yaml.SafeLoader):
 
 
 class _TextLoader(_Loader):
-    def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> str:
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         tag = super().resolve(kind, value, implicit)
         is_value = kind is yaml.ScalarNode and not tag.endswith(":null")
         return "tag:yaml.org,2002:str" if is_value else tag

@@ -124,7 +124,8 @@ def _quoted(text: str) -> str:
 
 
 def _names(path: Path) -> list[str]:
-    return ["Modelfile", *numbered(path.stem, ".Modelfile")]
+    names = ["Modelfile", *numbered(path.stem, ".Modelfile")]
+    return [name for name in names if name != path.name]
 
 
 def _comment(path: Path) -> str:

@@ -223,6 +223,16 @@ def test_exports_without_a_record_match(verify, tmp_path):
     assert inspect(tmp_path / "m.gguf", "gguf", trained, tokenizer, False) == Findings()
 
 
+def test_an_export_for_vllm_alone_is_recognised_without_its_record(tokenizer, verify, tmp_path):
+    net = tiny.model()
+    qat.prepare(net, qat.LayerSpec("int8:bf16", rotation=32))
+    qat.save(net, tmp_path / "model", tokenizer=tokenizer)
+    path = qat.export(net, tmp_path / "out", "vllm", tokenizer=tokenizer).path
+    (path / "qat_export.json").unlink()
+    verdict = verify(path)
+    assert verdict["same_weights"] and verdict["same_settings"]
+
+
 def test_a_tokenizer_with_nothing_to_compare_it_with_does_not_match(
     tokenizer, verify, tmp_path, capsys
 ):
@@ -298,6 +308,7 @@ def test_refusals(make, tmp_path, capsys, monkeypatch):
     assert "fewer than two tokens" in refused(path, "--text", text)
     shutil.rmtree(tmp_path / "trained")
     assert "with --model" in refused(path)
+    assert "with --model" in refused(RELEASED / "packed", "--model", RELEASED / "packed")
 
 
 def test_kl_from_the_likeliest_tokens_alone():
