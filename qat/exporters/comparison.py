@@ -16,7 +16,6 @@ from torch import Tensor
 from qat.exporters.difference import first_difference
 from qat.exporters.record import (
     RUNTIME_FILES,
-    TOKENIZER_FILES,
     WEIGHT_FILES,
     files_in,
     read_record,
@@ -24,13 +23,13 @@ from qat.exporters.record import (
 from qat.exporters.source_card import is_licence, is_readme
 from qat.exporters.unrecorded import has_packed_manifest
 from qat.storage import packed
+from qat.storage.known_files import CONFIG, GENERATION, TOKENIZER
 from qat.storage.saved import MANIFEST
 from qat.utils.shards import read_shards
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-_CONFIG, _GENERATION = "config.json", "generation_config.json"
 _NO_EFFECT = ("transformers_version", "_name_or_path", "_from_model_config", "use_cache")
 _DTYPES = ("dtype", "torch_dtype")
 _LAYOUT_KEYS = ("formats", "class", "layers", "shared_scales", "keys_and_values", "packed")
@@ -72,17 +71,17 @@ def config_differences(export: Path, fresh: Path, model: "PreTrainedModel") -> I
         actual, expected, (*_NO_EFFECT, *_DTYPES)
     )
     if difference is None:  # Other runtimes read keys that transformers now passes over.
-        stored = _json(export / _CONFIG), _json(fresh / _CONFIG)
+        stored = _json(export / CONFIG), _json(fresh / CONFIG)
         ignored = (*_NO_EFFECT, *_DTYPES, "quantization_config")
         difference = first_difference(*stored, ignored, only_shared=True)
-    yield from _within(_CONFIG, difference)
+    yield from _within(CONFIG, difference)
 
 
 def generation_differences(export: Path, fresh: Path, model: "PreTrainedModel") -> Iterator[str]:
     """Compare the end tokens, the sampling defaults and the rest of the generation config."""
     if model.can_generate():
         actual, expected = (_generation(folder, model) for folder in (export, fresh))
-        yield from _within(_GENERATION, first_difference(actual, expected, _NO_EFFECT))
+        yield from _within(GENERATION, first_difference(actual, expected, _NO_EFFECT))
 
 
 def tokenizer_differences(
@@ -96,14 +95,13 @@ def side_file_differences(export: Path, fresh: Path) -> Iterator[str]:
     """Compare the processors, the code and the rest, and look for files that would override any."""
     present, wanted = files_in(export), files_in(fresh)
     for name in wanted:
-        if WEIGHT_FILES.fullmatch(name) or name in (_CONFIG, _GENERATION):
+        if WEIGHT_FILES.fullmatch(name) or name in (CONFIG, GENERATION):
             continue
         if is_readme(name) or is_licence(name):
             continue
         # A tokenizer has several ways to store the same, so it is compared once it is opened.
-        # Its files of other kinds are for other runtimes.
-        is_tokenizers = TOKENIZER_FILES.fullmatch(name) and name != "chat_template.json"
-        if is_tokenizers and (name not in present or not name.endswith(".model")):
+        # Other runtimes may read its SentencePiece model instead.
+        if TOKENIZER.fullmatch(name) and not (name in present and ".model" in name):
             continue
         if name not in present:
             yield f"it lacks {name}"
@@ -119,8 +117,7 @@ def side_file_differences(export: Path, fresh: Path) -> Iterator[str]:
     for name in filter(RUNTIME_FILES.fullmatch, present):
         if name in wanted or (record is not None and record.is_intact(export, name)):
             continue
-        is_compared = TOKENIZER_FILES.fullmatch(name) or WEIGHT_FILES.fullmatch(name)
-        if name == "chat_template.json" or not is_compared:
+        if not (TOKENIZER.fullmatch(name) or WEIGHT_FILES.fullmatch(name)):
             yield f"it has {name}, which the trained model has not"
 
 
@@ -168,7 +165,7 @@ def _json(path: Path) -> Any:
 
 
 def _loaded_config(folder: Path, model: "PreTrainedModel") -> dict[str, Any]:
-    stored = _json(folder / _CONFIG)
+    stored = _json(folder / CONFIG)
     loaded = json.loads(type(model.config).from_pretrained(folder).to_json_string(use_diff=False))
     quantization = dict(stored.get("quantization_config") or {})
     if quantization.get("quant_method") == "compressed-tensors":
@@ -183,8 +180,8 @@ def _loaded_config(folder: Path, model: "PreTrainedModel") -> dict[str, Any]:
 def _generation(folder: Path, model: "PreTrainedModel") -> dict[str, Any]:
     from transformers import GenerationConfig
 
-    if (folder / _GENERATION).exists():
-        config = GenerationConfig.from_dict(_json(folder / _GENERATION))
+    if (folder / GENERATION).exists():
+        config = GenerationConfig.from_dict(_json(folder / GENERATION))
     else:
         config = GenerationConfig.from_model_config(type(model.config).from_pretrained(folder))
     settings: dict[str, Any] = config.to_dict()

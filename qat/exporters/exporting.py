@@ -16,15 +16,16 @@ from qat.exporters.base import Exporter, Tokenizer
 from qat.exporters.card import Card
 from qat.exporters.destination import Destination, card_name
 from qat.exporters.finite import check_finite
-from qat.exporters.record import RECORD, digest_of, files_in, has_tokenizer, remember_model
+from qat.exporters.record import RECORD, digest_of, files_in, remember_model
 from qat.exporters.source_card import README, is_readme, kept_names, publishable
 from qat.layers.base import QuantizedLayer
 from qat.layers.quantizer import Quantizer
 from qat.qtypes import QType
-from qat.storage.pretrained import load_processor
+from qat.storage.processors import own_tokenizer
+from qat.storage.provenance import source_files, source_of
 from qat.storage.saved import is_saved
-from qat.storage.side_files import copy_files, local_folder, side_files
-from qat.utils.files import PathLike, read_settings
+from qat.storage.side_files import copy_files, side_files
+from qat.utils.files import PathLike
 from qat.utils.scratch import scratch_near
 from qat.utils.staging import workspace
 
@@ -95,20 +96,20 @@ def export(
     """
     exporter, path = exporter_for(format), Path(path)
     destination = Destination(path, exporter.file_name is None, overwrite)
-    if tokenizer is None:
-        tokenizer = _own_tokenizer(model)
+    if tokenizer is None and hasattr(model, "generate") and model.main_input_name == "input_ids":
+        tokenizer = own_tokenizer(model)
     check(model, format, tokenizer)
     check_merged(model)
     if not exporter.runs_our_layers:
         _check_frozen_inputs(model)
     check_finite(model)
     if source is None:
-        source = _source_of(model)
+        source = _source_name(model)
     card = Card(
         model=model,
         name=destination.path.name,
         format=format,
-        files=side_files(model, tokenizer),
+        files=source_files(source_of(model)),
         source=source,
         kl=kl,
         general_kl=general_kl,
@@ -140,7 +141,10 @@ def write_draft(
     if draft.is_dir():
         for name in filter(is_readme, files_in(draft)):  # Only the public ones go in, just below.
             (draft / name).unlink()
-        files = publishable(side_files(model, tokenizer), source)
+        cards = {
+            name: path for name, path in source_files(source_of(model)).items() if is_readme(name)
+        }
+        files = publishable(side_files(model, tokenizer) | cards, source)
         places = kept_names(files).items()
         copy_files({new: files[old] for new, old in places if not (draft / new).exists()}, draft)
     return sizes
@@ -277,27 +281,9 @@ def _size(path: Path) -> int:
     return sum((path / name).stat().st_size for name in files_in(path))
 
 
-def _source_of(model: nn.Module) -> str:
+def _source_name(model: nn.Module) -> str:
     """Return the name that the model was opened by, unless that is a folder of our own."""
     name = getattr(getattr(model, "config", None), "name_or_path", "")
     if name and is_saved(name):
         return ""
     return name
-
-
-def _own_tokenizer(model: nn.Module) -> Tokenizer:
-    """Open the tokenizer beside the model's files. One that is there but damaged is an error."""
-    if not hasattr(model, "generate") or model.main_input_name != "input_ids":
-        return None
-    folder = local_folder(model)
-    if folder is None or not has_tokenizer(side_files(model)):
-        return None
-    try:
-        tokenizer = load_processor(str(folder))
-    except ValueError:
-        settings = folder / "tokenizer_config.json"
-        if settings.is_file() and "auto_map" in read_settings(settings, 2**28):
-            return None  # It needs its own code, and its files are carried over as they are.
-        raise
-    tokenizer.name_or_path = model.config.name_or_path  # For a model on the hub, it is no path.
-    return tokenizer

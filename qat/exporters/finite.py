@@ -9,11 +9,11 @@ _CHUNK = 2**24
 
 def check_finite(model: nn.Module) -> None:
     """Check the parameters, the buffers, and the tensors of the source that are carried over."""
-    for name, tensor in (*model.named_parameters(), *origin_of(model).unused.items()):
-        if not _is_finite(tensor):
+    for name, parameter in model.named_parameters():
+        if not _is_finite(parameter):
             raise _refusal(name)
-    for name, buffer in model.named_buffers():
-        if not (_is_finite(buffer) or _is_mask_or_bound(buffer)):
+    for name, tensor in (*model.named_buffers(), *origin_of(model).unused.items()):
+        if not (_is_finite(tensor) or _is_mask_or_bound(tensor.float())):
             raise _refusal(name)
 
 

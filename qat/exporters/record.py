@@ -11,6 +11,7 @@ from pathlib import Path
 
 from qat.data.sampling import cache_folder
 from qat.exporters.seal import FORMAT, VERSION, stated_checksum
+from qat.storage.known_files import PROCESSOR, TOKENIZER, TOKENIZER_CONFIG, VOCABULARY
 from qat.storage.saved import is_saved
 from qat.utils.files import check_version, read_settings, write_json
 
@@ -20,14 +21,9 @@ RECORD = "qat_export.json"
 _NOTE_FORMAT, _NOTE_VERSION = "qat-export-note", 1
 
 WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-TOKENIZER_FILES = re.compile(
-    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json"
-    r"|vocab\.txt|merges\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model"
-    r"|chat_template\.jinja|additional_chat_templates/[^/]*\.jinja"
-)
 RUNTIME_FILES = re.compile(
-    rf"{WEIGHT_FILES.pattern}|{TOKENIZER_FILES.pattern}|(qat|config)\.json"
-    r"|(generation|preprocessor|video_preprocessor|processor|adapter)_config\.json"
+    rf"{WEIGHT_FILES.pattern}|{TOKENIZER.pattern}|{PROCESSOR.pattern}"
+    r"|(qat|config|generation_config|adapter_config)\.json"
 )
 """The files that a runtime reads if they are in a model's folder, whoever has put them there."""
 
@@ -69,7 +65,7 @@ def read_record(folder: Path) -> Record | None:
 
 def has_tokenizer(names: Iterable[str]) -> bool:
     """Tell whether the files with these names hold a tokenizer, or a part of one."""
-    return any(TOKENIZER_FILES.fullmatch(name) and "chat_template" not in name for name in names)
+    return any(VOCABULARY.fullmatch(name) or name == TOKENIZER_CONFIG for name in names)
 
 
 def files_in(folder: Path) -> list[str]:

@@ -8,12 +8,12 @@ from typing import Any
 
 import yaml
 
+from qat.storage.known_files import CARD, LICENCE
+
 README = "README.md"
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---[ \t]*(?:\r?\n|\Z)", re.DOTALL)
 _LICENCE_KEYS = ("license", "license_name", "license_link")
-_LICENCE_FILE = re.compile(r".*(licen[cs]e|copying|notice|use_policy)[^/]*", re.IGNORECASE)
-_ANY_README = re.compile(r"(source_|qat_)?readme(\..*)?", re.IGNORECASE)
-_LOCAL_PATH = re.compile(r"""(^|[\s"'`(\[=,])(/[\w.-]+/|~/|\.\./|[A-Za-z]:\\|file:)""")
+_LOCAL_PATH = re.compile(r"(?<![\w/.<])(/(?!/)[\w.-]+/|~/|\.\./|[A-Za-z]:\\|file:/)")
 
 
 def public_name(source: str | None) -> tuple[str, bool]:
@@ -59,16 +59,16 @@ def kept_names(files: Mapping[str, Path]) -> dict[str, str]:
 
 
 def is_readme(name: str) -> bool:
-    return _ANY_README.fullmatch(name.rpartition("/")[2]) is not None
+    return CARD.fullmatch(name) is not None
 
 
 def is_licence(name: str) -> bool:
-    return _LICENCE_FILE.fullmatch(name) is not None and not name.endswith((".py", ".json"))
+    return LICENCE.fullmatch(name) is not None
 
 
 def stated_licence(files: Mapping[str, Path]) -> dict[str, str]:
     """Return the licence keys of the front matter of the source's card."""
-    readmes = [name for name in files if is_readme(name) and "/" not in name]
+    readmes = [name for name in files if is_readme(name)]
     for name in sorted(readmes, key=lambda name: name.lower() != README.lower()):
         front = front_matter(files[name])
         licence = {}

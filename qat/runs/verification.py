@@ -15,7 +15,6 @@ from qat.exporters import EXPORTERS, unrecorded
 from qat.exporters.base import Tokenizer
 from qat.exporters.exporting import exporter_for
 from qat.exporters.record import (
-    TOKENIZER_FILES,
     files_in,
     has_tokenizer,
     read_record,
@@ -24,6 +23,7 @@ from qat.exporters.record import (
 from qat.runs.inspection import Findings, inspect
 from qat.runs.runtimes import LEAST_LIMIT, RUNTIMES, Runtime, Sample, log_probs
 from qat.runs.settings import VerifySettings
+from qat.storage.known_files import TOKENIZER
 from qat.storage.pretrained import load_processor
 from qat.storage.saved import RUN_SUBFOLDER, is_saved, model_folder, open_saved
 from qat.storage.stores import FileStore
@@ -248,7 +248,7 @@ def _has_intact_tokenizer(export: Path) -> bool:
     record = read_record(export)
     if record is None or not has_tokenizer(record.files):
         return False
-    names = filter(TOKENIZER_FILES.fullmatch, {*record.files, *files_in(export)})
+    names = filter(TOKENIZER.fullmatch, {*record.files, *files_in(export)})
     return all(record.is_intact(export, name) for name in names)
 
 
