@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pydantic import NonNegativeInt
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class PreviewSettings(DataSettings):
-    """Show samples as a language model will see them, and count what is cut or dropped.
+    """Show samples as --finetune will learn them, and count what is cut or dropped.
 
     It takes the data flags of `qat train`, and opens only the model's config and tokenizer.
     """
@@ -30,31 +31,36 @@ class PreviewSettings(DataSettings):
 def run(arguments: Sequence[str]) -> None:
     settings = parse(PreviewSettings, "data", arguments, positional="data")
     set_up_process()
-    from qat.data.options import DataOptions
+    from qat.data.lengths import context_of, fitting_length
     from qat.data.preview import preview
     from qat.runs.subject import Subject
     from qat.tasks.causal_lm import CausalLM
 
-    options, subject = settings.build(DataOptions), Subject(settings)
+    subject = Subject(settings)
     if not isinstance(subject.task, CausalLM):
         raise ValueError(
             f"qat data is for language models, and this one is for {subject.task_name}"
         )
-    found = preview(options, subject.processor, settings.samples)
+    options, config, tokenizer = subject.options, subject.source.config, subject.processor
+    if "seq_len" not in settings.model_fields_set:
+        options = replace(options, seq_len=fitting_length(options, config, tokenizer))
+    found = preview(options, config, tokenizer, settings.samples)
     if not found.counts["learned tokens"]:
         dropped = "; ".join(f"{name}: {count:,}" for name, count in (+found.counts).items())
         raise ValueError(f"{settings.data} holds nothing to learn ({dropped or 'it is empty'})")
     for number, sample in enumerate(found.samples, 1):
         print(f"\n--- Sample {number}, {sample.tokens:,} tokens; the loss is on [[this]] ---")
-        print(_marked(sample, settings.seq_len))
+        print(_marked(sample, options.seq_len))
     names = {"documents": "samples"}
     rows = [[names.get(name, name), f"{count:,}"] for name, count in (+found.counts).items()]
     print(f"\n{table(['In all' if found.complete else 'In the part that was read', ''], rows)}")
-    if found.longest_whole > settings.seq_len:
+    print(f"\nThis is what --finetune learns, in sequences of up to {options.seq_len:,} tokens.")
+    if found.longest_whole > context_of(config):
         print(
-            "\nThe later parts of a sample that is cut lack its beginning. "
-            f"--seq-len {found.longest_whole} keeps all of them whole."
+            f"The longest sample has {found.longest_whole:,}, which is more than the model takes."
         )
+    elif found.longest_whole > options.seq_len:
+        print(f"--seq-len {found.longest_whole} keeps all samples whole.")
 
 
 def _marked(sample: "Shown", length: int) -> str:

@@ -1,6 +1,8 @@
 """Deciding which columns hold the text, from many rows."""
 
 import logging
+import math
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -28,18 +30,44 @@ SYSTEMS, TOOLS = ("system", "system_prompt", "system_message"), ("tools", "funct
 TEXTS = ("text", "content", "document", "body", "sentence")
 DECIDING_ROWS = 1000
 
+# Keys of rows and turns that describe the data, and are no part of it.
+_METADATA = re.compile(
+    r"(.*[_ -])?(ids?|uuid|idx|index|identifier|hash|url|source|category|topic|domain|tags?|split"
+    r"|subset|dataset|lang|language|licen[sc]e|model|timestamp|date|time|created|version)"
+    r"|.*_at|meta|metadata|type|header|country|state|hashed_ip|toxic|redacted|finish_reason"
+    r"|skip_prompt_formatting|parallel_tool_calls|annotations|status"
+)
+
 Cells = dict[str, Any]
 
 
 def cells_of(row: Row) -> Cells:
     """By the columns' names in lower case."""
     values = row.values if isinstance(row.values, Mapping) else {"text": row.values}
-    return {str(key).strip().casefold(): value for key, value in values.items()}
+    return {str(key).strip().casefold(): none_for_nan(value) for key, value in values.items()}
+
+
+def none_for_nan(value: Any) -> Any:
+    """pandas writes NaN for an empty cell."""
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    return value
+
+
+def is_metadata(key: str) -> bool:
+    return _METADATA.fullmatch(key) is not None
+
+
+def unread_columns(cells: Cells, read: Collection[str]) -> list[str]:
+    """The columns of a row that hold words, and are neither `read` nor known as metadata."""
+    others = (name for name in cells if name not in read and not is_metadata(name))
+    return [name for name in others if cells[name] and _is_wordy(cells[name])]
 
 
 def known_names(text_column: str | None, prompt_column: str | None) -> set[str]:
     given = {name.casefold() for name in (text_column, prompt_column) if name}
-    return given or {*CHATS, *TEXTS, *(name for pair in (*PAIRS, *REQUESTS) for name in pair)}
+    paired = (name for pair in (*PAIRS, *REQUESTS) for name in pair)
+    return given or {*CHATS, *TEXTS, *paired, "input_ids", "chosen", "role"}
 
 
 def text_columns(
@@ -92,7 +120,8 @@ def _choose(
 def text_of(cells: Cells, name: str) -> str:
     if name not in cells:
         raise ValueError(f"this row has no {name!r}")
-    if isinstance(value := cells[name], dict | list | bool):
+    value = none_for_nan(cells[name])
+    if isinstance(value, dict | list | bool):
         raise ValueError(f"{name!r} holds a {type(value).__name__}, not text")
     text = "" if value is None else str(value).replace("\r\n", "\n")
     text.encode()  # JSON can hold half a surrogate pair, which no tokenizer takes

@@ -1,9 +1,10 @@
-"""Documents packed into rows of one length, in a file that is read as needed."""
+"""Documents packed into rows, in a file that is read as needed."""
 
 import hashlib
 import tempfile
+from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -11,12 +12,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from qat.data.splits import Rows
-from qat.data.tokens import FIRST, ID, LEARNED, PADDING, Piece
+from qat.data.tokens import FIRST, ID, LEARNED, PADDING, STOP, WHOLE, Piece
 from qat.layers.loss import IGNORED
+
+DOCUMENTS, CUT_IN_PARTS = "documents", "chats or prompts cut in parts"
+
+_TOKEN_BYTES = 4
 
 
 class Corpus:
-    """With `pack`, several documents share a row, and restarting positions keep them apart."""
+    """Rows of up to `length` tokens.
+
+    With `pack`, several documents share a row, and restarting positions keep them apart. A chat or
+    a pair that is longer than `length` gets a row of its own if it has at most `width` tokens, and
+    is otherwise cut in parts. Batches are padded to `width`.
+    """
 
     def __init__(
         self,
@@ -25,58 +35,80 @@ class Corpus:
         counts: Counter[str] | None = None,
         pack: bool = True,
         max_rows: int | None = None,
+        width: int | None = None,
     ) -> None:
-        self.length, self.counts = length, Counter() if counts is None else counts
-        self.tokens = self._rows = 0
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.length, self.width, self.pack = length, width or length, pack
+        self.counts = Counter() if counts is None else counts
         self.complete = True
         self.hash = hashlib.sha256()
         self.ids: set[int] = set()
-        self.stop_tokens: set[int] = set()
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.last_tokens: set[int] = set()
+        """The ids that end an answer."""
+        self.whole_sizes = array("q")
+        """The number of tokens of each chat or pair."""
+        self._bounds = array("q", [0])
         self._row, self._used = np.empty(length, np.int32), 0
-        for tokens, keep_whole in pieces:
-            if len(tokens) and tokens[0] & FIRST:
-                if not pack or (keep_whole and self._used + len(tokens) > length):
-                    self._flush()
-                self.counts["documents"] += 1
-                self.counts["chats or prompts cut in parts"] += keep_whole and len(tokens) > length
-            if keep_whole:
-                learned = np.append(tokens & LEARNED != 0, False)
-                self.stop_tokens.update((tokens[learned[:-1] & ~learned[1:]] & ID).tolist())
-            self.ids.update((tokens & ID).tolist())
-            self._append(tokens)
-            if max_rows is not None and self._rows >= max_rows:
+        for piece in pieces:
+            self._add(piece)
+            if max_rows is not None and len(self) >= max_rows:
                 self.complete = False
                 break
         self._flush()
 
     def __len__(self) -> int:
-        return self._rows
+        return len(self._bounds) - 1
 
     def __del__(self) -> None:
         self._file.close()
 
+    @property
+    def tokens(self) -> int:
+        return self._bounds[-1]
+
     def batch(self, rows: Rows) -> dict[str, Tensor]:
         """Model inputs. Padding is on the right, where a causal model needs no mask for it. The
         index -1 gives a row of padding."""
-        return as_inputs(self.stored(rows))
-
-    def stored(self, rows: Rows) -> NDArray[np.int32]:
-        """The rows as flagged tokens."""
-        return np.stack([self._read(row) for row in rows])
+        return padded_inputs([self.stored(row) for row in rows], self.width)
 
     def unpadded(self, rows: Rows) -> list[dict[str, Tensor]]:
-        """One batch for each row, without its padding."""
-        found = (self._read(row) for row in rows)
-        return [as_inputs(tokens[tokens & PADDING == 0][None]) for tokens in found]
+        """One batch for each row, without padding."""
+        return [as_inputs(self.stored(row)[None]) for row in rows]
 
-    def _read(self, row: int) -> NDArray[np.int32]:
+    def stored(self, row: int) -> NDArray[np.int32]:
+        """The flagged tokens of a row. The row -1 has none."""
         if row < 0:
-            return np.full(self.length, PADDING, np.int32)
-        self._file.seek(int(row) * self._row.nbytes)
-        return np.frombuffer(self._file.read(self._row.nbytes), np.int32)
+            return np.empty(0, np.int32)
+        start, end = self._bounds[row], self._bounds[row + 1]
+        self._file.seek(start * _TOKEN_BYTES)
+        return np.frombuffer(self._file.read((end - start) * _TOKEN_BYTES), np.int32)
 
-    def _append(self, tokens: NDArray[np.int32]) -> None:
+    def repacked(self, length: int) -> "Corpus":
+        """The same documents, packed into rows of another length."""
+        other = Corpus(self._pieces(), length, pack=self.pack, width=self.width)
+        other.counts, other.complete = self.counts | other.counts, self.complete
+        return other
+
+    def _pieces(self) -> Iterator[Piece]:
+        for row in range(len(self)):
+            stored = self.stored(row)
+            for tokens in np.split(stored, np.flatnonzero(stored[1:] & FIRST) + 1):
+                yield Piece(tokens, keep_whole=bool(tokens[0] & WHOLE))
+
+    def _add(self, piece: Piece) -> None:
+        tokens = piece.tokens
+        if len(tokens) and tokens[0] & FIRST:
+            if not self.pack or (piece.keep_whole and self._used + len(tokens) > self.length):
+                self._flush()
+            self.counts[DOCUMENTS] += 1
+        if piece.keep_whole:
+            tokens = tokens.copy()
+            tokens[0] |= WHOLE
+            self.whole_sizes.append(len(tokens))
+            self.counts[CUT_IN_PARTS] += len(tokens) > self.width
+            if self.length < len(tokens) <= self.width:
+                self._write(tokens)
+                return
         while len(tokens):
             part, tokens = np.split(tokens, [self.length - self._used])
             self._row[self._used : self._used + len(part)] = part
@@ -85,14 +117,27 @@ class Corpus:
                 self._flush()
 
     def _flush(self) -> None:
-        self._row[self._used :] = PADDING
-        if (self._row[1:] & (LEARNED | FIRST) == LEARNED).any():
-            self._file.write(self._row.tobytes())
-            self.hash.update(self._row.tobytes())
-            self._rows, self.tokens = self._rows + 1, self.tokens + self._used
-        else:
-            self.counts["tokens in rows with nothing to learn"] += self._used
+        self._write(self._row[: self._used])
         self._used = 0
+
+    def _write(self, row: NDArray[np.int32]) -> None:
+        if not (row[1:] & (LEARNED | FIRST) == LEARNED).any():
+            self.counts["tokens in rows with nothing to learn"] += len(row)
+            return
+        self._file.write(row.tobytes())
+        self._bounds.append(self.tokens + len(row))
+        self.hash.update(len(row).to_bytes(8, "little"))
+        self.hash.update((row & (ID | LEARNED | FIRST)).tobytes())
+        self.ids.update((row & ID).tolist())
+        self.last_tokens.update((row[row & STOP != 0] & ID).tolist())
+
+
+def padded_inputs(rows: Sequence[NDArray[np.int32]], width: int) -> dict[str, Tensor]:
+    """Model inputs from rows of flagged tokens, each padded to `width`."""
+    stored = np.full((len(rows), width), PADDING, np.int32)
+    for padded, row in zip(stored, rows, strict=True):
+        padded[: len(row)] = row
+    return as_inputs(stored)
 
 
 def as_inputs(stored: NDArray[np.int32]) -> dict[str, Tensor]:

@@ -7,10 +7,10 @@ from typing import cast
 import numpy as np
 from torch import Tensor
 
-from qat.data.corpus import Corpus, as_inputs
+from qat.data.corpus import Corpus, padded_inputs
 from qat.data.options import FEW_TOKENS, DataOptions
-from qat.data.splits import Order, Rows, Splits, strided
-from qat.data.tokens import Piece, flagged
+from qat.data.splits import Order, Rows, Splits, digest_of, strided
+from qat.data.text import sampled_corpus
 from qat.utils.batches import Inputs
 
 
@@ -26,10 +26,8 @@ class _Joined:
 
     def batch(self, rows: Rows) -> Inputs:
         size = len(self.first)
-        found = [
-            self.first.stored([r]) if r < size else self.second.stored([r - size]) for r in rows
-        ]
-        return as_inputs(np.concatenate(found))
+        stored = [self.first.stored(r) if r < size else self.second.stored(r - size) for r in rows]
+        return padded_inputs(stored, self.first.width)
 
 
 def for_sampling(options: DataOptions) -> DataOptions:
@@ -41,13 +39,15 @@ def for_sampling(options: DataOptions) -> DataOptions:
 def mixed(splits: Splits, sampled: Tensor, options: DataOptions) -> Splits:
     """The share `mix` of what calibrates and trains comes from `sampled`. Evaluation stays."""
     users, share = cast(Corpus, splits.examples), options.mix
-    own = Corpus((Piece(flagged(row)) for row in sampled.tolist()), options.seq_len)
+    own = sampled_corpus(sampled, options)
     held_out, pool = np.split(np.arange(len(own)), [_held_out_rows(options)])
 
-    wanted = -(-options.calibration_tokens // options.seq_len)
-    added = own.unpadded(pool[: round(share * wanted)])
-    calibration = [*splits.calibration[: max(wanted - len(added), 1)], *added]
-    few = [calibration[n] for n in strided(len(calibration), max(FEW_TOKENS // options.seq_len, 1))]
+    # Calibration counts tokens, and the model's own rows may have another length than the user's.
+    ratio = users.length / own.length
+    wanted = -(-options.calibration_tokens // users.length)
+    added = own.unpadded(pool[: round(share * wanted * ratio)])
+    calibration = [*splits.calibration[: max(wanted - round(len(added) / ratio), 1)], *added]
+    few = [calibration[n] for n in strided(len(calibration), max(FEW_TOKENS // own.length, 1))]
 
     rows = np.array(splits.order.take(0, splits.order.size))
     repeated = np.resize(pool[::-1], round(len(rows) * share / (1 - share))) + len(users)
@@ -59,6 +59,7 @@ def mixed(splits: Splits, sampled: Tensor, options: DataOptions) -> Splits:
         few=few,
         broad=own.unpadded(held_out),
         unmixed=splits,
+        digest=digest_of([{"input_ids": sampled}], splits.digest),
         fingerprint=[*splits.fingerprint, zlib.crc32(sampled.numpy().tobytes())],
     )
 

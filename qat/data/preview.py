@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from qat.data.corpus import Corpus
+from qat.data.corpus import DOCUMENTS, Corpus
+from qat.data.lengths import within
 from qat.data.options import DataOptions
-from qat.data.samples import Interpreter
-from qat.data.tokens import FIRST, ID, LEARNED, Piece, pieces_of
+from qat.data.text import check_length, checked_pieces
+from qat.data.tokens import FIRST, ID, LEARNED, Piece
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 _HUB_ROWS = 2048  # sequences
 
@@ -36,50 +37,73 @@ class Preview:
     samples: list[Shown] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     longest_whole: int = 0
-    """The tokens of the longest sample that is better not cut."""
+    """The tokens of the longest chat or pair, before it is cut."""
     complete: bool = True
 
 
 def preview(
-    options: DataOptions, tokenizer: "PreTrainedTokenizerBase", count: int, sequences: int = 4
+    options: DataOptions,
+    config: "PreTrainedConfig",
+    tokenizer: "PreTrainedTokenizerBase",
+    count: int,
+    sequences: int = 4,
 ) -> Preview:
-    """Reads the data as a run does. Shows `count` samples, and of each up to `sequences`."""
-    found, length, source = Preview(), options.seq_len, options.source()
-    found.counts.update(dict.fromkeys(("documents", "tokens", "learned tokens"), 0))
-    columns = options.text_column, options.prompt_column, options.learn_prompts
+    """Read the data as a run that learns it does.
+
+    The result shows `count` samples, and of each up to `sequences`.
+    """
+    result, length, source = Preview(), options.seq_len, options.source()
+    check_length(length, config, "--seq-len")
+    counts = result.counts
+    counts.update(dict.fromkeys((DOCUMENTS, "tokens", "learned tokens"), 0))
     sizes, starts = list[int](), list[NDArray[np.int32]]()
+
+    def measured(pieces: Iterator[Piece]) -> Iterator[Piece]:
+        for piece in pieces:
+            if piece.keep_whole:
+                result.longest_whole = max(result.longest_whole, len(piece.tokens))
+            yield piece
 
     def watched(pieces: Iterator[Piece]) -> Iterator[Piece]:
         for piece in pieces:
             tokens = piece.tokens
-            found.counts["tokens"] += len(tokens)
-            found.counts["learned tokens"] += int((tokens & (LEARNED | FIRST) == LEARNED).sum())
-            found.longest_whole = max(found.longest_whole, len(tokens) * piece.keep_whole)
-            if (is_first := bool((tokens[:1] & FIRST).any())) and len(starts) < count:
+            is_first = bool((tokens[:1] & FIRST).any())
+            if is_first and len(starts) < count:
                 starts.append(tokens[: sequences * length])
                 sizes.append(0)
-            if 0 < found.counts["documents"] + is_first <= count:
+            if 0 < counts[DOCUMENTS] + is_first <= count:
                 sizes[-1] += len(tokens)
             yield piece
 
-    pieces = watched(pieces_of(source, Interpreter(tokenizer, *columns), found.counts))
+    vocabulary = config.get_text_config().vocab_size
+    pieces = measured(checked_pieces(source, options, tokenizer, vocabulary, counts))
     limit = None if source.files() else _HUB_ROWS
-    found.complete = Corpus(pieces, length, found.counts, max_rows=limit).complete
+    corpus = Corpus(watched(within(pieces, length, counts)), length, counts, max_rows=limit)
+    result.complete = corpus.complete
+    counts["tokens"] = corpus.tokens
+    for row in range(len(corpus)):
+        flags = corpus.stored(row)[1:] & (LEARNED | FIRST)
+        counts["learned tokens"] += int((flags == LEARNED).sum())
     for tokens, size in zip(starts, sizes, strict=True):
         parts = (tokens[at : at + length] for at in range(0, len(tokens), length))
-        found.samples.append(Shown([_stretches(part, tokenizer) for part in parts], size))
-    return found
+        result.samples.append(Shown([_stretches(part, tokenizer) for part in parts], size))
+    return result
 
 
 def _stretches(tokens: NDArray[np.int32], tokenizer: "PreTrainedTokenizerBase") -> list[Stretch]:
     """Nothing predicts the first token of a sequence."""
     ids, learned = (tokens & ID).tolist(), [False, *(tokens[1:] & LEARNED != 0).tolist()]
-    stretches, end, done = [], 0, ""
+    stretches, start = [], 0
     for is_learned, run in groupby(learned):
-        end += len([*run])
-        # From the start each time: alone, a token may lose its space or be half a character.
-        text = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
-        text = text.rstrip("\ufffd") if end < len(ids) else text
-        stretches.append(Stretch(text[len(done) :], is_learned))
-        done = text
+        end = start + len([*run])
+        # With some tokens before it: alone, a token may lose its space or be half a character.
+        earlier = max(start - 8, 0)
+        before, text = (
+            tokenizer.decode(ids[earlier:stop], clean_up_tokenization_spaces=False)
+            for stop in (start, end)
+        )
+        if end < len(ids):
+            text = text.rstrip("\ufffd")
+        stretches.append(Stretch(text[len(before.rstrip("\ufffd")) :], is_learned))
+        start = end
     return stretches

@@ -1,7 +1,7 @@
 """The data of a run: what trains, what calibrates, and what is held out."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Protocol
@@ -36,6 +36,11 @@ def digest_of(batches: Iterable[Inputs], earlier: str = "") -> str:
                 digest.update(f"{name}{tuple(tensor.shape)}".encode())
                 digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
+
+
+def in_evaluation(left_out: Mapping[str, int]) -> dict[str, int]:
+    """What is left out of the data for evaluation, under names that say so."""
+    return {f"{name} (in --eval-data)": count for name, count in left_out.items()}
 
 
 class Order:

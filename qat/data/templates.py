@@ -1,45 +1,43 @@
 """Where the assistant's own words lie in what a chat template writes.
 
-Each turn is learned after the prompt that the model would get for it, up to its end-of-turn token.
-Many templates rewrite a turn once another follows: they drop its reasoning, change its last token
-or move the system prompt. Such a turn gets a sample of its own. What a template does is found by
-trying it, so no model is known by name.
+Each turn is learned after exactly the prompt that generation would get for it, up to the token that
+stops it. Turns share a sample for as long as each prompt goes on from the turn before. Many
+templates rewrite a turn once another follows: they drop its reasoning, change its last token or
+move the system prompt. The next turn then starts a new sample.
 """
 
-import json
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from functools import cached_property, partial
-from itertools import takewhile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from qat.data.marks import check_keys, is_wanted
 from qat.data.messages import REASONING, ROLES, Message
+from qat.data.rendering import MARK, WAY_OUT, Renderer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Render = Callable[..., str]
+JOINED_SYSTEM = "system prompts that go into the user's turn, having no place of their own"
 
-_MARK = "Zq7Mark"  # plain letters, which a template neither escapes nor trims
-_ASKING = {"role": "user", "content": "?"}
-_ANSWERING = {"role": "assistant", "content": _MARK}
 _THOUGHT = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*", re.DOTALL)
-_NO_THOUGHT = re.compile(r"\s*(<think>)?\s*</think>\s*")
-_OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
-_THINKING_TAGS = re.compile(r"(<think>\s*)?(</think>\s*)?\Z")
+_EMPTY_THOUGHT = re.compile(r"\s*<think>\s*</think>\s*")
+_MARKS = re.compile(rf"{MARK}(\d+)Z")
+_RESULT_ROLES = ("tool", "environment")
+_SHORT_CHAT = 16  # messages, up to which each prompt is rendered whole
 
 
 class Sample(NamedTuple):
     text: str
-    learned: list[tuple[int, int]] | None = None  # spans of characters; None for all
-    templated: bool = False  # the text holds its special tokens already
-
-
-class _Turn(NamedTuple):
-    prompt: str
-    written: str
+    learned: list[tuple[int, int]] | None = None
+    """The spans of characters that are answers, or None for a document, which is all learned."""
+    templated: bool = False
+    """Whether the text holds its special tokens already."""
+    learns_prompts: bool = False
+    """Whether the text between the answers is learned too."""
+    messages: int | None = None
+    """How many of a chat's messages it holds, if it does not hold all."""
 
 
 def use_chat_template(tokenizer: "PreTrainedTokenizerBase", path: str | Path) -> None:
@@ -49,209 +47,363 @@ def use_chat_template(tokenizer: "PreTrainedTokenizerBase", path: str | Path) ->
     except (OSError, UnicodeDecodeError) as error:
         raise ValueError(f"--chat-template needs a Jinja file in UTF-8: {error}") from None
     tokenizer.chat_template = template
-    getattr(tokenizer, "tokenizer", tokenizer).chat_template = template
+    owner = getattr(tokenizer, "tokenizer", tokenizer)
+    owner.chat_template = template
+    if not template.strip():
+        raise ValueError(f"--chat-template: {path} is empty")
+    try:
+        text = Renderer(owner).render([{"role": "user", "content": MARK}], {}, prompt=True)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    if MARK not in text:
+        raise ValueError(f"--chat-template: {path} is no chat template, since it writes no message")
 
 
-class ChatTemplate:
-    """`note` learns of whatever a chat holds that the model will not see or learn."""
+class _Turn(NamedTuple):
+    """An answer after its generation prompt."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", note: Callable[[str], None]) -> None:
-        if not tokenizer.chat_template:
-            raise ValueError(
-                "this is a chat, but the model has no chat template; use its instruct version"
-            )
-        self.tokenizer, self.note = tokenizer, note
+    prompt: str
+    written: str
+    """What the model is to write, up to the token that stops it."""
+    trailer: str
 
-    def samples(self, messages: list[Message], options: Mapping[str, Any]) -> list[Sample]:
-        """One, unless turns are rewritten. The last is the whole chat. `options` are the
-        template's, such as `tools`."""
-        if not messages:
-            return [Sample("", [], templated=True)]
-        render: Render = partial(self._render, **options)
+
+@dataclass
+class _Transcript:
+    """Turns that follow one another in one text."""
+
+    indices: list[int] = field(default_factory=list)
+    """The places of its turns in the chat."""
+    parts: list[str] = field(default_factory=list)
+    """By turns, the text before an answer and the answer."""
+    trailer: str = ""
+    is_checked: bool = True
+    """Whether the last turn's prompt was rendered from the whole chat."""
+
+    def add(self, index: int, before: str, turn: _Turn) -> None:
+        self.indices.append(index)
+        self.parts += [before, turn.written]
+        self.trailer = turn.trailer
+
+    def continue_in(self, text: str, prompt: str) -> str | None:
+        """What follows the last answer in a later `text`, if that holds it after its `prompt`."""
+        written = self.parts[-1]
+        empty = _EMPTY_THOUGHT.match(written)
+        # Qwen 3's template gives an empty block of reasoning only to a turn that comes last.
+        for form in (written, written[empty.end() if empty else 0 :]):
+            if text.startswith(prompt + form):
+                self.parts[-1] = form
+                return text[len(prompt) + len(form) :]
+        return None
+
+    @property
+    def prompt(self) -> str:
+        """All that precedes the last answer."""
+        return "".join(self.parts[:-1])
+
+    def sample(self) -> Sample:
+        spans, end = [], 0
+        for before, written in zip(self.parts[::2], self.parts[1::2], strict=True):
+            start = end + len(before)
+            end = start + len(written)
+            spans.append((start, end))
+        text = "".join(self.parts) + self.trailer
+        return Sample(text, spans, templated=True, messages=self.indices[-1] + 1)
+
+
+class Chat:
+    """One chat under a template.
+
+    `options` are the template's, such as `tools`. `note` is told of whatever the chat holds that
+    the model will not see or learn.
+    """
+
+    def __init__(
+        self,
+        messages: Sequence[Message],
+        options: Mapping[str, Any],
+        renderer: Renderer,
+        note: Callable[[str], None],
+    ) -> None:
+        self.options, self.renderer, self.note = options, renderer, note
+        for message in messages:
+            check_keys(message, renderer.reads, note)
         roles = [message["role"] for message in messages[:2]]
-        if roles == ["system", "user"] and not self._takes_system:
-            self.note("system prompts that go into the user's turn, having no place of their own")
+        if roles == ["system", "user"] and not renderer.takes_system:
+            note(JOINED_SYSTEM)
             joined = "\n\n".join(message["content"] for message in messages[:2])
             messages = [messages[1] | {"content": joined}, *messages[2:]]
-        chat = [self._as_expected(message) for message in messages]
-        self._note_hidden(chat, render, options.get("tools"))
-        texts: dict[str, list[tuple[int, int]]] = {render(chat): []}
-        for index in reversed(range(len(chat))):
-            if (turn := self._turn(chat[: index + 1], messages[index], render)) is None:
-                continue
-            if (found := _place(turn, texts)) is None:
-                if index == len(chat) - 1:  # the template has left something out of its own text
-                    texts.clear()
-                found = turn.prompt + turn.written + self._ending[1], len(turn.prompt)
-            texts.setdefault(found[0], []).insert(0, (found[1], found[1] + len(turn.written)))
-        return [Sample(text, spans, templated=True) for text, spans in reversed(texts.items())]
+        self._noted: set[tuple[int, str]] = set()
+        self.given = messages
+        self.messages = [self._as_expected(message) for message in messages]
 
-    def _turn(self, chat: list[Message], given: Message, render: Render) -> _Turn | None:
-        """The last of `chat`, if it is to be learned. `given` is that message as it came."""
-        if given["role"] != "assistant" or given.get("weight") == 0:
-            return None
-        (thought, answer), calls = _reasoning(given), given.get("tool_calls", ())
-        if not (thought or answer.strip() or calls):
+    def samples(self, learn_prompts: bool = False) -> Iterator[Sample]:
+        """One sample, unless the template rewrites turns. The last ends where the chat does."""
+        if not self.messages:
+            yield Sample("", [], templated=True)
+            return
+        whole = self.renderer.render(self.messages, self.options)
+        self._check_shown()
+        answers = [n for n, message in enumerate(self.given) if message["role"] == "assistant"]
+        if not all(is_wanted(self.given[index]) for index in answers):
+            learn_prompts = False  # it would learn the unwanted turns too
+        learned = [index for index in answers if self._is_learned(self.given[index])]
+
+        last = None
+        for transcript in self._transcripts(learned, quickly=True):
+            if last is not None:
+                yield last.sample()
+            last = transcript
+        if last is not None:
+            rest = last.continue_in(whole, last.prompt)
+            if rest is not None:
+                last.trailer = rest
+            if rest is not None or learned[-1] == len(self.given) - 1:
+                yield last.sample()._replace(learns_prompts=learn_prompts, messages=None)
+                return
+            yield last.sample()
+        if learn_prompts or last is None:
+            yield Sample(whole, [], templated=True, learns_prompts=learn_prompts)
+
+    def _is_learned(self, message: Message) -> bool:
+        if not is_wanted(message):
+            self.note("answers that are marked as context only")
+            return False
+        thought, answer = _reasoning(message)
+        has_calls = message.get("tool_calls") or message.get("function_calls")
+        if not (thought or answer.strip() or has_calls):
             self.note("empty answers")
-            return None
-        prompt, written = self._cut(chat, render)
-        if thought is not None and self._thinks == "stripped":
-            opened = _OPEN_THOUGHT.search(render(chat[:-1], True) if chat[1:] else "")
-            prompt = _THINKING_TAGS.sub("", prompt) + (opened[0] if opened else "")
-            written = ("" if opened else "<think>\n") + f"{thought}\n</think>\n\n{written}"
-        if thought is None and (empty := _NO_THOUGHT.match(written)):
-            prompt, written = prompt + empty[0], written[empty.end() :]
+            return False
+        return True
 
-        if not all(call["function"]["name"] in written for call in calls):
-            self.note("turns whose tool calls the chat template leaves out")
-            return None
-        if thought and not _shows(written, thought):
-            self.note("turns whose reasoning the chat template leaves out")
+    def _transcripts(self, indices: Sequence[int], quickly: bool) -> Iterator[_Transcript]:
+        """With `quickly`, the later turns of a long chat are rendered with only their neighbours,
+        so that the time is linear in the chat's length."""
+        transcript = _Transcript()
+        for index in indices:
+            if quickly and index > _SHORT_CHAT and self._extend(transcript, index):
+                continue
+            turn = self._turn(range(index + 1))
+            before = None
+            if transcript.indices:
+                before = transcript.continue_in(turn.prompt, transcript.prompt)
+                if before is None:
+                    yield from self._checked(transcript)
+                    transcript = _Transcript()
+            transcript.add(index, turn.prompt if before is None else before, turn)
+            transcript.is_checked = True
+        if transcript.indices:
+            yield from self._checked(transcript)
+
+    def _extend(self, transcript: _Transcript, index: int) -> bool:
+        """Add a turn if, in an excerpt of the chat, its prompt goes on from the turn before."""
+        if not transcript.indices:
+            return False
+        previous = transcript.indices[-1]
+        question = previous
+        while question and self.messages[question]["role"] != "user":
+            question -= 1
+        opening = [question] if question < previous else []
+        if question and self.messages[0]["role"] == "system":
+            opening.insert(0, 0)
+        try:
+            earlier = self._turn([*opening, previous])
+            turn = self._turn([*opening, *range(previous, index + 1)])
+        except ValueError:
+            return False
+        before = transcript.continue_in(turn.prompt, earlier.prompt)
+        if before is None:
+            return False
+        transcript.add(index, before, turn)
+        transcript.is_checked = False
+        return True
+
+    def _checked(self, transcript: _Transcript) -> Iterator[_Transcript]:
+        """Excerpts mislead if the template looks further back, as one that numbers turns does."""
+        last = transcript.indices[-1]
+        if transcript.is_checked or transcript.prompt == self._turn(range(last + 1)).prompt:
+            yield transcript
+        else:
+            yield from self._transcripts(transcript.indices, quickly=False)
+
+    def _turn(self, indices: Sequence[int]) -> _Turn:
+        """The last of these messages, after the others."""
+        chat = [self.messages[index] for index in indices]
+        given = self.given[indices[-1]]
+        thought, answer = _reasoning(given)
+        calls = given.get("tool_calls", ())
+
+        cut = self._cut_with_reasoning(chat, given) if thought else None
+        if cut is None:
+            if thought:
+                self._note_once(indices[-1], "turns whose reasoning the chat template leaves out")
+                chat[-1] = _without_reasoning(chat[-1], answer)
+            cut = self._cut_without_reasoning(chat)
+        prompt, written = cut
+
+        following = self.given[indices[-1] + 1 : indices[-1] + 2]
+        if len(calls) == 1:
+            ending = self.renderer.lone_call_ending
+        elif calls or (following and following[0]["role"] == "tool"):
+            ending = self.renderer.call_ending
+        else:
+            ending = self.renderer.answer_ending
         if not _shows(written, answer):
             if not calls:
-                raise ValueError("the chat template hides an assistant's turn")
-            self.note("words beside a tool call that the chat template leaves out")
-        stop, trailer = self._ending
-        return _Turn(prompt, written.removesuffix(trailer) + ("" if calls else stop))
+                raise ValueError(f"the chat template leaves out the assistant's words; {WAY_OUT}")
+            self._note_once(
+                indices[-1], "words beside a tool call that the chat template leaves out"
+            )
+        trailer = ending.trailer if written.endswith(ending.trailer) else ""
+        written = written.removesuffix(trailer).removesuffix(ending.missing) + ending.missing
+        return _Turn(prompt, written, trailer)
 
-    def _cut(self, chat: list[Message], render: Render) -> _Turn:
-        """The prompt for the last message, and all that the template writes after it."""
+    def _note_once(self, index: int, note: str) -> None:
+        if (index, note) not in self._noted:
+            self._noted.add((index, note))
+            self.note(note)
+
+    def _cut_without_reasoning(self, chat: list[Message]) -> tuple[str, str]:
+        prompt, written, _ = self._cut(chat, self.options)
+        if self.renderer.opens_thought(prompt):
+            closer = self.renderer.thought_closer(prompt)
+            if not written.lstrip().startswith(closer.strip()):
+                written = closer + written  # or the answer would be taken for reasoning
+        return prompt, written
+
+    def _cut_with_reasoning(self, chat: list[Message], given: Message) -> tuple[str, str] | None:
+        """None if the template has no place for this turn's reasoning."""
+        renderer = self.renderer
+        thought, _ = _reasoning(given)
+        assert thought is not None
+        prompt, written, unmatched = self._cut(chat, {**renderer.thinking_options, **self.options})
+        is_open = renderer.opens_thought(prompt)
+        if renderer.reasoning_key is not None:
+            is_shown = _shows(written, thought)
+        else:
+            is_shown = not renderer.strips_reasoning and not any(map(given.get, REASONING))
+        if is_shown:
+            return None if renderer.closes_thought(unmatched) else (prompt, written)
+        if is_open:
+            closer = renderer.thought_closer(prompt)
+            if written.lstrip().startswith(closer.strip()):
+                closer = ""
+            return prompt, thought + closer + written
+        if renderer.strips_reasoning and not prompt.rstrip().endswith("</think>"):
+            return prompt, f"<think>\n{thought}\n</think>\n\n{written}"
+        return None
+
+    def _cut(self, chat: list[Message], options: Mapping[str, Any]) -> tuple[str, str, str]:
+        """The generation prompt for the last message, what the template writes for that message,
+        and the end of the prompt that the template does not write before a finished turn."""
+        render = self.renderer.render
         *earlier, last = chat
-        text = render(chat)
-        prompt = render(earlier, True) if earlier else render([_ANSWERING]).partition(_MARK)[0]
+        text = render(chat, options)
+        if earlier:
+            prompt = render(earlier, options, prompt=True)
+        else:
+            prompt = render([{"role": "assistant", "content": MARK}], options).partition(MARK)[0]
         if text.startswith(prompt):
-            return _Turn(prompt, text[len(prompt) :])
+            return prompt, text[len(prompt) :], ""
         # The two differ in earlier turns, or in how this one opens: compare from the last on.
         header, rest = prompt, text
         if earlier and earlier[-1]["role"] != "assistant":
-            marked = [*earlier[:-1], earlier[-1] | {"content": _MARK}]
-            header, rest = (
-                found.rpartition(_MARK)[2]
-                for found in (render(marked, True), render([*marked, last]))
-            )
-        pairs = zip(_THINKING_TAGS.sub("", header), rest, strict=False)
-        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        return _Turn(prompt[: len(prompt) - len(header) + shared], rest[shared:])
+            marked = [*earlier[:-1], earlier[-1] | {"content": MARK}]
+            header = render(marked, options, prompt=True).rpartition(MARK)[2]
+            rest = render([*marked, last], options).rpartition(MARK)[2]
+        shared = self.renderer.shared_length(header, rest)
+        written, unmatched = rest[shared:], header[shared:]
+        # Both may go on to open the reasoning, after something that only the prompt has.
+        opener = unmatched[unmatched.rfind("<") :]
+        if opener and self.renderer.opens_thought(prompt):
+            written = written.removeprefix(opener)
+        return prompt, written, unmatched
 
     def _as_expected(self, given: Message) -> Message:
-        """With its reasoning and its tool calls in the form that this template reads."""
+        """A message with its reasoning and tool calls in the form that the template reads."""
         if given["role"] != "assistant":
             return given
-        message, (thought, answer) = dict(given), _reasoning(given)
-        if thought is not None and self._thinks is not None:
-            message = {key: value for key, value in message.items() if key not in REASONING}
-            message["content"] = answer
-            if self._thinks != "stripped":
-                message[self._thinks] = thought
-        if "tool_calls" in message and self._takes_text:
-            message["tool_calls"] = [*map(_as_text, message["tool_calls"])]
+        message, key = given, self.renderer.reasoning_key
+        thought, answer = _reasoning(given)
+        if thought is not None and (key or self.renderer.strips_reasoning):
+            message = _without_reasoning(given, answer)
+            if key:
+                message[key] = thought
+        if "tool_calls" in message:
+            message = self.renderer.with_calls(message)
         return message
 
-    def _note_hidden(self, chat: list[Message], render: Render, tools: Any) -> None:
-        """What no prompt shows. The assistant's turns are checked one by one."""
-        while chat and chat[-1]["role"] == "assistant":
-            chat = chat[:-1]
-        marks = {n: f"{_MARK}{n}Z" for n, m in enumerate(chat) if m["role"] != "assistant"}
-        marked = [m | {"content": marks[n]} if n in marks else m for n, m in enumerate(chat)]
-        text = render(marked, True) if chat else ""
-        for index, mark in marks.items():
-            if mark not in text:
-                self.note(f"turns of {chat[index]['role']!r} that the chat template leaves out")
-            elif chat[index]["role"] not in ROLES:
-                self.note(f"turns of the unknown role {chat[index]['role']!r}, not learned")
-        if tools and chat and text == render(marked, True, tools=None):
-            self.note("lists of tools that the chat template leaves out")
+    def _check_shown(self) -> None:
+        """Refuse a chat whose tools the template leaves out, and note what else it leaves out."""
+        marked, calls = [], 0
+        for index, message in enumerate(self.messages):
+            if message["role"] != "assistant":
+                message = message | {"content": f"{MARK}{index}Z"}
+            elif "tool_calls" in message:
+                renamed = []
+                for call in message["tool_calls"]:
+                    name = f"{MARK}{len(self.messages) + calls}Z"
+                    renamed.append(call | {"function": call["function"] | {"name": name}})
+                    calls += 1
+                message = message | {"tool_calls": renamed}
+            marked.append(message)
+        if calls:
+            shown = _marks_in(self.renderer.render(marked, self.options))
+            if not shown.issuperset(range(len(marked), len(marked) + calls)):
+                raise ValueError(f"the chat template leaves out tool calls; {WAY_OUT}")
 
-    @cached_property
-    def _ending(self) -> tuple[str, str]:
-        """The token that must be added to end a turn, and what follows a turn's own last token."""
-        added = sorted(self.tokenizer.get_added_vocab(), key=len, reverse=True)
-        token = re.compile("|".join(re.escape(t) for t in added if t.strip()) or "(?!)")
-        closing = self._try([_ASKING, _ANSWERING]).partition(_MARK)[2]
-        following = self._try([_ASKING, _ANSWERING, _ASKING]).partition(_MARK)[2]
-        own, eos, rest = closing.partition(self.tokenizer.eos_token or _MARK)
-        if eos and following.startswith(own + eos):
-            return "", rest
-        if found := token.search(closing):
-            return "", closing[found.end() :]
-        if closing.strip():
-            return "", closing[len(closing.rstrip()) :]
-        # In GLM's, a turn ends only by the next one's role.
-        found = token.match(following, len(closing))
-        return found[0] if found else "", ""
+        # Some templates write the system prompt and the tools only if a question comes last.
+        while marked and marked[-1]["role"] == "assistant":
+            marked.pop()
+        if not marked:
+            return
+        text = self.renderer.render(marked, self.options, prompt=True)
+        shown = _marks_in(text)
+        for index, message in enumerate(marked):
+            role = message["role"]
+            if role == "assistant":
+                continue
+            if index not in shown and role in _RESULT_ROLES:
+                raise ValueError(f"the chat template leaves out the results of tools; {WAY_OUT}")
+            if index not in shown:
+                self.note(f"turns of {role!r} that the chat template leaves out")
+            elif role not in (*ROLES, *_RESULT_ROLES):
+                self.note(f"turns of the unknown role {role!r}, not learned")
+        if self.options.get("tools") and not self._describes_tools():
+            without = {**self.options, "tools": None}
+            if text == self.renderer.render(marked, without, prompt=True):
+                raise ValueError(f"the chat template leaves out the list of tools; {WAY_OUT}")
 
-    @cached_property
-    def _takes_system(self) -> bool:
-        return _MARK in self._try([{"role": "system", "content": _MARK}, _ASKING])
-
-    @cached_property
-    def _thinks(self) -> str | None:
-        """The key under which it takes reasoning, or "stripped" if it never writes any."""
-        for key in REASONING:
-            if _MARK in self._try([_ASKING, {"role": "assistant", "content": "!", key: _MARK}]):
-                return key
-        inline = {"role": "assistant", "content": f"<think>{_MARK}</think>!"}
-        return "stripped" if _MARK not in (self._try([_ASKING, inline]) or _MARK) else None
-
-    @cached_property
-    def _takes_text(self) -> bool:
-        """Whether it takes a call's arguments as JSON text, and not as an object."""
-        function = {"name": "f", "arguments": {"a": _MARK}}
-        call = {"id": "123456789", "type": "function", "function": function}
-        text = self._try([_ASKING, {"role": "assistant", "content": "", "tool_calls": [call]}])
-        return _MARK not in text or f"'{_MARK}'" in text  # those quotes are Python's
-
-    def _try(self, chat: list[Message]) -> str:
-        with suppress(ValueError):
-            return self._render(chat)
-        return ""
-
-    def _render(self, chat: list[Message], opening: bool = False, /, **options: Any) -> str:
-        from jinja2 import TemplateError
-
-        try:
-            text: str = self.tokenizer.apply_chat_template(
-                chat, tokenize=False, add_generation_prompt=opening, **options
-            )
-        except (TemplateError, TypeError) as error:
-            raise ValueError(f"the chat template refuses this chat: {error}") from None
-        return text
+    def _describes_tools(self) -> bool:
+        """Whether the chat's own system prompt names all of its tools."""
+        system = "".join(m["content"] for m in self.given if m["role"] == "system")
+        names = [tool.get("function", tool).get("name") for tool in self.options["tools"]]
+        return all(name and f'"{name}"' in system for name in names)
 
 
-def _place(turn: _Turn, texts: Mapping[str, object]) -> tuple[str, int] | None:
-    """A text that holds this turn after its own prompt, and where."""
-    fits = (
-        (text, len(prompt))
-        for text in texts
-        for prompt in _prompts(turn)
-        if text.startswith(prompt + turn.written)
-    )
-    return next(fits, None)
-
-
-def _prompts(turn: _Turn) -> Iterator[str]:
-    """An empty thinking block is no part of an earlier turn."""
-    yield turn.prompt
-    if turn.prompt.rstrip().endswith("</think>"):
-        yield turn.prompt.rpartition("<think>")[0]
+def _marks_in(text: str) -> set[int]:
+    return {int(number) for number in _MARKS.findall(text)}
 
 
 def _reasoning(message: Message) -> tuple[str | None, str]:
     """The reasoning, if there is any, and the answer."""
     content = message["content"]
-    if thought := next(filter(None, map(message.get, REASONING)), None):
-        return str(thought).strip(), content
-    found = _THOUGHT.match(content)
+    for key in REASONING:
+        if message.get(key):
+            return str(message[key]).strip(), content
+    block = _THOUGHT.match(content) if "</think>" in content else None
     # Reasoning may lack its first tag, which was the prompt's. An answer may also speak of tags.
-    if not found or "<think>" in found[1]:
+    if block is None or "<think>" in block[1]:
         return None, content
-    return found[1].strip(), content[found.end() :]
+    return block[1].strip(), content[block.end() :]
 
 
-def _as_text(call: dict[str, Any]) -> dict[str, Any]:
-    text = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
-    return call | {"function": call["function"] | {"arguments": text}}
+def _without_reasoning(message: Message, answer: str) -> Message:
+    plain = {key: value for key, value in message.items() if key not in REASONING}
+    if plain["content"] is not None:
+        plain["content"] = answer
+    return plain
 
 
 def _shows(text: str, words: str) -> bool:
-    return "".join(words.split()) in "".join(text.split())
+    return words.strip() in text or "".join(words.split()) in "".join(text.split())

@@ -4,31 +4,38 @@ import inspect
 import logging
 import zlib
 from collections import Counter
-from itertools import islice
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qat.data.corpus import Corpus
+from qat.data.corpus import CUT_IN_PARTS, DOCUMENTS, Corpus
+from qat.data.lengths import context_of, fitting_length, packed_to_suit, within
 from qat.data.options import FEW_TOKENS, DataOptions
-from qat.data.samples import Interpreter
+from qat.data.samples import FURTHER_SAMPLES
 from qat.data.sampling import sampled_text
 from qat.data.sources import Source
-from qat.data.splits import Order, Splits, digest_of, strided
-from qat.data.tokens import Piece, flagged, pieces_of
-from qat.utils.batches import Inputs, call, longest_sequence
+from qat.data.splits import Order, Splits, digest_of, in_evaluation, strided
+from qat.data.templates import JOINED_SYSTEM
+from qat.data.tokens import ID, Piece, flagged, pieces_of
+from qat.utils.batches import Inputs, call
 from qat.utils.devices import device_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 
+__all__ = ["fitting_length", "read_evaluation", "read_text", "sample_text"]
+
 logger = logging.getLogger(__name__)
 
 _EVAL_LEN = 512
 _HUB_EVAL_ROWS = 4096
+_LONGEST_SAMPLED = 512  # tokens of a model's own text, beside data whose chats set the length
+_NOT_LEFT_OUT = (DOCUMENTS, CUT_IN_PARTS, FURTHER_SAMPLES, JOINED_SYSTEM)
 
 
 def sample_text(
@@ -38,9 +45,18 @@ def sample_text(
     batch_size: int = 1,
 ) -> Tensor:
     """What the model writes for a run that has no data."""
-    _check_length(options.seq_len, model, "--seq-len")
-    rows = max(options.sample_tokens // options.seq_len, batch_size) + _held_out_rows(options)
-    return sampled_text(model, tokenizer, rows, options.seq_len, options.seed)
+    check_length(options.seq_len, model.config, "--seq-len")
+    length = options.seq_len
+    if options.learns:
+        length = min(length, _LONGEST_SAMPLED)
+    rows = max(options.sample_tokens // length, batch_size) + _held_out_rows(options, length)
+    return sampled_text(model, tokenizer, rows, length, options.seed)
+
+
+def sampled_corpus(sampled: Tensor, options: DataOptions) -> Corpus:
+    """A row for each text that `sample_text` gave."""
+    pieces = (Piece(flagged(row)) for row in sampled.tolist())
+    return Corpus(pieces, sampled.shape[1], width=options.seq_len)
 
 
 def read_text(
@@ -52,82 +68,126 @@ def read_text(
     sampled: Tensor | None = None,
 ) -> Splits:
     """`sampled` is what `sample_text` gave, if there is no data."""
-    length, windows = options.seq_len, _held_out_rows(options)
-    _check_length(length, model, "--seq-len")
-    evaluation = read_evaluation(options, model, tokenizer) if options.eval_data else None
-    wanted = -(-options.calibration_tokens // length)
+    check_length(options.seq_len, model.config, "--seq-len")
+    evaluation, left_out = None, {}
+    if options.eval_data:
+        evaluation, left_out = read_evaluation(options, model, tokenizer)
     if options.data is None:
         assert sampled is not None
-        corpus = Corpus((Piece(flagged(row)) for row in sampled.tolist()), length)
-        held_out = windows
+        corpus = sampled_corpus(sampled, options)
+        held_out = _held_out_rows(options, corpus.length)
     else:
-        source = options.source()
-        needed = 2 * (batch_size * steps + wanted + windows)
-        corpus = _read(source, options, model, tokenizer, length, needed)
-        held_out = min(windows, max(len(corpus) // 8, 1))
+        corpus = _read_training(options, model, tokenizer, batch_size, steps)
+        held_out = min(_held_out_rows(options, corpus.length), max(len(corpus) // 8, 1))
         if len(corpus) < batch_size + held_out:
+            dropped = _described(left_out_of(corpus.counts))
+            advice = "add text, or lower --seq-len or --batch-size"
+            if options.learns and any(
+                name.startswith("answers that begin") for name in +corpus.counts
+            ):
+                advice = "add text, raise --seq-len if the model allows, or lower --batch-size"
             raise ValueError(
-                f"{options.data} gives {len(corpus)} sequences of up to {length} tokens, but one "
-                f"batch and the held-out text need {batch_size + held_out}; add text, or lower "
-                "--seq-len or --batch-size"
+                f"{options.data} gives {len(corpus)} sequences of up to {options.seq_len} tokens"
+                f"{dropped}, but one batch and the held-out text need {batch_size + held_out}; "
+                f"{advice}"
             )
 
     validation = len(corpus) - 1 - strided(len(corpus), held_out)
     order = Order(np.delete(np.arange(len(corpus)), validation), options.seed)
+    wanted = -(-options.calibration_tokens // corpus.length)
     count = min(wanted, order.size)
-    if count < wanted or held_out < windows:
+    if count < wanted or held_out < _held_out_rows(options, corpus.length):
         message = "The data is small: calibrating on %d sequences, and holding out %d."
         logger.warning(message, count, held_out)
     # From the end of the first epoch, so that a short training run meets other text.
     calibration = corpus.unpadded(order.take(order.size - count, count))
     held = corpus.unpadded(validation)
-    labels = corpus.batch(strided(len(corpus), 256))["labels"]
-    fingerprint = [len(corpus), corpus.tokens, zlib.crc32(labels.numpy().tobytes())]
-    few = calibration[: max(FEW_TOKENS // length, 1)]
-    return Splits(
-        corpus,
-        order,
-        calibration,
-        few,
-        held,
-        evaluation or held,
-        fingerprint,
+    checksum = 0
+    for row in strided(len(corpus), 256):
+        checksum = zlib.crc32(corpus.batch([row])["labels"].numpy().tobytes(), checksum)
+    splits = Splits(
+        examples=corpus,
+        order=order,
+        calibration=calibration,
+        few=calibration[: max(FEW_TOKENS // corpus.length, 1)],
+        validation=held,
+        evaluation=evaluation or held,
+        fingerprint=[len(corpus), corpus.tokens, checksum],
         digest=digest_of(evaluation or held, corpus.hash.hexdigest()),
-        stop_tokens=tuple(sorted(corpus.stop_tokens & set(tokenizer.get_added_vocab().values()))),
-        learned_tokens=tuple(sorted(corpus.ids)),
+        left_out=left_out_of(corpus.counts) | in_evaluation(left_out),
     )
-
-
-def fitting_length(
-    options: DataOptions, config: "PreTrainedConfig", tokenizer: "PreTrainedTokenizerBase"
-) -> int:
-    """The sequence length that keeps every chat and pair whole, within the model's context."""
-    context = getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
-    longest = 256
-    if options.data is not None:
-        columns = options.text_column, options.prompt_column, options.learn_prompts
-        source = options.source()
-        pieces = pieces_of(source, Interpreter(tokenizer, *columns), Counter())
-        for piece in islice(pieces, None if source.files() else _HUB_EVAL_ROWS):
-            if piece.keep_whole:
-                longest = max(longest, len(piece.tokens))
-    return min(-(-longest // 64) * 64, context)
+    if options.data is None:
+        return splits
+    added = {number for text, number in tokenizer.get_added_vocab().items() if text.strip()}
+    stop_tokens = corpus.last_tokens & {*added, tokenizer.eos_token_id}
+    return replace(
+        splits, stop_tokens=tuple(sorted(stop_tokens)), learned_tokens=tuple(sorted(corpus.ids))
+    )
 
 
 def read_evaluation(
     options: DataOptions, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase"
-) -> list[Inputs]:
-    """Evenly spread windows of `eval_data`."""
-    length = options.eval_len or min(_EVAL_LEN, longest_sequence(model))
-    _check_length(length, model, "--eval-len")
+) -> tuple[list[Inputs], dict[str, int]]:
+    """Evenly spread windows of `eval_data`, and what is left out of it."""
+    context = context_of(model.config)
+    length = options.eval_len or min(_EVAL_LEN, context)
+    check_length(length, model.config, "--eval-len")
     source = options.eval_source()
+    longest = (options.eval_len or context) if options.learns else None
     most = max(_HUB_EVAL_ROWS, options.eval_windows)
-    corpus = _read(source, options, model, tokenizer, length, most)
+    corpus = _read(source, options, model, tokenizer, length, longest, most)
+    left_out = left_out_of(corpus.counts)
     if not len(corpus):
-        raise ValueError(f"{options.eval_data} holds no text to evaluate on")
+        raise ValueError(f"{options.eval_data} holds no text to evaluate on{_described(left_out)}")
     if len(corpus) < options.eval_windows:
         logger.warning("%s is small: evaluating on %d sequences.", source.name, len(corpus))
-    return corpus.unpadded(strided(len(corpus), options.eval_windows))
+    return corpus.unpadded(strided(len(corpus), options.eval_windows)), left_out
+
+
+def left_out_of(counts: Counter[str]) -> dict[str, int]:
+    """Those counts of a reading that stand for something dropped from the data."""
+    return {name: int(n) for name, n in counts.items() if n and name not in _NOT_LEFT_OUT}
+
+
+def checked_pieces(
+    source: Source,
+    options: DataOptions,
+    tokenizer: "PreTrainedTokenizerBase",
+    vocabulary: int,
+    counts: Counter[str],
+) -> Iterator[Piece]:
+    """The tokens of a source, each of which must have one of the embedding's `vocabulary` rows."""
+    for piece in pieces_of(source, options.interpreter(tokenizer), counts):
+        highest = int((piece.tokens & ID).max(initial=0))
+        if highest >= vocabulary:
+            name = tokenizer.convert_ids_to_tokens(highest) or "unknown to the tokenizer"
+            raise ValueError(
+                f"{source.name} uses the token {highest} ({name}), but the model's embedding has "
+                f"only {vocabulary} rows; remove it from the data, or resize the embedding"
+            )
+        yield piece
+
+
+def check_length(length: int, config: "PreTrainedConfig", flag: str) -> None:
+    if length > context_of(config):
+        raise ValueError(f"{flag} is {length}, but this model allows {context_of(config)}")
+
+
+def _read_training(
+    options: DataOptions,
+    model: "PreTrainedModel",
+    tokenizer: "PreTrainedTokenizerBase",
+    batch_size: int,
+    steps: int,
+) -> Corpus:
+    length = options.seq_len
+    others = -(-options.calibration_tokens // length) + _held_out_rows(options, length)
+    needed = 2 * (batch_size * steps + others)
+    longest = length if options.learns else None
+    corpus = _read(options.source(), options, model, tokenizer, length, longest, needed)
+    if not options.learns:
+        return corpus
+    return packed_to_suit(corpus, least_rows=batch_size + max(len(corpus) // 8, 1))
 
 
 def _read(
@@ -136,19 +196,28 @@ def _read(
     model: "PreTrainedModel",
     tokenizer: "PreTrainedTokenizerBase",
     length: int,
+    longest: int | None,
     needed: int,
 ) -> Corpus:
-    if max(tokenizer.get_vocab().values()) >= len(model.get_input_embeddings().weight):
-        raise ValueError("the tokenizer has more tokens than the model's embedding has rows")
+    """Rows of `length` tokens. Given `longest`, a chat ends there, and is never cut in parts."""
     counts: Counter[str] = Counter()
-    columns = options.text_column, options.prompt_column, options.learn_prompts
-    pieces = pieces_of(source, Interpreter(tokenizer, *columns), counts)
+    vocabulary = len(model.get_input_embeddings().weight)
+    pieces = checked_pieces(source, options, tokenizer, vocabulary, counts)
+    if longest is not None:
+        pieces = within(pieces, longest, counts)
     limit = None if source.files() else needed  # a hub data set is streamed
-    corpus = Corpus(pieces, length, counts, keeps_documents_apart(model), limit)
+    corpus = Corpus(pieces, length, counts, keeps_documents_apart(model), limit, width=longest)
     notes = [f"{name}: {count:,}" for name, count in counts.items() if count]
-    notes += [] if corpus.complete else ["the rest is not needed, and was not read"]
+    if not corpus.complete:
+        notes.append("the rest is not needed, and was not read")
     logger.info("Read %s: %s tokens (%s).", source.name, f"{corpus.tokens:,}", "; ".join(notes))
     return corpus
+
+
+def _described(left_out: dict[str, int]) -> str:
+    if not left_out:
+        return ""
+    return f" (left out: {'; '.join(f'{name}: {count:,}' for name, count in left_out.items())})"
 
 
 @torch.no_grad()
@@ -164,12 +233,7 @@ def keeps_documents_apart(model: "PreTrainedModel") -> bool:
     return torch.allclose(first, second, rtol=1e-4, atol=1e-5)
 
 
-def _held_out_rows(options: DataOptions) -> int:
+def _held_out_rows(options: DataOptions, length: int) -> int:
     """Beside `eval_data`, the held-out text only has to judge the stages."""
-    few = max(FEW_TOKENS // options.seq_len, 4)
+    few = max(FEW_TOKENS // length, 4)
     return min(options.eval_windows, few) if options.eval_data else options.eval_windows
-
-
-def _check_length(length: int, model: "PreTrainedModel", flag: str) -> None:
-    if length > longest_sequence(model):
-        raise ValueError(f"{flag} is {length}, but this model allows {longest_sequence(model)}")

@@ -46,6 +46,16 @@ class Task(ABC):
     def check(self, model: "PreTrainedModel") -> None:  # noqa: B027
         """Raise if this model, which can be called, is not fit for the task."""
 
+    def fitting_length(
+        self, options: DataOptions, config: "PreTrainedConfig", processor: Processor
+    ) -> int:
+        """The `seq_len` at which no label of the data loses its context."""
+        return options.seq_len
+
+    def trimmed(self, batch: Inputs) -> Inputs:
+        """The batch without the padding that all of its rows have."""
+        return batch
+
     def synthesize(
         self, options: DataOptions, model: "PreTrainedModel", processor: Processor, batch_size: int
     ) -> Tensor:

@@ -1,13 +1,15 @@
 """Tasks whose data is a set of examples, and the three kinds of input that they take."""
 
+import hashlib
 import logging
 import zlib
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 import torch
@@ -18,7 +20,7 @@ from qat.data.media import Medium, open_audio, open_image
 from qat.data.options import FEW_TOKENS, DataOptions
 from qat.data.rows import Batches, Collated, Example, read_examples
 from qat.data.sources import Source, naming
-from qat.data.splits import Order, Splits
+from qat.data.splits import Order, Splits, in_evaluation
 from qat.layers.loss import IGNORED, UNLABELLED
 from qat.tasks.base import Processor, Task
 from qat.utils.batches import Inputs, longest_sequence
@@ -33,10 +35,13 @@ _FOR_A_WINDOW = 4  # held-out examples
 _PIXELS_A_TOKEN = 256
 
 
-class Reading(NamedTuple):
+@dataclass(frozen=True)
+class Reading:
     options: DataOptions
     model: "PreTrainedModel"
     processor: Processor
+    left_out: Counter[str] = field(default_factory=Counter)
+    """What has been dropped from the examples, by a plain description."""
 
     @property
     def length(self) -> int:
@@ -61,6 +66,10 @@ class ByExample(Task):
             )
         return examples
 
+    def needs_whole_inputs(self, reading: Reading) -> bool:
+        """Whether the run learns targets that would be made up if their inputs were cut."""
+        return False
+
     @abstractmethod
     def inputs(self, examples: Sequence[Example], reading: Reading) -> Inputs: ...
 
@@ -83,11 +92,12 @@ class ByExample(Task):
         synthetic: Tensor | None = None,
     ) -> Splits:
         reading = Reading(options, model, processor)
-        evaluation = self.evaluation(*reading) if options.eval_data else None
+        evaluating = Reading(options, model, processor)
+        evaluation = self._evaluation(evaluating) if options.eval_data else None
         wanted = _FOR_A_WINDOW * options.eval_windows
         calibrating = -(-options.calibration_tokens // self.least_tokens)
         count = wanted + max(steps, 1) * batch_size + calibrating
-        drawn = self._draw(options.source(), options, max(count, 5 * wanted))
+        drawn = self._draw(options.source(), reading, max(count, 5 * wanted))
         found, held_out = self._ready(drawn[:count], reading), min(wanted, max(len(drawn) // 5, 1))
         if len(found) < batch_size + held_out:
             raise ValueError(
@@ -101,7 +111,14 @@ class ByExample(Task):
             splits.examples.batch(splits.order.take(0, batch_size))
         about = repr([(Path(e.place).name, e.texts, e.label) for e in found])
         fingerprint = [len(found), zlib.crc32(about.encode())]
-        return replace(splits, evaluation=evaluation or splits.validation, fingerprint=fingerprint)
+        scored = evaluation.examples.examples if evaluation else ()
+        return replace(
+            splits,
+            evaluation=evaluation or splits.validation,
+            fingerprint=fingerprint,
+            digest=self._digest([*found, *scored]),
+            left_out=dict(+reading.left_out) | in_evaluation(+evaluating.left_out),
+        )
 
     def divide(
         self, train: Sequence[Example], held_out: Sequence[Example], reading: Reading
@@ -123,17 +140,36 @@ class ByExample(Task):
     def evaluation(
         self, options: DataOptions, model: "PreTrainedModel", processor: Processor
     ) -> Sequence[Inputs]:
-        reading, count = Reading(options, model, processor), _FOR_A_WINDOW * options.eval_windows
-        drawn = self._draw(options.eval_source(), options, count)
+        return self._evaluation(Reading(options, model, processor))
+
+    def _evaluation(self, reading: Reading) -> Batches:
+        count = _FOR_A_WINDOW * reading.options.eval_windows
+        drawn = self._draw(reading.options.eval_source(), reading, count)
         return self._batches(self._ready(drawn, reading), reading)
 
-    def _draw(self, source: Source, options: DataOptions, count: int) -> list[Example]:
-        known = known_names(options.text_column, options.prompt_column)
-        return read_examples(source, self.medium, known, count)
+    def _draw(self, source: Source, reading: Reading, count: int) -> list[Example]:
+        known = known_names(reading.options.text_column, reading.options.prompt_column)
+        examples = read_examples(source, self.medium, known, count)
+        reading.left_out.update(source.left_out)
+        return examples
+
+    def _digest(self, examples: Sequence[Example]) -> str:
+        """A hash of the examples as they are given. Decoded media, and targets that the model
+        writes, may differ between machines."""
+        digest = hashlib.sha256()
+        for example in examples:
+            digest.update(repr((example.texts, example.label, example.cells)).encode())
+            for medium in example.media:
+                if isinstance(medium, Path):
+                    medium = medium.read_bytes()
+                if isinstance(medium, bytes):
+                    digest.update(medium)
+        return digest.hexdigest()
 
     def _ready(self, examples: list[Example], reading: Reading) -> list[Example]:
         if not (found := self.interpret(examples, reading)):
-            raise ValueError(f"{examples[0].place} and all other rows hold no text")
+            reasons = "".join(f"; {name}: {n:,}" for name, n in (+reading.left_out).items())
+            raise ValueError(f"{examples[0].place} and all other rows hold no text to use{reasons}")
         for example in progress(found, "Checking files") if self.medium else ():
             self.inputs([example], reading)
         return found
@@ -148,22 +184,33 @@ class OnText(ByExample):
     """Usual names of two columns that go together."""
 
     def interpret(self, examples: list[Example], reading: Reading) -> list[Example]:
+        examples = self.with_texts(examples, reading.options, reading.left_out)
+        return [example for example in examples if self.keeps(example, reading)]
+
+    def with_texts(
+        self, examples: list[Example], options: DataOptions, left_out: Counter[str]
+    ) -> list[Example]:
+        """The examples that have a text, with their `texts` filled in."""
         rows = [
             {k: v for k, v in e.cells.items() if k not in ("label", "labels")} for e in examples
         ]
-        flags = reading.options.text_column, reading.options.prompt_column
-        columns, found = text_columns(rows, *flags, self.pairs), []
+        columns = text_columns(rows, options.text_column, options.prompt_column, self.pairs)
+        logger.info("Taking the text from %s.", " and ".join(map(repr, columns)))
+        filled = []
         for example in examples:
             with naming(example.place):
                 texts = tuple(text_of(example.cells, name) for name in columns)
-            found += [replace(example, texts=texts)] if texts[0].strip() else []
-        lengths = (len(reading.processor(e.texts[0], verbose=False)["input_ids"]) for e in found)
-        logger.info(
-            "Taking the text from %s. Empty: %d; cut at %d tokens: %d.",
-            *(" and ".join(map(repr, columns)), len(examples) - len(found), reading.length),
-            sum(length > reading.length for length in lengths),
-        )
-        return found
+            if texts[0].strip():
+                filled.append(replace(example, texts=texts))
+            else:
+                left_out["rows without text"] += 1
+        return filled
+
+    def keeps(self, example: Example, reading: Reading) -> bool:
+        """Whether an example is of use. One that is too long is cut, and counted."""
+        if count_tokens(example.texts, reading.processor) > reading.length:
+            reading.left_out[f"ends of texts that have more than {reading.length:,} tokens"] += 1
+        return True
 
     def inputs(self, examples: Sequence[Example], reading: Reading) -> Inputs:
         columns = (list(texts) for texts in zip(*(e.texts for e in examples), strict=True))
@@ -186,10 +233,25 @@ class OnAudio(ByExample):
     auto_processor, medium, least_tokens = "AutoFeatureExtractor", "audio", 256
 
     def interpret(self, examples: list[Example], reading: Reading) -> list[Example]:
+        examples = super().interpret(examples, reading)
         extractor = getattr(reading.processor, "feature_extractor", reading.processor)
-        if seconds := getattr(extractor, "chunk_length", None):
-            logger.info("This model hears only the first %d seconds of each sound.", seconds)
-        return super().interpret(examples, reading)
+        seconds = getattr(extractor, "chunk_length", None)
+        if not seconds:
+            return examples
+        kept = []
+        for example in examples:
+            with naming(example.place):
+                sound = open_audio(example.media[0], extractor.sampling_rate)
+            if len(sound) <= seconds * extractor.sampling_rate:
+                kept.append(example)
+            elif self.needs_whole_inputs(reading):
+                reading.left_out[
+                    f"sounds of more than the {seconds} seconds that the model hears"
+                ] += 1
+            else:
+                reading.left_out[f"ends of sounds of more than {seconds} seconds"] += 1
+                kept.append(example)
+        return kept
 
     def inputs(self, examples: Sequence[Example], reading: Reading) -> Inputs:
         extractor = getattr(reading.processor, "feature_extractor", reading.processor)
@@ -200,6 +262,11 @@ class OnAudio(ByExample):
         # Whisper's pads to its own fixed length.
         padding = {} if hasattr(extractor, "chunk_length") else {"padding": True}
         return dict(extractor(sounds, sampling_rate=rate, return_tensors="pt", **padding))
+
+
+def count_tokens(texts: Sequence[str], tokenizer: Processor) -> int:
+    """The length of a text, or of a pair of texts that are read together."""
+    return len(tokenizer(*texts, verbose=False)["input_ids"])
 
 
 def every_token(batch: Inputs) -> Tensor:

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from qat.data.lengths import fitting_length, rounded_up
 from qat.data.options import DataOptions
 from qat.data.splits import Splits
 from qat.data.text import read_evaluation, read_text, sample_text
-from qat.layers.loss import Logits
+from qat.layers.loss import IGNORED, Logits
 from qat.tasks.base import Processor, Task
 from qat.tasks.heads import has_plain_head, logits_of
 from qat.tasks.writing import Prompt, answers, held_out_prompts
@@ -17,7 +18,7 @@ from qat.utils.batches import Batch, Inputs, as_dict, next_tokens
 from qat.utils.devices import device_of
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 
 class CausalLM(Task):
@@ -34,6 +35,20 @@ class CausalLM(Task):
             raise ValueError(
                 f"{model.name_or_path} is an encoder, not a causal language model; see --task"
             )
+
+    def fitting_length(
+        self, options: DataOptions, config: "PreTrainedConfig", processor: Processor
+    ) -> int:
+        return fitting_length(options, config, processor)
+
+    def trimmed(self, batch: Inputs) -> Inputs:
+        # Nothing after the last label bears on the loss. Only chats with images have a mask, and
+        # those are padded no further than they must be.
+        if "attention_mask" in batch:
+            return batch
+        labelled = (batch["labels"] != IGNORED).any(0).nonzero()
+        width = rounded_up(int(labelled.max()) + 1 if len(labelled) else 1)
+        return {name: tensor[:, :width].contiguous() for name, tensor in batch.items()}
 
     def synthesize(
         self, options: DataOptions, model: "PreTrainedModel", processor: Processor, batch_size: int
@@ -54,7 +69,7 @@ class CausalLM(Task):
     def evaluation(
         self, options: DataOptions, model: "PreTrainedModel", processor: Processor
     ) -> Sequence[Inputs]:
-        return read_evaluation(options, model, processor)
+        return read_evaluation(options, model, processor)[0]
 
     def labels(self, batch: Inputs) -> Tensor:
         return next_tokens(batch)

@@ -37,6 +37,7 @@ class Classification(ByExample):
         names = [str(label).strip().casefold() for label in given]
         if unknown := set(names) - known.keys():
             logger.warning("The model has no class %r, so the labels are not used.", min(unknown))
+            reading.left_out[f"labels, since the model has no class {min(unknown)!r}"] += len(names)
             return examples
         return [replace(e, label=known[name]) for e, name in zip(examples, names, strict=True)]
 

@@ -1,5 +1,6 @@
 """One vector for each text or image, judged by its angle to the float model's."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -9,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from qat.data.options import DataOptions
 from qat.data.rows import Example
 from qat.layers.loss import IGNORED, UNLABELLED, Logits
 from qat.tasks.base import Prediction
-from qat.tasks.by_example import ByExample, OnImages, OnText, Reading
+from qat.tasks.by_example import ByExample, OnImages, OnText
 from qat.tasks.evaluation import Metrics
 from qat.utils.batches import Inputs, call
 from qat.utils.files import read_settings
@@ -74,8 +76,10 @@ class TextEmbeddings(Embeddings, OnText):
         decoder = kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not encoder
         return super().recognises(classes, config) and hasattr(config, "vocab_size") and not decoder
 
-    def interpret(self, examples: list[Example], reading: Reading) -> list[Example]:
-        found = super().interpret(examples, reading)
+    def with_texts(
+        self, examples: list[Example], options: DataOptions, left_out: Counter[str]
+    ) -> list[Example]:
+        found = super().with_texts(examples, options, left_out)
         return [replace(e, texts=(text,)) for e in found for text in e.texts if text.strip()]
 
     def predict(self, model: nn.Module, batch: Inputs, chunked: bool = True) -> Logits:

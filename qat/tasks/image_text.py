@@ -1,19 +1,24 @@
 """Language models that also see images. On text alone they are causal language models."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from qat.data.columns import CHATS, known_names, text_columns, text_of
+from qat.data.marks import RowMarks, check_not_preferences, check_part
 from qat.data.media import open_image
+from qat.data.messages import Message, chat_of, plain_messages
 from qat.data.options import DataOptions
+from qat.data.rendering import IMAGE, Renderer
 from qat.data.rows import Example, has_media
-from qat.data.samples import chat_of, plain_message
+from qat.data.samples import template_options
 from qat.data.sources import Source, naming
-from qat.data.splits import Splits
+from qat.data.splits import Splits, digest_of
+from qat.data.templates import JOINED_SYSTEM, Chat, use_chat_template
 from qat.layers.loss import IGNORED
 from qat.tasks.base import Processor
 from qat.tasks.by_example import ByExample, Reading
@@ -24,6 +29,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
 _REQUEST = "Describe this image."
+_ANSWERS = "answers"
 
 
 class ImageTextToText(CausalLM):
@@ -49,7 +55,9 @@ class ImageTextToText(CausalLM):
             splits = super().split(own, model, processor, batch_size, steps, synthetic)
         if options.eval_data is None:
             return splits
-        return replace(splits, evaluation=self.evaluation(options, model, processor))
+        evaluation = self.evaluation(options, model, processor)
+        tokens = ({"ids": batch["input_ids"], "labels": batch["labels"]} for batch in evaluation)
+        return replace(splits, evaluation=evaluation, digest=digest_of(tokens, splits.digest))
 
     def evaluation(
         self, options: DataOptions, model: "PreTrainedModel", processor: Processor
@@ -60,27 +68,50 @@ class ImageTextToText(CausalLM):
 
 
 class _Chats(ByExample):
-    """Each example's `texts` are a whole chat, and what precedes its last answer."""
+    """Each example's `texts` are a chat and what precedes its last answer. Its cell `answers` has
+    the spans of characters that are learned, or None if all are."""
 
     medium, least_tokens = "image", 64
 
     def interpret(self, examples: list[Example], reading: Reading) -> list[Example]:
         options, rows = reading.options, [example.cells for example in examples]
-        rows = [{k: v for k, v in row.items() if k != "label"} for row in rows]
+        if options.text_column is None:
+            check_not_preferences(rows, CHATS)
+        unlabelled = [{k: v for k, v in row.items() if k != "label"} for row in rows]
         flags = options.text_column, options.prompt_column
-        columns = text_columns(rows, *flags) if any(rows) or any(flags) else ()
+        columns = text_columns(unlabelled, *flags) if any(unlabelled) or any(flags) else ()
         if not reading.processor.chat_template:
-            raise ValueError("images need a chat template; use the model's instruct version")
-        found = []
+            raise ValueError(
+                "images need a chat template; use the model's instruct version, or pass "
+                "--chat-template FILE"
+            )
+        renderer = Renderer(reading.processor.tokenizer, reading.processor, options.today)
+        marks = RowMarks(rows, has_answers=len(columns) > 1 or not set(columns).isdisjoint(CHATS))
+        samples = []
         for example in examples:
             with naming(example.place):
-                chat, render = _chat(example, columns), reading.processor.apply_chat_template
-                answered = (
-                    chat[-1]["role"] == "assistant" and chat[1:] and not options.learn_prompts
-                )
-                before = render(chat[:-1], add_generation_prompt=True) if answered else ""
-                found.append(replace(example, texts=(render(chat), before)))
-        return found
+                mark = marks.unwanted_by(example.cells, columns)
+                if mark is None:
+                    samples += _samples(example, columns, renderer, reading)
+                else:
+                    reading.left_out[f"rows that {mark!r} marks as unwanted"] += 1
+        return samples
+
+    def divide(
+        self, train: Sequence[Example], held_out: Sequence[Example], reading: Reading
+    ) -> Splits:
+        tokenizer = reading.processor.tokenizer
+        ids, last_tokens = set[int](), set[int]()
+        for example in train:
+            tokens, answers = _tokens_and_answers(example, tokenizer)
+            ids.update(tokens)
+            last_tokens.update(tokens[end - 1] for _, end in answers)
+        added = {number for text, number in tokenizer.get_added_vocab().items() if text.strip()}
+        return replace(
+            super().divide(train, held_out, reading),
+            stop_tokens=tuple(sorted(last_tokens & added)),
+            learned_tokens=tuple(sorted(ids)),
+        )
 
     def inputs(self, examples: Sequence[Example], reading: Reading) -> Inputs:
         images, texts = [], [example.texts[0] for example in examples]
@@ -97,47 +128,87 @@ class _Chats(ByExample):
     def collate(self, examples: Sequence[Example], reading: Reading) -> Inputs:
         batch, tokenizer = self.inputs(examples, reading), reading.processor.tokenizer
         ids, mask = batch["input_ids"], batch["attention_mask"]
-        # An image's one mark has become many tokens, so the answer is counted from the end.
-        counts = (tokenizer(list(e.texts), add_special_tokens=False)["input_ids"] for e in examples)
-        answers = torch.tensor([len(whole) - len(before) for whole, before in counts])
-        unprompted = torch.tensor([not example.texts[1] for example in examples])
-        learned = (mask.flip(1).cumsum(1).flip(1) <= answers[:, None]) | unprompted[:, None]
+        learned = torch.zeros_like(ids, dtype=torch.bool)
+        for row, example in enumerate(examples):
+            if example.cells[_ANSWERS] is None:
+                learned[row] = True
+                continue
+            # An image's one mark has become many tokens, so answers are sought from the end.
+            tokens, answers = _tokens_and_answers(example, tokenizer)
+            limit = int(mask[row].sum())
+            for start, end in reversed(answers):
+                sought = torch.tensor(tokens[start:end])
+                places = (ids[row, :limit].unfold(0, len(sought), 1) == sought).all(1).nonzero()
+                if not len(places):
+                    raise ValueError(f"{example.place}: an answer holds an image; remove it")
+                limit = int(places[-1])
+                learned[row, limit : limit + len(sought)] = True
         learned &= (mask != 0) & (ids != getattr(reading.model.config, "image_token_id", -1))
         return batch | {"labels": ids.masked_fill(~learned, IGNORED)}
 
 
-def _chat(example: Example, columns: tuple[str, ...]) -> list[dict[str, Any]]:
+def _samples(
+    example: Example, columns: tuple[str, ...], renderer: Renderer, reading: Reading
+) -> list[Example]:
+    """The samples of a row. A chat without any answer is learned whole, as a document is."""
+
+    def note(description: str) -> None:
+        if description != JOINED_SYSTEM:
+            reading.left_out[description] += 1
+
+    chat = Chat(_messages(example, columns), template_options(example.cells), renderer, note)
+    is_answered = any(message["role"] == "assistant" for message in chat.given)
+    samples = []
+    for sample in chat.samples(reading.options.learn_prompts or not is_answered):
+        if sample.learns_prompts:
+            answers, before = None, ""
+        elif sample.learned:
+            answers, before = sample.learned, sample.text[: sample.learned[-1][0]]
+        else:
+            continue
+        images = sum(message["content"].count(IMAGE) for message in chat.given[: sample.messages])
+        texts, media = (sample.text, before), example.media[:images]
+        samples.append(Example(example.place, {_ANSWERS: answers}, media, texts))
+    return samples
+
+
+def _tokens_and_answers(
+    example: Example, tokenizer: Processor
+) -> tuple[list[int], list[tuple[int, int]]]:
+    """The tokens of a chat with one mark for each image, and the spans of them that are answers."""
+    encoded = tokenizer(example.texts[0], add_special_tokens=False, return_offsets_mapping=True)
+    starts, ends = zip(*encoded["offset_mapping"], strict=True)
+    spans = example.cells[_ANSWERS] or ()
+    answers = [(bisect_right(ends, start), bisect_left(starts, end)) for start, end in spans]
+    return encoded["input_ids"], answers
+
+
+def _messages(example: Example, columns: tuple[str, ...]) -> list[Message]:
     """An image goes where a message marks its place, or else before the first user's words."""
     given = chat_of(example.cells, columns) if columns else None
     if given is None:
         texts = [text_of(example.cells, name) for name in columns if name not in CHATS]
         turns = zip(("user", "assistant"), texts if texts[1:] else [_REQUEST, *texts], strict=False)
         given = [{"role": role, "content": text} for role, text in turns]
-    chat = []
-    for message in given:
-        content = message.get("content") if isinstance(message, dict) else None
-        if isinstance(message, dict) and isinstance(content, list):
-            parts = (p if isinstance(p, dict) else {"text": p} for p in content)
-            words = ("<image>" if p.get("type") == "image" else p.get("text") or "" for p in parts)
-            message = message | {"content": "".join(words)}
-        chat.append(plain_message(message))
+    chat = plain_messages(map(_with_image_marks, given), check_part)
     if not chat:
         raise ValueError("this chat is empty")
-    marks, count = sum(message["content"].count("<image>") for message in chat), len(example.media)
+    marks, count = sum(message["content"].count(IMAGE) for message in chat), len(example.media)
     if marks not in (0, count):
         raise ValueError(f"this chat has places for {marks} images, and the row has {count}")
     first = next((message for message in chat if message["role"] == "user"), chat[0])
-    first["content"] = "<image>" * (count - marks) + first["content"]
-    return [message | {"content": _parts(message["content"])} for message in chat]
+    first["content"] = IMAGE * (count - marks) + first["content"]
+    return chat
 
 
-def _parts(content: str) -> list[dict[str, str]]:
-    parts = [
-        p
-        for text in content.split("<image>")
-        for p in ({"type": "text", "text": text}, {"type": "image"})
-    ]
-    return [part for part in parts[:-1] if part.get("text") != ""]
+def _with_image_marks(message: object) -> object:
+    if not isinstance(message, dict) or not isinstance(message.get("content"), list):
+        return message
+    parts = []
+    for part in message["content"]:
+        is_image = isinstance(part, dict) and part.get("type") in ("image", "image_url")
+        parts.append(IMAGE if is_image else part)
+    return message | {"content": parts}
 
 
 def _has_images(source: Source, options: DataOptions) -> bool:
@@ -148,11 +219,16 @@ def _processor(model: "PreTrainedModel", options: DataOptions) -> Processor:
     from transformers import AutoProcessor
 
     try:
-        return AutoProcessor.from_pretrained(
-            model.name_or_path, trust_remote_code=options.trust_remote_code
+        processor: Processor = AutoProcessor.from_pretrained(
+            model.name_or_path,
+            revision=options.revision,
+            trust_remote_code=options.trust_remote_code,
         )
     except (OSError, ImportError, ValueError) as error:
         reason = " ".join(str(error).split())
         raise ValueError(
             f"the data has images, but the model's processor fails: {reason}"
         ) from error
+    if options.chat_template is not None:
+        use_chat_template(processor, options.chat_template)
+    return processor

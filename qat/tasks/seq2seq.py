@@ -1,6 +1,7 @@
 """Encoder-decoders, from text or from speech."""
 
 import logging
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -10,13 +11,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from qat.conversion.modes import evaluating
-from qat.data.columns import text_columns, text_of
-from qat.data.rows import Example
+from qat.data.columns import known_names, text_columns, text_of
+from qat.data.lengths import context_of, quietly, rounded_up
+from qat.data.options import USUAL_LENGTH, DataOptions
+from qat.data.rows import Example, read_examples
 from qat.data.sources import naming
 from qat.data.splits import strided
 from qat.layers.loss import IGNORED, UNLABELLED
 from qat.tasks.base import Processor
-from qat.tasks.by_example import ByExample, OnAudio, OnText, Reading
+from qat.tasks.by_example import ByExample, OnAudio, OnText, Reading, count_tokens
 from qat.tasks.writing import CUT, PROMPTS, Prompt
 from qat.utils.batches import Inputs, as_dict, longest_sequence
 from qat.utils.devices import device_of
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _WRITTEN = 64  # tokens of a target that the model writes
+_MEASURED = 2**14  # examples, whose lengths decide that of the sequences
 _TRANSCRIPTS = ("text", "sentence", "transcription", "transcript")
 
 
@@ -38,9 +42,14 @@ class EncoderDecoder(ByExample):
     def recognises(cls, classes: Collection[str], config: "PreTrainedConfig") -> bool:
         return super().recognises(classes, config) and config.is_encoder_decoder
 
+    def needs_whole_inputs(self, reading: Reading) -> bool:
+        return reading.options.learns
+
     def with_targets(
         self, examples: list[Example], targets: Sequence[str] | None, reading: Reading
     ) -> list[Example]:
+        if not examples:
+            return []
         if targets is None:
             logger.info("The data has no targets, so the float model writes them.")
             size = 16 if self.medium else 64
@@ -54,8 +63,8 @@ class EncoderDecoder(ByExample):
             start = next(n for c in configs if (n := c.decoder_start_token_id) is not None)
             encoded = tokenizer(text_target=list(targets), verbose=False)["input_ids"]
             rows = [ids if ids[:1] == [start] and ids[1:] else [start, *ids] for ids in encoded]
-        if cut := sum(len(row) > reading.length for row in rows):
-            logger.info("%d targets are cut at %d tokens.", cut, reading.length)
+        cut = sum(len(row) > reading.length for row in rows)
+        reading.left_out[f"ends of targets that have more than {reading.length:,} tokens"] += cut
         pairs = zip(examples, rows, strict=True)
         return [replace(example, target=tuple(row[: reading.length])) for example, row in pairs]
 
@@ -106,6 +115,30 @@ class Seq2Seq(EncoderDecoder, OnText):
         *(("source", "target"), ("input", "output"), ("input", "target")),
         *(("text", "summary"), ("document", "summary"), ("article", "highlights")),
     )
+
+    def fitting_length(
+        self, options: DataOptions, config: "PreTrainedConfig", processor: Processor
+    ) -> int:
+        known = known_names(options.text_column, options.prompt_column)
+        with quietly():
+            examples = read_examples(options.source(), None, known, _MEASURED)
+            examples = self.with_texts(examples, options, Counter())
+        # A target also has the token that the decoder starts from.
+        lengths = (count_tokens([text], processor) + 1 for e in examples for text in e.texts)
+        longest = rounded_up(max(USUAL_LENGTH, max(lengths, default=0)))
+        return int(min(longest, context_of(config), processor.model_max_length))
+
+    def keeps(self, example: Example, reading: Reading) -> bool:
+        source, has_target = replace(example, texts=example.texts[:1]), len(example.texts) > 1
+        if not (has_target and self.needs_whole_inputs(reading)):
+            return super().keeps(source, reading)
+        if not example.texts[1].strip():
+            reading.left_out["rows without a target"] += 1
+            return False
+        fits = count_tokens(source.texts, reading.processor) <= reading.length
+        if not fits:
+            reading.left_out[f"pairs whose source has more than {reading.length:,} tokens"] += 1
+        return fits
 
     def interpret(self, examples: list[Example], reading: Reading) -> list[Example]:
         found = super().interpret(examples, reading)

@@ -145,7 +145,8 @@ def calling(arguments=ARGUMENTS, **others):
 
 
 def learned(samples):
-    return re.findall("«(.*?)»", "".join(samples), re.DOTALL)
+    """Without the empty block of reasoning that some templates want before an answer."""
+    return re.findall(r"«(?:(?:<think>)?\s*</think>\s*)?(.*?)»", "".join(samples), re.DOTALL)
 
 
 def written(template, answer):
@@ -172,12 +173,10 @@ def test_each_answer_follows_the_prompt_that_generation_gets(template, read, usi
         )
         for count in (1, 3, 5)
     ]
-    if template == "qwen3":
-        expected[2] += "<think>\n\n</think>\n\n"
-    assert prompts == [prompt.removesuffix("<think>\n") for prompt in expected]
+    assert prompts == expected
 
 
-@pytest.mark.parametrize("template", ["qwen3", "llama3", "gemma", "mistral", "r1", "phi3"])
+@pytest.mark.parametrize("template", ["qwen3", "llama3", "gemma", "mistral", "phi3"])
 def test_a_chat_that_is_not_rewritten_is_one_sample(template, read, using):
     row = chat("One?", "First", "Two?", "Second", "Unanswered?")
     (sample,) = read(template, row)
@@ -234,7 +233,8 @@ def test_a_tool_call_is_learned_and_its_result_is_not(template, as_text, read):
     call = f"<call>tide{json.dumps(ARGUMENTS, ensure_ascii=False)}<close>"
     answers = [written(template, text) for text in ("At dawn.", "Welcome.")]
     assert sorted(learned(samples)) == sorted([call, *answers])
-    assert all("High water" in sample and "06:10" in sample for sample in samples)
+    assert all("High water" in sample for sample in samples)
+    assert all("06:10" in sample for sample in samples if "At dawn." in sample)
     assert not any("leaves out" in name for name in +counts)
 
 
@@ -323,7 +323,6 @@ def test_a_spreadsheets_text_file_is_a_table_and_other_text_stays_text(read, tmp
 @pytest.mark.parametrize(
     "template, turns, note, kept",
     [
-        ("phi3", [calling()], "turns whose tool calls the chat template leaves out", 0),
         ("llama3", [calling(content="Wait.")], "words beside a tool call that the chat", 1),
         ("llama3", [{"content": "It", "thinking": "Hm"}], "turns whose reasoning the chat", 1),
         ("r1", [{"role": "critic", "content": "No."}], "turns of 'critic' that the chat", 0),
@@ -339,10 +338,39 @@ def test_what_is_not_learned_is_counted_and_placed(template, turns, note, kept, 
     assert len(learned(samples)) == 3 + 2 * kept
 
 
-def test_tools_and_columns_that_go_unread_are_named(read, caplog):
-    read("phi3", PLAIN | {"tools": [FUNCTION], "id": 7, "documents": ["A tide table"]})
-    assert "lists of tools that the chat template leaves out" in caplog.text
-    assert "These columns are not read: 'documents'." in caplog.text
+RESULT = {"role": "tool", "content": "06:10"}
+
+
+@pytest.mark.parametrize(
+    "template, row, missing",
+    [
+        ("phi3", chat("When?", calling(), RESULT, "At dawn."), "tool calls"),
+        ("phi3", chat("When?", calling(weight=0), RESULT, "At dawn."), "tool calls"),
+        ("phi3", chat("The tide?", calling(content="The tide.")), "tool calls"),
+        ("llama3", chat("When?", {"tool_calls": calling()["tool_calls"] * 2}), "tool calls"),
+        (
+            "mistral",
+            chat("When?", "Wait.", RESULT | {"role": "environment"}, "Now."),
+            "the results",
+        ),
+        ("phi3", PLAIN | {"tools": [FUNCTION]}, "the list of tools"),
+        (
+            "phi3",
+            chat("When?", {"content": "", "function_calls": "tide()"}),
+            "the 'function_calls'",
+        ),
+    ],
+)
+def test_tools_that_the_template_leaves_out_are_refused(template, row, missing, read):
+    with pytest.raises(ValueError, match=f"line 2: .*leaves out {missing}.*--chat-template FILE"):
+        read(template, PLAIN, row)
+
+
+def test_columns_that_go_unread_are_named_and_counted(read, caplog):
+    row = PLAIN | {"id": "a7", "source": "the web", "documents": ["A tide table"]}
+    read("phi3", row, counts=(counts := Counter()))
+    assert "'documents'." in caplog.text
+    assert +counts == {"cells of the column 'documents', which is not read": 1}
 
 
 def test_a_turn_without_weight_is_context_and_a_greeting_is_learned(read):
@@ -365,3 +393,205 @@ def test_a_turn_without_weight_is_context_and_a_greeting_is_learned(read):
 def test_a_broken_turn_is_named(turn, message, read):
     with pytest.raises(ValueError, match=f"line 2: .*{message}"):
         read("qwen3", PLAIN, chat("Who?", turn))
+
+
+def corrected(**marks):
+    return chat("2+2?", {"content": "Five", **marks}, "No.", "Four")
+
+
+@pytest.mark.parametrize(
+    "mark",
+    [
+        *({key: 0.0} for key in ("weight", "loss_weight", "loss_scale", "loss_mask", "label")),
+        *({key: False} for key in ("train", "training", "trainable", "loss", "label")),
+        {"masked": True},
+        {"Train": "False"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("learn_prompts", [False, True])
+def test_a_turn_that_is_marked_as_unwanted_is_only_context(mark, learn_prompts, read):
+    counts = Counter()
+    samples = read("llama3", corrected(**mark), counts=counts, learn_prompts=learn_prompts)
+    assert learned(samples) == ["Four<close>"] and "Five" in samples[0]
+    assert +counts == {"answers that are marked as context only": 1}
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"weight": 1, "train": True, "masked": False, "eot": True, "label": None},
+        {"weight": float("nan"), "tool_calls": float("nan"), "reasoning_content": float("nan")},
+        {"name": "Ada", "id": 7, "timestamp": "noon", "toxic": False, "turn_identifier": 1},
+    ],
+    ids=range(3),
+)
+def test_harmless_keys_of_a_turn_change_nothing(keys, read):
+    assert read("qwen3", corrected(**keys)) == read("qwen3", corrected())
+
+
+@pytest.mark.parametrize(
+    "row, key",
+    [
+        (corrected(weight=0.5), "weight"),
+        (corrected(mask=1), "mask"),
+        (corrected(use=False), "use"),
+        (corrected(train_detail=[{"begin_offset": 0, "train": False}]), "train_detail"),
+        (chat("2+2?", {"content": [{"text": "Five", "train": False}]}), "train"),
+        (PLAIN | {"loss_weight": 2}, "loss_weight"),
+        (PLAIN | {"use_for_training": False}, "use_for_training"),
+        (PLAIN | {"mask": "Assistant"}, "mask"),
+        (PLAIN | {"label": 0}, "label"),
+        ({"prompt": "2+2?", "chosen": "Four", "rejected": "Five"}, "rejected"),
+        ({"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": SHAREGPT[1]}, "chosen"),
+        (PLAIN | {"rejected_response": "Five"}, "rejected_response"),
+    ],
+    ids=range(12),
+)
+def test_a_mark_that_cannot_be_honoured_is_refused_by_its_key(row, key, read):
+    with pytest.raises(ValueError, match=f"line 1: .*'{key}'"):
+        read("qwen3", row)
+
+
+@pytest.mark.parametrize("key", ["label", "kto_tag", "train", "weight"])
+@pytest.mark.parametrize("as_pair", [False, True])
+def test_a_row_that_is_marked_as_unwanted_is_left_out(key, as_pair, read):
+    rows = [{"question": "2+2?", "answer": a} if as_pair else chat("2+2?", a) for a in "54"]
+    counts = Counter()
+    samples = read("llama3", rows[0] | {key: False}, rows[1] | {key: True}, counts=counts)
+    assert learned(samples) == ["4<close>"]
+    assert +counts == {f"rows that {key!r} marks as unwanted": 1}
+
+
+def test_ordinary_columns_are_no_marks(read):
+    others = {"id": 0, "category": "birds", "score": 0, "skip_prompt_formatting": False}
+    assert read("qwen3", PLAIN | others | {"mask": "User"}) == read("qwen3", PLAIN)
+    assert len(read("qwen3", *(PLAIN | {"label": number} for number in range(4)))) == 4
+    assert read(None, {"text": "A heron", "label": 0, "weight": 2.5}) == ["«<bos>A heron<eos>»"]
+
+
+def test_the_chosen_answers_of_preference_data_can_be_learned(read):
+    good, bad = chat("2+2?", "Four"), chat("2+2?", "Five")
+    row = {"prompt": "2+2?", "chosen": good["messages"], "rejected": bad["messages"]}
+    expected, flags = read("llama3", good), {"prompt_column": "prompt", "text_column": "chosen"}
+    assert read("llama3", row | good) == read("llama3", row, **flags) == expected
+    row["chosen"] = good["messages"][1:]
+    assert read("llama3", row, **flags) == expected
+    with pytest.raises(ValueError, match="--prompt-column prompt"):
+        read("llama3", row, text_column="chosen")
+
+
+def test_the_answers_within_a_prompt_are_context(read):
+    *prompt, completion = corrected()["messages"]
+    assert learned(read("llama3", {"prompt": prompt, "completion": [completion]})) == [
+        "Four<close>"
+    ]
+
+
+def test_nan_is_an_empty_cell(read):
+    nan, counts = float("nan"), Counter()
+    row = {"instruction": "Who?", "input": nan, "output": "It", "system": nan, "tools": nan}
+    rows = row, row | {"output": nan}, row | {"instruction": nan}
+    assert read("llama3", *rows, counts=counts) == read("llama3", chat("Who?", "It"))
+    assert counts["empty answers"] == counts["answers without a question"] == 1
+    assert read(None, {"text": nan}, {"text": "A heron"}) == ["«<bos>A heron<eos>»"]
+    assert read("qwen3", chat("When?", calling(content=nan))) == read(
+        "qwen3", chat("When?", calling())
+    )
+
+
+def test_a_message_on_each_row(read, tmp_path):
+    chats = chat("One?", "First", system="Be brief."), chat("Two?", "Second", system="Be kind.")
+    expected = read("qwen3", *chats)
+    assert read("qwen3", *(m for row in chats for m in row["messages"])) == expected
+    lines = [
+        f"{turn},{m['role']},{m['content']},{name},{name}{turn}"
+        for turn in (0, 2, 1)
+        for name, m in zip("ab", (row["messages"][turn] for row in chats), strict=True)
+    ]
+    (tmp_path / "log.csv").write_text("\n".join(["turn,speaker,text,ticket_id,id", *lines]))
+    assert read("qwen3", name="log.csv") == expected
+    people = ({"role": role, "text": "A life"} for role in ("user", "miller", "sailor"))
+    assert read("qwen3", *people) == ["«<bos>A life<eos>»"] * 3
+
+
+TIDE = {"name": "tide", "arguments": ARGUMENTS}
+
+
+@pytest.mark.parametrize(
+    "call, result",
+    [
+        ({"content": [{"type": "tool_call", "tool_call": TIDE}]}, RESULT),
+        ({"content": [{"type": "tool_call", **TIDE}]}, RESULT),
+        ({"content": [{"type": "tool_call", "value": json.dumps(TIDE)}]}, RESULT),
+        (
+            {"content": [{"type": "tool_use", "id": "1", "name": "tide", "input": ARGUMENTS}]},
+            {"content": [{"type": "tool_result", "tool_use_id": "1", "content": "06:10"}]},
+        ),
+        (
+            {"parts": [{"functionCall": {"name": "tide", "args": ARGUMENTS}}]},
+            {"parts": [{"functionResponse": {"name": "tide", "response": "06:10"}}]},
+        ),
+        (
+            {"role": None, "type": "function_call", "call_id": "1", **TIDE},
+            {"role": None, "type": "function_call_output", "call_id": "1", "output": "06:10"},
+        ),
+        ({"role": "tool_call", "content": json.dumps(TIDE)}, RESULT | {"role": "tool_response"}),
+    ],
+    ids=range(7),
+)
+def test_calls_and_results_as_parts(call, result, read):
+    expected = read("qwen3", chat("When?", calling(), RESULT, "At dawn."))
+    assert read("qwen3", chat("When?", call, result, "At dawn.")) == expected
+
+
+def test_rows_of_token_ids(read, using):
+    question, reply = (using(None).encode(t, add_special_tokens=False) for t in ("Who?", "It<eos>"))
+    ids, mask = question + reply, [0] * len(question) + [1] * len(reply)
+    labels, expected = [-100] * len(question) + reply, ["Who?«It<eos>»"]
+    assert read(None, {"input_ids": ids}) == ["«Who?It<eos>»"]
+    assert read(None, {"input_ids": ids, "labels": labels, "text": "Who?It"}) == expected
+    assert read(None, {"input_ids": ids, "assistant_masks": mask}) == expected
+    padded = {
+        "input_ids": [0, *ids],
+        "labels": [0, *labels],
+        "attention_mask": [0] + [1] * len(ids),
+    }
+    assert read(None, padded) == expected
+    packed = {"input_ids": ids * 2, "completion_mask": mask * 2, "seq_lengths": [len(ids)] * 2}
+    assert read(None, packed) == expected * 2
+    with pytest.raises(ValueError, match="without a shift"):
+        read(None, {"input_ids": ids, "labels": [*labels[1:], -100]})
+    with pytest.raises(ValueError, match="whole numbers"):
+        read(None, {"input_ids": ["Who"]})
+
+
+def test_a_prompt_has_the_tokens_that_generation_gives_it(tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = tiny.CHAT_TEMPLATE.replace("]", "] ")
+    row = chat("Who?", "painted the boats")
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    (piece,) = tokens.pieces_of(
+        Source(str(tmp_path / "a.jsonl")), Interpreter(tokenizer), Counter()
+    )
+    prompt = tokenizer.apply_chat_template(row["messages"][:1], add_generation_prompt=True)
+    context, answer = (piece.tokens[(piece.tokens & tokens.LEARNED != 0) == on] for on in (0, 1))
+    assert (context & tokens.ID).tolist() == prompt["input_ids"]
+    assert tokenizer.decode((answer & tokens.ID).tolist()) == "painted the boats<eos>"
+
+
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_a_long_row_is_tokenized_in_pieces(as_chat, read, monkeypatch):
+    text, sizes, tokenize = " ".join(tiny.sentences(200)), [], tokens._tokenize
+    row = chat(text, text, "And?", text) if as_chat else {"text": text}
+    expected = "".join(read("phi3", row))
+
+    def watched(tokenizer, texts, offsets):
+        sizes.extend(map(len, texts))
+        return tokenize(tokenizer, texts, offsets)
+
+    monkeypatch.setattr(tokens, "_PIECE", 1000)
+    monkeypatch.setattr(tokens, "_CONTEXT", 100)
+    monkeypatch.setattr(tokens, "_tokenize", watched)
+    assert "".join(read("phi3", row)).replace("»«", "") == expected
+    assert max(sizes) < 1500 < len(text) / 4

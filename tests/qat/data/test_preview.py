@@ -25,15 +25,19 @@ def test_it_shows_and_counts_what_a_run_gets(model_folder, tokenizer, tmp_path, 
     run([str(path), "--model", str(model_folder), "--seq-len", "40"])
     printed = capsys.readouterr().out
     assert "<bos>[user]Who\\x1b[2J?<eos>[assistant][[日本<eos>]]\n" in printed
-    assert printed.count("--- cut at --seq-len 40 ---") == 1 and "Sample 3" not in printed
+    assert "--- cut at" not in printed and "Sample 3" not in printed
     assert count("samples", printed) == count("samples with nothing to learn", printed) == 2
-    assert count("chats or prompts cut in parts", printed) == 1
+    assert count("answers that are cut short at 40 tokens", printed) == 1
 
-    length = int(re.search(r"--seq-len (\d+) keeps all", printed)[1])
-    corpus = read_text(DataOptions(str(path), seq_len=length), tiny.model(), tokenizer).examples
-    assert not corpus.counts["chats or prompts cut in parts"]
+    options = DataOptions(str(path), seq_len=40, finetune=True)
+    corpus = read_text(options, tiny.model(), tokenizer).examples
     assert count("tokens", printed) == corpus.tokens
     assert count("learned tokens", printed) == (corpus.batch([0, 1])["labels"] >= 0).sum()
+
+    length = re.search(r"--seq-len (\d+) keeps all", printed)[1]
+    for flags in ([], ["--seq-len", length]):
+        run([str(path), "--model", str(model_folder), *flags])
+        assert f"[[{long}<eos>]]" in capsys.readouterr().out
 
 
 def test_a_long_document_is_shortened(model_folder, text_file, tokenizer, capsys):
