@@ -106,13 +106,13 @@ class QuantizedLayer(nn.Module):
     def assign_input_qparams(self, Q: QType | str) -> None:
         self.configure(replace(self.spec, input=QType(Q)), self.follows - {"input"})
 
-    def set_quant_grad(self, flag: bool) -> None:
-        """Whether the output's gradient is quantized, in the input's format."""
-        self._follow("grad", flag, replace(self.spec, grad=None, dx_grad=None, dw_grad=None))
+    def set_quant_grad(self, flag: bool | QType | str) -> None:
+        """Quantize the output's gradient: in the given format, or with True in the input's."""
+        self._set_format("grad", flag, replace(self.spec, dx_grad=None, dw_grad=None))
 
-    def set_quant_output(self, flag: bool) -> None:
-        """Whether the output is quantized, in the input's format. Gradients pass through."""
-        self._follow("output", flag, replace(self.spec, output=None))
+    def set_quant_output(self, flag: bool | QType | str) -> None:
+        """Quantize the output: in the given format, or with True in the input's."""
+        self._set_format("output", flag, self.spec)
 
     @property
     def _fast_forward(self) -> bool:
@@ -125,8 +125,14 @@ class QuantizedLayer(nn.Module):
             quantizer.fastforward = bool(value)
             quantizer.cache.clear()
 
-    def _follow(self, name: str, flag: bool, cleared: LayerSpec) -> None:
-        self.configure(cleared, self.follows | {name} if flag else self.follows - {name})
+    def _set_format(self, operand: str, given: bool | QType | str, spec: LayerSpec) -> None:
+        follows = self.follows - {operand}
+        formats: dict[str, Any] = {operand: None}
+        if isinstance(given, QType | str):
+            formats[operand] = QType(given)
+        elif given:
+            follows |= {operand}
+        self.configure(replace(spec, **formats), follows)
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any

@@ -4,6 +4,7 @@ Unlike `prepare`, they convert the output head too, share no scales, and give in
 format unless `in_Q` says otherwise: pass `in_Q="none"` to quantize weights alone.
 """
 
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +25,8 @@ from qat.qtypes import QType, fake_quantize
 from qat.qtypes.table import ALIASES
 from qat.structure.sites import Site, survey
 from qat.utils.files import PathLike
+
+logger = logging.getLogger(__name__)
 
 _LINEAR = (nn.Linear, QConv1D, QMultiheadAttention, QExperts)
 
@@ -68,7 +71,7 @@ def replace_linear(
     module: nn.Module,
     w_Q: QType | str,
     in_Q: QType | str | None = None,
-    quant_grad: bool = True,
+    quant_grad: bool | QType | str = True,
     exclude_layers: Iterable[str] = (),
 ) -> Report:
     """Quantize every linear layer, the head included.
@@ -77,7 +80,7 @@ def replace_linear(
         module: The model, which is changed in place.
         w_Q: The weights' format.
         in_Q: The inputs' format. By default the weights', unless the layer was given its own.
-        quant_grad: Whether the output's gradient is quantized too, in the inputs' format.
+        quant_grad: The format of the output's gradient. True takes the inputs', and False none.
         exclude_layers: Patterns of layers to leave in float.
 
     Returns:
@@ -95,7 +98,10 @@ def replace_linear(
 
 
 def replace_conv2d(
-    module: nn.Module, w_Q: QType | str, in_Q: QType | str | None = None, quant_grad: bool = True
+    module: nn.Module,
+    w_Q: QType | str,
+    in_Q: QType | str | None = None,
+    quant_grad: bool | QType | str = True,
 ) -> Report:
     """Quantize every `nn.Conv2d`.
 
@@ -103,7 +109,7 @@ def replace_conv2d(
         module: The model, which is changed in place.
         w_Q: The weights' format.
         in_Q: The inputs' format. By default the weights', unless the layer was given its own.
-        quant_grad: Whether the output's gradient is quantized too, in the inputs' format.
+        quant_grad: The format of the output's gradient. True takes the inputs', and False none.
 
     Returns:
         What became of each layer.
@@ -119,7 +125,7 @@ def replace_sparse_quant_linear(
     module: nn.Module,
     w_Q: QType | str,
     in_Q: QType | str | None = None,
-    quant_grad: bool = True,
+    quant_grad: bool | QType | str = True,
     calibration_dict: Ratios = None,
 ) -> Report:
     """`replace_linear`, with sparse inputs.
@@ -128,7 +134,7 @@ def replace_sparse_quant_linear(
         module: The model, which is changed in place.
         w_Q: The weights' format.
         in_Q: The inputs' format. By default the weights', unless the layer was given its own.
-        quant_grad: Whether the output's gradient is quantized too, in the inputs' format.
+        quant_grad: The format of the output's gradient. True takes the inputs', and False none.
         calibration_dict: A ratio or a pattern for each layer's name, or a file of them.
 
     Returns:
@@ -165,7 +171,7 @@ def replace_linear_mixfp(
     w_Q: QType | str,
     high_Q: QType | str,
     ratio: float = 0.0,
-    quant_grad: bool = True,
+    quant_grad: bool | QType | str = True,
     *,
     errors: Iterable[tuple[str, float]] | PathLike | None = None,
 ) -> Report:
@@ -176,7 +182,7 @@ def replace_linear_mixfp(
         w_Q: The format of most layers' weights and inputs.
         high_Q: That of the most sensitive ones.
         ratio: Their share of the ranked layers, rounded down.
-        quant_grad: Whether the output's gradient is quantized too, in the inputs' format.
+        quant_grad: The format of the output's gradient. True takes the inputs', and False none.
         errors: What `calibrate_mixfp` returns, or its file; by default
             `mix_fp/mixfp_err_{w_Q}.json`.
 
@@ -233,10 +239,12 @@ def _convert(
     module: nn.Module,
     formats: Mapping[str, QType | str],
     in_Q: QType | str | None,
-    quant_grad: bool,
+    quant_grad: bool | QType | str,
     ratios: Mapping[str, float | str] | None = None,
     linear_class: type[QLinear] | None = None,
 ) -> None:
+    if isinstance(quant_grad, str):
+        quant_grad = QType(quant_grad)  # a wrong name must raise before any layer has changed
     before, specs, follows = quantized_layers(module), {}, {}
     for name, w_Q in formats.items():
         old: QuantizedLayer | None = before.get(name)
@@ -248,11 +256,15 @@ def _convert(
         if in_Q is not None:
             spec, follows[name] = replace(spec, input=QType(in_Q)), follows[name] - {"input"}
         specs[name] = spec if ratios is None else replace(spec, sparsity=ratios[name], threshold=0)
-    for name, layer in swap(module, survey(module), specs, linear_class).items():
-        if name in specs:
-            layer.configure(
-                specs[name], frozenset(follows[name] | ({"grad"} if quant_grad else set()))
-            )
+    layers = swap(module, survey(module), specs, linear_class)
+    for name, spec in specs.items():
+        layers[name].configure(spec, frozenset(follows[name]))
+        layers[name].set_quant_grad(quant_grad)
+    if quant_grad is True and all(layers[name].spec.grad is None for name in specs):
+        logger.warning(
+            "No gradient is quantized: quant_grad=True takes the inputs' format, which is none. "
+            "Give quant_grad a format to quantize gradients, or False."
+        )
 
 
 def _ratios(module: nn.Module, given: Ratios) -> dict[str, float | str]:

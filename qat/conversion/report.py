@@ -15,6 +15,16 @@ class Entry:
     spec: LayerSpec | None = None  # None: left in float
     reason: str = ""
 
+    @property
+    def outcome(self) -> str:
+        """Say why the layer was left, or name the format of each operand, the float ones too."""
+        if self.spec is None:
+            return f"left: {self.reason}"
+        if self.spec.kv is not None:
+            return str(self.spec)
+        settings = {"weight": "none", "input": "none", "grad": "none"} | self.spec.to_dict()
+        return ", ".join(f"{name}={value}" for name, value in settings.items())
+
 
 @dataclass(frozen=True, repr=False)
 class Report:
@@ -42,8 +52,7 @@ class Report:
     def __repr__(self) -> str:
         groups: dict[tuple[str, str, str], list[Entry]] = defaultdict(list)
         for entry in self.entries:
-            outcome = f"left: {entry.reason}" if entry.spec is None else str(entry.spec)
-            groups[generic_name(entry.name), entry.kind, outcome].append(entry)
+            groups[generic_name(entry.name), entry.kind, entry.outcome].append(entry)
         rows = [
             (
                 name if len(group) > 1 else group[0].name,

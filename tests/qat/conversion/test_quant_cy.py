@@ -86,3 +86,30 @@ def test_fast_forward_can_be_set_on_a_layer(net, monkeypatch):
     monkeypatch.setattr("qat.layers.core.cast_weight", None)  # nothing is rounded again
     with torch.no_grad():
         assert torch.equal(net[:2](x), expected)
+
+
+def test_gradients_take_the_format_that_is_given(net):
+    report = qat.replace_linear(net, "hif4", in_Q="none", quant_grad="hif8")
+    assert "weight=hif4, input=none, grad=hif8" in str(report)
+    x, dy = torch.randn(4, 32, requires_grad=True), torch.randn(4, 32)
+    net[0](x).backward(dy)
+    expected = qat.fake_quantize(dy, "hif8") @ qat.fake_quantize(net[0].weight, "hif4")
+    torch.testing.assert_close(x.grad, expected)
+
+    qat.assign_qparams(net, "mxfp4", "int8")
+    net[0].set_quant_output("fp8")
+    assert net[0].spec == LayerSpec("mxfp4", "int8", "hif8", output="fp8")
+    net[1].set_quant_grad("none")
+    assert net[1].spec == LayerSpec("mxfp4", "int8")
+
+
+def test_a_wrong_format_of_gradients_changes_no_layer(net):
+    with pytest.raises(ValueError, match="hif9x"):
+        qat.replace_linear(net, "hif4", quant_grad="hif9x")
+    assert type(net[0]) is nn.Linear
+
+
+def test_gradients_that_follow_float_inputs_are_shown_as_float(net, caplog):
+    report = qat.replace_linear(net, "hif4", in_Q="none", quant_grad=True)
+    assert "weight=hif4, input=none, grad=none" in str(report)
+    assert "No gradient is quantized" in caplog.text
