@@ -33,6 +33,7 @@ from .methods.search import calibrate_mixfp as calibrate_mixfp
 from .methods.search import search_plan as search_plan
 from .methods.sparsity import calibrate_sparsity as calibrate_sparsity
 from .methods.sparsity import calibrate_thresholds as calibrate_thresholds
+from .methods.spreading import spread_latents as spread_latents
 from .qtypes import PackedTensor as PackedTensor
 from .qtypes import QType as QType
 from .qtypes import fake_quantize as fake_quantize

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from qat.conversion.fused_head import serve_fused_head
 from qat.conversion.mixes import mix_formats, mix_name
 from qat.conversion.modes import quantizers
 from qat.conversion.plan import Plan, matches, resolve
@@ -112,6 +113,7 @@ def swap(
         layers[site.name] = layer
     _close_fast_paths(model)
     keep_formats_in_saves(model)
+    serve_fused_head(model)
     return layers
 
 

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,11 +15,18 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from qat.layers.linear import Projection
+from qat.storage import adapter_base
+from qat.utils.files import PathLike
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 logger = logging.getLogger(__name__)
+
+_MARK = "_rounds_with_adapter"
+_PLAIN = (
+    "plain LoRA in fp32, on linear layers: no DoRA, lora_bias, modules_to_save or trainable tokens"
+)
 
 
 class RoundedLora(lora.Linear):
@@ -26,20 +35,64 @@ class RoundedLora(lora.Linear):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.disable_adapters or self.merged:
             return super().forward(x, *args, **kwargs)
+        if not _is_plain(self) or kwargs.get("adapter_names") is not None:
+            raise ValueError(f"a layer that is rounded with its adapter takes {_PLAIN}")
         weight = self.base_layer.weight
         adapted = {"weight": (weight + _update(self)).to(weight.dtype)}
         result: Tensor = functional_call(self.base_layer, adapted, (x,), tie_weights=False)
         return result
+
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        """Merge as `forward` adds. PEFT's safe merge would round BA to the base's dtype first."""
+        if safe_merge and not all(self.get_delta_weight(n).isfinite().all() for n in self.lora_A):
+            raise ValueError("the adapter holds values that are not finite")
+        super().merge(False, adapter_names)
+
+
+def round_with_future_adapters(model: nn.Module) -> None:
+    """Have each LoRA layer that PEFT will put around a quantized layer of `model` be rounded."""
+    _watch_new_layers()
+    for module in model.modules():
+        if isinstance(module, Projection):
+            vars(module)[_MARK] = True
+
+
+@cache
+def _watch_new_layers() -> None:
+    """PEFT has no hook for the layers that it makes, but torch reports each new submodule."""
+
+    def choose_class(module: nn.Module, name: str, child: nn.Module | None) -> None:
+        if type(module) is lora.Linear and name == "base_layer" and hasattr(child, _MARK):
+            module.__class__ = RoundedLora
+
+    nn.modules.module.register_module_module_registration_hook(choose_class)
+
+
+def keep_base_in_saves(model: Any, base: Path, identity: str) -> None:
+    """Have a PEFT model's `save_pretrained` put its base, now in `base`, beside the adapter."""
+    vars(model)["save_pretrained"] = partial(_save_with_base, model, base, identity)
+
+
+def _save_with_base(
+    model: Any, base: Path, identity: str, save_directory: PathLike, *args: Any, **kwargs: Any
+) -> None:
+    folder = Path(save_directory, adapter_base.FOLDER).resolve()
+    if kwargs.get("is_main_process", True) and adapter_base.base_id(folder) != identity:
+        if adapter_base.base_id(base) == identity:
+            adapter_base.link_base(base, folder)
+        else:  # it has been removed or replaced since
+            with without_adapters(model.get_base_model()):
+                adapter_base.write_base(model.get_base_model(), folder, identity)
+    for config in model.peft_config.values():
+        config.base_model_name_or_path = str(folder)
+    type(model).save_pretrained(model, save_directory, *args, **kwargs)
 
 
 def check_adapters(model: nn.Module) -> None:
     """Refuse what cannot be merged exactly."""
     for name, module in model.named_modules():
         if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper) and not _is_plain(module):
-            raise ValueError(
-                f"{name} cannot be merged exactly. That takes plain LoRA in fp32, on linear "
-                "layers: no DoRA, lora_bias, modules_to_save or trainable tokens"
-            )
+            raise ValueError(f"{name} cannot be merged exactly. That takes {_PLAIN}")
     dropouts = (d for layer in _layers(model).values() for d in layer.lora_dropout.values())
     if any(isinstance(dropout, nn.Dropout) for dropout in dropouts):
         logger.warning("lora_dropout ends when quantization starts: the sum has a single input.")

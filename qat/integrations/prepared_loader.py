@@ -1,5 +1,6 @@
 """The quantizer through which `from_pretrained` opens what a prepared model has saved."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from transformers.quantizers.auto import (
 
 from qat.conversion.manifest import restore
 from qat.conversion.save_pretrained import FORMAT, VERSION
+from qat.storage.adapter_base import base_id
 from qat.storage.prepared import RANGES, fill_ranges
 from qat.utils.files import check_version
 from qat.utils.tensors import read_tensors
@@ -49,3 +51,7 @@ class PreparedLoader(HfQuantizer):
         self.remove_quantization_config(model)
         for config in filter(None, (getattr(m, "config", None) for m in model.modules())):
             getattr(config, "__dict__", {}).pop("_is_quantized", None)
+        if base_id(Path(self.files[0]).parent) is not None and find_spec("peft"):
+            from qat.integrations.peft_lora import round_with_future_adapters
+
+            round_with_future_adapters(model)

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import uuid
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,20 +12,25 @@ from typing import TYPE_CHECKING, Any
 import torch
 from accelerate import DistributedType
 from accelerate.state import AcceleratorState
+from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import TrainerCallback
 
+from qat.conversion.fused_head import HeadWatch, quantized_head, serve_fused_head
 from qat.conversion.manifest import restore
 from qat.conversion.modes import quantized_layers, quantizers, sharing_copy
 from qat.conversion.plan import Plan
 from qat.conversion.prepare import as_patterns, prepare
+from qat.conversion.probing import check_quantizers_run
 from qat.conversion.save_pretrained import prepared_manifest
 from qat.data.options import FEW_TOKENS
 from qat.exporters import exporting
 from qat.layers import LayerSpec
 from qat.methods import METHODS
 from qat.methods.observers import calibrate_inputs, freeze_tensor_scales
+from qat.methods.spreading import spread_latents
 from qat.sequential.runner import NotApplicable, run_sequential
+from qat.storage import adapter_base
 from qat.storage.prepared import RANGES
 from qat.storage.stores import WeightStore
 from qat.utils.batches import unpadded_rows
@@ -38,7 +44,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_BASE = "quantized-base"
 _ENTRY = "qat"  # in `trainer_state.json`
 _OTHER_EXAMPLE = 256  # the tokens that an image or a sound counts for
 
@@ -47,8 +52,10 @@ class QuantizationCallback(TrainerCallback):
     """Quantize the model of a `Trainer`, `SFTTrainer` or `DPOTrainer` while it trains.
 
     At `start_step` the model is prepared and goes through the stages, on the trainer's own data.
-    Later checkpoints hold its formats and scales. A PEFT LoRA is then rounded together with its
-    base weights, which are written once, to `quantized-base` in the output folder.
+    Its latent weights are then spread over their cells, so that it learns at a float run's rates.
+    Weights that train in 16 bits are upcast to fp32. Later checkpoints hold the formats and scales.
+    A PEFT LoRA is rounded together with its base weights, which each saved adapter holds in its
+    subfolder `quantized-base`.
 
     Args:
         plan: As for `prepare`.
@@ -82,6 +89,7 @@ class QuantizationCallback(TrainerCallback):
         self.plan, self.export, self.exclude = plan, export, as_patterns(exclude)
         self.stages = [name for name in METHODS.names if name in named]
         self.start_step, self.calibration_tokens = start_step, calibration_tokens
+        self._head_watch: HeadWatch | None = None
 
     def on_init_end(self, *_: object, model: Any, processing_class: Any, **__: object) -> None:
         if AcceleratorState().distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED):
@@ -98,6 +106,12 @@ class QuantizationCallback(TrainerCallback):
                 raise ValueError("this model is prepared already, with another plan")
             if self.export is not None:
                 exporting.check(twin, self.export, processing_class)
+            self._weight_names = [
+                f"{name}.{weight}"
+                for name, layer in quantized_layers(twin).items()
+                for weight in layer.weight_names()
+            ]
+            _upcast_master_weights(bare, self._weight_names)
         # A checkpoint is loaded before any event, and its scales need layers to go to.
         self._hook = model.register_load_state_dict_pre_hook(self._before_loading)
         self._hooked = model
@@ -106,6 +120,9 @@ class QuantizationCallback(TrainerCallback):
         self, args: "TrainingArguments", state: "TrainerState", *_: object, model: Any, **__: object
     ) -> None:
         self._hook.remove()
+        if model is not self._hooked:
+            with _unwrapped(model) as (bare, _adapters):
+                _upcast_master_weights(bare, self._weight_names)
         if (entry := state.stateful_callbacks.get(_ENTRY)) is None:
             return
         if entry["formats"] != self._formats:
@@ -114,9 +131,10 @@ class QuantizationCallback(TrainerCallback):
             raise ValueError("to resume, give the trainer `model`, and not `model_init`")
         with _unwrapped(model) as (bare, _adapters):
             if _is_peft(model):
-                self._read_base(model, bare, Path(entry["base"]))
+                _read_base(model, bare, args, state)
             elif not quantizers(bare):
                 self._prepare(bare)
+        self._watch_head(model)
 
     def on_step_begin(
         self, args: "TrainingArguments", state: "TrainerState", _: "TrainerControl", **kwargs: Any
@@ -125,10 +143,18 @@ class QuantizationCallback(TrainerCallback):
         if state.global_step >= step:
             self._start(args, state, **kwargs)
 
+    def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
+        if self._head_watch is not None:
+            watch, self._head_watch = self._head_watch, None
+            watch.check()
+
     def on_train_end(
         self, args: "TrainingArguments", state: "TrainerState", _: "TrainerControl", **kwargs: Any
     ) -> None:
         self._start(args, state, **kwargs)
+        if self._head_watch is not None:  # no step has followed the stages
+            self._head_watch.close()
+            self._head_watch = None
 
     def _start(
         self,
@@ -156,16 +182,26 @@ class QuantizationCallback(TrainerCallback):
                 add_updates(adapters, 1)
             if not quantizers(bare):
                 self._prepare(bare)
-            self._treat(bare, stages, self._rows(bare, train_dataloader, args.seed), args)
+            rows = self._rows(bare, train_dataloader, args.seed)
+            check_quantizers_run(bare, rows[0])
+            self._treat(bare, stages, rows, args)
+            spread_latents(bare)
             if adapters:
                 freeze_tensor_scales(bare)  # a shared one could not see its peers' updates
                 add_updates(adapters, -1)
-                entry["base"] = self._write_base(model, bare, args)
+                entry |= _write_base(model, bare, args)
+        self._watch_head(model)
         if "reshape" in stages:
             optimizer.state.clear()  # its moments were those of other coordinates
         # A float checkpoint would stay the best, and be loaded at the end.
         state.best_metric = state.best_global_step = state.best_model_checkpoint = None
         state.stateful_callbacks[_ENTRY] = entry
+
+    def _watch_head(self, model: nn.Module) -> None:
+        serve_fused_head(model)  # PEFT's wrapper passes by the hooks of the model inside it
+        head = quantized_head(model)
+        if head is not None:
+            self._head_watch = HeadWatch(model, head)
 
     def _prepare(self, model: "PreTrainedModel") -> None:
         prepare(model, self.plan, exclude=self.exclude)
@@ -206,19 +242,50 @@ class QuantizationCallback(TrainerCallback):
             for method in (method for method in methods if not method.keeps_function):
                 run_sequential(model, WeightStore(), rows, method, None, processes)
 
-    def _write_base(self, model: Any, bare: "PreTrainedModel", args: "TrainingArguments") -> str:
-        folder = str(Path(args.output_dir, _BASE).resolve())
-        if args.should_save:
-            bare.save_pretrained(folder)
-        _name_base(model, folder)
-        return folder
 
-    def _read_base(self, model: Any, bare: "PreTrainedModel", folder: Path) -> None:
-        if (manifest := prepared_manifest(folder)) is None:
-            raise ValueError(f"the checkpoint's adapter needs its base, which was in {folder}")
-        restore(bare, manifest)
-        bare.load_state_dict(read_shards(folder), strict=False)  # without the tied weights
-        _name_base(model, str(folder))
+def _write_base(model: Any, bare: "PreTrainedModel", args: "TrainingArguments") -> dict[str, str]:
+    """Write an adapter's base to the output folder, and return how a resumed run finds it."""
+    from qat.integrations.peft_lora import keep_base_in_saves
+
+    folder, identity = Path(args.output_dir, adapter_base.FOLDER).resolve(), uuid.uuid4().hex
+    if args.should_save:
+        adapter_base.write_base(bare, folder, identity)
+    keep_base_in_saves(model, folder, identity)
+    return {"base": str(folder), "base_id": identity}
+
+
+def _read_base(
+    model: Any, bare: "PreTrainedModel", args: "TrainingArguments", state: "TrainerState"
+) -> None:
+    """Give `bare` the weights and formats on which the checkpoint's adapter has trained."""
+    from qat.integrations.peft_lora import keep_base_in_saves
+
+    entry = state.stateful_callbacks[_ENTRY]
+    identity = entry.get("base_id", "")
+    outputs = Path(args.output_dir).resolve(), Path(entry["base"]).parent
+    names = adapter_base.FOLDER, f"checkpoint-{state.global_step}/{adapter_base.FOLDER}"
+    places = [output / name for output in outputs for name in names]
+    folder = next((place for place in places if adapter_base.base_id(place) == identity), None)
+    if folder is None:
+        raise ValueError(
+            f"the checkpoint's adapter needs its base, which was in {entry['base']}; "
+            "put the checkpoint in the trainer's output_dir"
+        )
+    restore(bare, prepared_manifest(folder) or {})
+    bare.load_state_dict(read_shards(folder), strict=False)  # without the tied weights
+    keep_base_in_saves(model, folder, identity)
+
+
+def _upcast_master_weights(model: nn.Module, names: Iterable[str]) -> None:
+    """Put the model in fp32 if any of the parameters called `names` trains in 16 bits.
+
+    In bf16 a weight near the edge of its cell cannot take an update of the usual size, so no code
+    would ever change. The trainer's autocast still decides the dtype of the products.
+    """
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    if any(parameters[name].requires_grad and parameters[name].itemsize < 4 for name in names):
+        logger.info("Keeping the model in fp32, since 16 bits would lose its updates.")
+        model.float()
 
 
 @contextmanager
@@ -235,11 +302,6 @@ def _unwrapped(model: Any) -> Iterator[tuple["PreTrainedModel", dict[str, Any]]]
 
 def _is_peft(model: object) -> bool:
     return hasattr(type(model), "get_base_model")
-
-
-def _name_base(model: Any, folder: str) -> None:
-    for config in model.peft_config.values():
-        config.base_model_name_or_path = folder
 
 
 def _digest(model: "PreTrainedModel") -> str:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qat.conversion.manifest import restore, restore_history
 from qat.conversion.save_pretrained import prepared_manifest
+from qat.storage import adapter_base
 from qat.storage.peft_adapter import merge_adapter
 from qat.storage.skeleton import fill
 from qat.utils.files import read_settings
@@ -23,16 +24,26 @@ RANGES = re.compile(r"quantizer\.\w+_ranges?$")
 
 
 def prepared_base(folder: Path) -> Path | None:
-    """The folder with the weights and formats: this one, or the base that its adapter names."""
-    if (adapter := folder / "adapter_config.json").is_file():
-        folder = Path(read_settings(adapter).get("base_model_name_or_path") or folder)
-    return folder if prepared_manifest(folder) else None
+    """Return the folder with the weights and formats: this one, or the base of its adapter."""
+    candidates = [folder]
+    adapter = folder / "adapter_config.json"
+    if adapter.is_file():
+        named = Path(read_settings(adapter).get("base_model_name_or_path") or folder)
+        candidates = [folder / adapter_base.FOLDER, named]
+        if named.name == adapter_base.FOLDER:  # the first adapters had their base beside them
+            candidates.append(folder.resolve().parent / adapter_base.FOLDER)
+    return next((path for path in candidates if prepared_manifest(path)), None)
 
 
 def fill_prepared(
     model: "PreTrainedModel", folder: Path, base: Path, manifest: dict[str, Any], mapped: bool
 ) -> None:
     """Give a float model the weights and the formats."""
+    if base != folder and adapter_base.base_id(base) is None:
+        raise ValueError(
+            f"the adapter in {folder} trained in float beside its rounded base, so merging it "
+            "would change the model; open it with PEFT, or train it under QuantizationCallback"
+        )
     stored, names = read_shards(base), defaultdict[nn.Parameter, list[str]](list)
     weights = {name: tensor for name, tensor in stored.items() if not RANGES.search(name)}
     model.tie_weights()

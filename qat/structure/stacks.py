@@ -70,6 +70,11 @@ def standing_in(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
             vars(module).update({} if own is None else {"forward": own})
 
 
+def outermost_pretrained(model: nn.Module) -> nn.Module | None:
+    """Return `model` if it is one of transformers', or else the first such model inside it."""
+    return next((m for m in model.modules() if hasattr(type(m), "base_model_prefix")), None)
+
+
 def head_of(model: nn.Module) -> nn.Module | None:
     """The layer that gives a Hugging Face model's logits over its vocabulary."""
     return model.get_output_embeddings() if hasattr(type(model), "base_model_prefix") else None  # type: ignore[operator]

@@ -120,7 +120,8 @@ def test_a_lora_merges_exactly(kind, dtype, tokenizer, tmp_path):
     same(answers(trainer.model.merge_and_unload()), trained)
     if kind == "llama":  # PEFT does not know our twin of GPT-2's layer
         stock = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "checkpoint-2")
-        same(answers(stock.merge_and_unload()), trained)
+        same(answers(stock), trained)
+        same(answers(stock.merge_and_unload(safe_merge=True)), trained)
 
 
 def test_preferences_are_learned_against_the_float_model(model_folder, tmp_path):

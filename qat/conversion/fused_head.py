@@ -1,0 +1,118 @@
+"""A quantized head under TRL's trainers, whose loss never calls the head.
+
+Given `fused_lm_head=True`, a model that TRL has patched runs its backbone, and multiplies the last
+hidden states by `get_output_embeddings().weight` in tiles. For the length of such a call, both of
+those are the head's quantized operands, so that the loss is the one of the model that ships.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat.layers.linear import Projection
+from qat.qtypes.ops import straight_through
+from qat.structure.stacks import head_of, outermost_pretrained
+
+_FLAG = "fused_lm_head"
+_OPEN_CALL = "_fused_head_call"
+
+
+def quantized_head(model: nn.Module) -> Projection | None:
+    """Return the head of a transformers model, or of a wrapper around one, if it is quantized."""
+    pretrained = outermost_pretrained(model)
+    if pretrained is None:
+        return None
+    head = head_of(pretrained)
+    head = getattr(head, "base_layer", head)
+    return head if isinstance(head, Projection) else None
+
+
+def serve_fused_head(model: nn.Module) -> None:
+    """Make calls of `model` with TRL's flag see its quantized head, if it has one."""
+    # Torch has no public list of a module's hooks.
+    if quantized_head(model) is None or _begin in model._forward_pre_hooks.values():
+        return
+    model.register_forward_pre_hook(_begin, with_kwargs=True)
+    model.register_forward_hook(_end, always_call=True)
+
+
+class HeadWatch:
+    """Finds out whether a training step has used the quantized head, or has read its weight."""
+
+    def __init__(self, model: nn.Module, head: Projection) -> None:
+        self._used = False
+        self._hooks = ExitStack()
+        self._hooks.enter_context(head.register_forward_pre_hook(self._see_head))
+        self._hooks.enter_context(
+            model.register_forward_pre_hook(self._see_model, with_kwargs=True)
+        )
+
+    def check(self) -> None:
+        """Stop watching, and raise unless the head was used."""
+        self.close()
+        if not self._used:
+            raise ValueError(
+                "this trainer's loss never calls the head, so it would train the head in float "
+                "and ship it rounded; exclude the head, or turn off the fused loss"
+            )
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def _see_head(self, head: nn.Module, args: object) -> None:
+        self._used |= torch.is_grad_enabled()  # sampling calls the head whatever the loss does
+
+    def _see_model(self, model: nn.Module, args: object, kwargs: dict[str, Any]) -> None:
+        self._used |= bool(kwargs.get(_FLAG))
+
+
+def _begin(model: nn.Module, args: object, kwargs: dict[str, Any]) -> None:
+    if not kwargs.get(_FLAG):
+        return
+    pretrained = outermost_pretrained(model)
+    if "get_output_embeddings" not in vars(pretrained):  # else a wrapper's call has begun already
+        call = vars(model)[_OPEN_CALL] = ExitStack()
+        call.enter_context(_quantized_operands(pretrained))
+
+
+def _end(model: nn.Module, args: object, output: object) -> None:
+    if _OPEN_CALL in vars(model):
+        vars(model).pop(_OPEN_CALL).close()
+
+
+@contextmanager
+def _quantized_operands(model: Any) -> Iterator[None]:
+    head = model.get_output_embeddings()
+    if not isinstance(head, Projection):
+        raise ValueError("TRL reads the head's weight, so a quantized head takes no adapter")
+    spec = head.spec
+    if any((spec.output, spec.grad, spec.dx_grad, spec.dx_weight, spec.dw_grad, spec.dw_input)):
+        raise ValueError(
+            "TRL computes the head's product itself, so only the head's weight and input can be "
+            f"quantized, not all of {spec}; exclude the head, or give it those two formats alone"
+        )
+    stand_in = nn.Module()
+    stand_in.weight, stand_in.bias = _rounded_weight(head), head.bias
+
+    def quantize_input(backbone: nn.Module, args: object, output: Any) -> None:
+        hidden = output.last_hidden_state
+        operand = head.quantizer.input_operand(hidden, hidden.dtype)
+        rounded = straight_through(operand.value, operand.quantized)
+        output.last_hidden_state = rounded.reshape(hidden.shape)
+
+    vars(model)["get_output_embeddings"] = lambda: stand_in
+    try:
+        with model.base_model.register_forward_hook(quantize_input):
+            yield
+    finally:
+        del vars(model)["get_output_embeddings"]
+
+
+def _rounded_weight(head: Projection) -> Tensor:
+    if head.quantizer.stored is not None:
+        return head.rounded()
+    operand = head.quantizer.weight_operand(head.weight, head.weight.dtype)
+    return straight_through(operand.value, operand.quantized)

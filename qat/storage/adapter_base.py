@@ -1,0 +1,49 @@
+"""The quantized base of a LoRA that trained under `QuantizationCallback`.
+
+Such an adapter means Q(W + BA) for the very W that the stages made, and is of no use without it. So
+each saved adapter holds its base in a subfolder, as hard links where the file system has them.
+"""
+
+import os
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from qat.conversion.save_pretrained import prepared_manifest, save_prepared
+from qat.utils.staging import staged
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+FOLDER = "quantized-base"
+_ID = "adapter_base"  # in the manifest
+
+
+def base_id(folder: Path) -> str | None:
+    """Return what tells the base in `folder` from any other, or None if it holds no base."""
+    manifest = prepared_manifest(folder)
+    if manifest is None:
+        return None
+    if _ID in manifest:
+        return str(manifest[_ID])
+    # The first bases had no id, and are known by their folder's name alone.
+    return "" if folder.name == FOLDER else None
+
+
+def write_base(model: "PreTrainedModel", folder: Path, identity: str) -> None:
+    """Write new files, so that links to an earlier base in `folder` keep their contents."""
+    with staged(folder) as draft:
+        save_prepared(model, {_ID: identity}, draft)
+
+
+def link_base(source: Path, folder: Path) -> None:
+    """Give `folder` the files of the base in `source`."""
+    with staged(folder) as draft:
+        shutil.copytree(source, draft, copy_function=_link_or_copy)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
