@@ -1,10 +1,13 @@
 """Documents packed into rows, in a file that is read as needed."""
 
 import hashlib
+import shutil
 import tempfile
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
@@ -20,41 +23,25 @@ DOCUMENTS, CUT_IN_PARTS = "documents", "chats or prompts cut in parts"
 _TOKEN_BYTES = 4
 
 
-class Corpus:
-    """Rows of up to `length` tokens.
+class TokenRows:
+    """Rows of flagged tokens in a file. `bounds` has the index of each row's first token."""
 
-    With `pack`, several documents share a row, and restarting positions keep them apart. A chat or
-    a pair that is longer than `length` gets a row of its own if it has at most `width` tokens, and
-    is otherwise cut in parts. Batches are padded to `width`.
-    """
+    def __init__(self, file: IO[bytes], bounds: "array[int]", width: int) -> None:
+        self._file = file
+        self._bounds = bounds
+        self.width = width
 
-    def __init__(
-        self,
-        pieces: Iterable[Piece],
-        length: int,
-        counts: Counter[str] | None = None,
-        pack: bool = True,
-        max_rows: int | None = None,
-        width: int | None = None,
-    ) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self.length, self.width, self.pack = length, width or length, pack
-        self.counts = Counter() if counts is None else counts
-        self.complete = True
-        self.hash = hashlib.sha256()
-        self.ids: set[int] = set()
-        self.last_tokens: set[int] = set()
-        """The ids that end an answer."""
-        self.whole_sizes = array("q")
-        """The number of tokens of each chat or pair."""
-        self._bounds = array("q", [0])
-        self._row, self._used = np.empty(length, np.int32), 0
-        for piece in pieces:
-            self._add(piece)
-            if max_rows is not None and len(self) >= max_rows:
-                self.complete = False
-                break
-        self._flush()
+    @staticmethod
+    def open(path: Path, bounds: "array[int]", width: int) -> "TokenRows":
+        """Open what `copy_to` wrote."""
+        return TokenRows(path.open("rb"), bounds, width)
+
+    def copy_to(self, path: Path) -> tuple[Path, "array[int]", int]:
+        """Write the rows to `path`, and return the arguments with which `open` reads them."""
+        self._file.seek(0)
+        with path.open("wb") as copy:
+            shutil.copyfileobj(self._file, copy)
+        return path, self._bounds, self.width
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -82,6 +69,42 @@ class Corpus:
         start, end = self._bounds[row], self._bounds[row + 1]
         self._file.seek(start * _TOKEN_BYTES)
         return np.frombuffer(self._file.read((end - start) * _TOKEN_BYTES), np.int32)
+
+
+class Corpus(TokenRows):
+    """Rows of up to `length` tokens.
+
+    With `pack`, several documents share a row, and restarting positions keep them apart. A chat or
+    a pair that is longer than `length` gets a row of its own if it has at most `width` tokens, and
+    is otherwise cut in parts. Batches are padded to `width`.
+    """
+
+    def __init__(
+        self,
+        pieces: Iterable[Piece],
+        length: int,
+        counts: Counter[str] | None = None,
+        pack: bool = True,
+        max_rows: int | None = None,
+        width: int | None = None,
+    ) -> None:
+        super().__init__(tempfile.TemporaryFile(), array("q", [0]), width or length)  # noqa: SIM115
+        self.length, self.pack = length, pack
+        self.counts = Counter() if counts is None else counts
+        self.complete = True
+        self.hash = hashlib.sha256()
+        self.ids: set[int] = set()
+        self.last_tokens: set[int] = set()
+        """The ids that end an answer."""
+        self.whole_sizes = array("q")
+        """The number of tokens of each chat or pair."""
+        self._row, self._used = np.empty(length, np.int32), 0
+        for piece in pieces:
+            self._add(piece)
+            if max_rows is not None and len(self) >= max_rows:
+                self.complete = False
+                break
+        self._flush()
 
     def repacked(self, length: int) -> "Corpus":
         """The same documents, packed into rows of another length."""

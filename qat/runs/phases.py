@@ -13,6 +13,7 @@ from qat.conversion.modes import set_fastforward, set_low_bit_products
 from qat.data.splits import Order, Splits
 from qat.fusion.policies import unfuse
 from qat.methods.adapters import merge_adapters
+from qat.methods.spreading import spread_latents
 from qat.runs.costs import training_options
 from qat.runs.folder import RunFolder
 from qat.runs.settings import TrainSettings
@@ -75,6 +76,9 @@ class Phase:
         self.options = replace(self.options, untrained_rows=untrained)
         release_memory()
         student = open_student()
+        if not settings.distils:
+            widen(student, writable=True)
+            spread_latents(student)
         set_low_bit_products(student, settings.low_bit_products)
         loop = Loop(
             subject.task, student, live, terms, self.options, self.world, checkpoints, held_out

@@ -10,14 +10,12 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from qat.data.corpus import Corpus, as_inputs
-from qat.data.splits import Order, Rows
+from qat.data.corpus import TokenRows
+from qat.data.splits import Order
 from qat.training.world import World
-from qat.utils.batches import Inputs
 
 T = TypeVar("T")
 
-_ROWS_AT_ONCE = 4096
 
 
 def shared(data: T | None, world: World, folder: Path, own: Mapping[str, object], places: int) -> T:
@@ -26,7 +24,7 @@ def shared(data: T | None, world: World, folder: Path, own: Mapping[str, object]
     Args:
         data: What the first process has read. The others give None.
         world: The processes.
-        folder: Where tokenized text is written, for the others to map. All must see it.
+        folder: Where tokenized text is written, for the others to read. All must see it.
         own: What each process has for itself, such as the model, and so is not sent.
         places: How many rows of each training order the run takes at most.
     """
@@ -41,25 +39,9 @@ def shared(data: T | None, world: World, folder: Path, own: Mapping[str, object]
     if world.size > 1:
         message = world.first(send)
         if not world.is_first:
-            data = _Receiver(io.BytesIO(message), folder, own).load()
+            data = _Receiver(io.BytesIO(message), own).load()
     assert data is not None
     return data
-
-
-class _MappedRows:
-    """The rows of a `Corpus`, from a file. The last is padding, which the index -1 stands for."""
-
-    def __init__(self, path: Path) -> None:
-        self._rows = np.load(path, mmap_mode="r")
-
-    def __len__(self) -> int:
-        return len(self._rows) - 1
-
-    def stored(self, rows: Rows) -> NDArray[np.int32]:
-        return np.asarray(self._rows[np.asarray(rows)])
-
-    def batch(self, rows: Rows) -> Inputs:
-        return as_inputs(self.stored(rows))
 
 
 class _ListedOrder(Order):
@@ -81,12 +63,11 @@ class _Sender(pickle.Pickler):
         self._names = {id(value): name for name, value in own.items()}
 
     def persistent_id(self, value: object) -> str | None:
-        if isinstance(value, Corpus) and id(value) not in self._names:
-            self._names[id(value)] = f"rows-{len(self._names)}.npy"
-            _write_rows(value, self._folder / self._names[id(value)])
         return self._names.get(id(value))
 
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, TokenRows):
+            return TokenRows.open, value.copy_to(self._folder / f"rows-{id(value)}")
         if isinstance(value, Order):
             return _ListedOrder, (value.size, np.array(value.take(0, self._places)))
         return NotImplemented
@@ -95,21 +76,9 @@ class _Sender(pickle.Pickler):
 class _Receiver(pickle.Unpickler):
     """It reads only what the first process of the same run has sent, and never a file."""
 
-    def __init__(self, file: io.BytesIO, folder: Path, own: Mapping[str, object]) -> None:
+    def __init__(self, file: io.BytesIO, own: Mapping[str, object]) -> None:
         super().__init__(file)
-        self._folder, self._own = folder, own
+        self._own = own
 
     def persistent_load(self, name: str) -> object:
-        if name in self._own:
-            return self._own[name]
-        return _MappedRows(self._folder / name)
-
-
-def _write_rows(corpus: Corpus, path: Path) -> None:
-    header = {"descr": "<i4", "fortran_order": False, "shape": (len(corpus) + 1, corpus.length)}
-    with path.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, header)
-        for start in range(0, len(corpus), _ROWS_AT_ONCE):
-            rows = range(start, min(start + _ROWS_AT_ONCE, len(corpus)))
-            file.write(corpus.stored(rows).astype("<i4").tobytes())
-        file.write(corpus.stored([-1]).astype("<i4").tobytes())
+        return self._own[name]

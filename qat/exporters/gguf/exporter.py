@@ -165,7 +165,7 @@ def _described(tensors: Tensors, path: Path, tokenizer: Tokenizer) -> gguf.GGUFW
     vocabulary = _vocabulary(model, tokenizer)
     writer = gguf.GGUFWriter(path, architecture.name, use_temp_file=True)
     writer.add_string("qat.export", seal.UNSEALED)
-    writer.add_name(vocabulary.model_name(_model_name(model)))
+    writer.add_name(vocabulary.model_name(_model_name(model, architecture.name)))
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_file_type(model).upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     architectures.add_settings(writer, architecture, config)
@@ -202,12 +202,12 @@ def _metadata(path: Path) -> dict[str, Any]:
     return metadata | {"general.name names Phi-3": PHI3_NAME.search(name) is not None}
 
 
-def _model_name(model: "PreTrainedModel") -> str:
+def _model_name(model: "PreTrainedModel", architecture: str) -> str:
     """Return the source's name on the hub. The name of a local folder is nobody's business."""
     name, on_hub = public_name(model.config.name_or_path)
     if on_hub:
         return name.rpartition("/")[2]
-    return str(model.config.get_text_config().model_type)
+    return architecture
 
 
 def _file_type(model: "PreTrainedModel") -> str:

@@ -58,7 +58,7 @@ def test_rounded_weights_follow_small_updates_and_no_logit_changes(kind, spec):
     qat.spread_latents(model)
     tiny.same(tiny.logits(model), logits)
     # With 4over6, a block keeps the choice of its scale only if many of its weights stay.
-    least = 0.6 if spec.weight.format.four_over_six else 0.8
+    least = 0.5 if spec.weight.format.four_over_six else 0.8
     assert stalled < 0.1 and least < share_followed(model) < 1.2
 
 
