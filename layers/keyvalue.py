@@ -10,14 +10,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qat.layers.ranges import RangeKeeper, load_ranges
+from qat.layers.ranges import Observer, load_ranges
 from qat.qtypes import QType
 from qat.qtypes.ops import quantize, straight_through
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past")
 
 
-class KeyValueQuantizer(RangeKeeper):
+class KeyValueQuantizer(Observer):
     """Blocks run along the width of a head."""
 
     RANGES = ("key_range", "value_range")

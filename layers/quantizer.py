@@ -11,7 +11,7 @@ from qat.layers.adapter import Adapter
 from qat.layers.cache import SharedInput, WeightCache
 from qat.layers.core import Operand
 from qat.layers.products import MATMUL, Convolution, Matmul
-from qat.layers.ranges import RangeKeeper
+from qat.layers.ranges import Observer
 from qat.layers.sources import source_of
 from qat.layers.sparsity import sparsify
 from qat.layers.spec import LayerSpec
@@ -20,7 +20,7 @@ from qat.qtypes.hadamard import rotate_channels
 from qat.qtypes.ops import detached, matrix_ranges, straight_through, tensor_range
 
 
-class Quantizer(RangeKeeper):
+class Quantizer(Observer):
     """Runs one product of a layer as its `LayerSpec` says. Training, evaluation and export all
     take the quantized weight from here."""
 
@@ -155,12 +155,12 @@ class Quantizer(RangeKeeper):
 
     def round(self, latent: Tensor) -> Tensor:
         """A latent matrix on the grid of the current scales."""
-        whole = self.whole_range(latent)
+        whole = self.tensor_amax(latent)
         return core.cast_weight(
             latent, self.spec.weight, MATMUL, latent.dtype, whole, self.block_ranges
         )
 
-    def whole_range(self, latent: Tensor, slot: int | None = 0) -> Tensor | None:
+    def tensor_amax(self, latent: Tensor, slot: int | None = 0) -> Tensor | None:
         """The range behind the weight's tensor scale, if its format has one."""
         qtype = self.spec.weight
         if qtype is None or not qtype.format.has_tensor_scale:
@@ -184,13 +184,13 @@ class Quantizer(RangeKeeper):
         assert qtype is not None
         value, blocks = self.latent(weight, slot)
         matrices = product.to_matrices(value, qtype)
-        return pack(matrices, qtype, whole_range=self.whole_range(value, slot), block_ranges=blocks)
+        return pack(matrices, qtype, whole_range=self.tensor_amax(value, slot), block_ranges=blocks)
 
     def _round_weight(
         self, weight: Tensor, dtype: torch.dtype, product: Matmul, slot: int | None
     ) -> Operand:
         value, blocks = self.latent(weight, slot)
-        whole = self.whole_range(value, slot)
+        whole = self.tensor_amax(value, slot)
         rounded = core.cast_weight(value, self.spec.weight, product, dtype, whole, blocks)
         return Operand(value, rounded, whole, blocks)
 

@@ -10,7 +10,7 @@ from qat.qtypes import QType
 from qat.qtypes.ops import tensor_range
 
 
-class RangeKeeper(nn.Module):
+class Observer(nn.Module):
     """Holds fp32 buffers that exist only once they are calibrated.
 
     Until then the state dict is that of the float model, and a strict load works in either
@@ -59,8 +59,8 @@ class RangeKeeper(nn.Module):
 
 
 def load_ranges(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """A `load_state_dict` pre-hook for a module that has `RangeKeeper` children."""
+    """A `load_state_dict` pre-hook for a module that has `Observer` children."""
     name, like = next(module.named_parameters())
     for child_name, child in module.named_children():
-        if isinstance(child, RangeKeeper):
+        if isinstance(child, Observer):
             child.adopt_ranges(state, f"{prefix}{child_name}.", like, prefix + name in state)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from qat.cli.parsing import parse, set_up_process
 from qat.cli.replacing import check_replaceable
-from qat.runs.settings import DataSettings, Location, Names, as_flags
+from qat.config.settings import DataSettings, Location, Names, as_flags
 from qat.utils.tables import table
 
 if TYPE_CHECKING:
@@ -45,11 +45,11 @@ class CalibrateSettings(DataSettings):
 def run(arguments: Sequence[str]) -> None:
     settings = parse(CalibrateSettings, "calibrate", arguments, positional="kind")
     set_up_process()
+    from qat.config.planning import spec_of
+    from qat.config.subject import Subject
     from qat.methods.search import checked_candidates
     from qat.methods.sparsity import candidate_ratios
     from qat.qtypes import QType
-    from qat.runs.planning import spec_of
-    from qat.runs.subject import Subject
     from qat.utils.scratch import scratch_near
 
     candidate_ratios(settings.target or 0.0)
@@ -110,8 +110,8 @@ def _mixfp(
 def _budget(
     settings: CalibrateSettings, model: "nn.Module", batches: "Sequence[Inputs]", path: Path
 ) -> str:
+    from qat.config.planning import spec_of
     from qat.methods.search import search_plan
-    from qat.runs.planning import spec_of
 
     candidates = [spec_of(text) for text in settings.formats]
     plan = search_plan(model, batches, candidates, settings.bits, sparsity=settings.target or 0.0)

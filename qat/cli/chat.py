@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt
 
 from qat.cli.parsing import parse, set_up_process
 from qat.cli.terminal import printable
-from qat.runs.settings import ModelSettings, Seed
+from qat.config.settings import ModelSettings, Seed
 
 if TYPE_CHECKING:
     from qat.tasks.conversation import Conversation

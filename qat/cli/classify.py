@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from qat.cli.parsing import parse, set_up_process
-from qat.runs.settings import ClassifySettings
+from qat.config.settings import ClassifySettings
 from qat.utils.tables import table
 
 

@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 
 from qat.cli.parsing import parse, set_up_process
 from qat.cli.replacing import COMPARISON, check_replaceable
-from qat.runs.settings import DataSettings, Location, Names
+from qat.config.settings import DataSettings, Location, Names
 from qat.utils.tables import table
 
 
@@ -27,10 +27,10 @@ class CompareSettings(DataSettings):
 def run(arguments: Sequence[str]) -> None:
     settings = parse(CompareSettings, "compare", arguments)
     set_up_process()
-    from qat.runs.comparison import compare
-    from qat.runs.pages import comparison_table, write_comparison_page
-    from qat.runs.planning import spec_of
-    from qat.runs.subject import Subject
+    from qat.config.planning import spec_of
+    from qat.config.subject import Subject
+    from qat.reports.comparison import compare
+    from qat.reports.pages import comparison_table, write_comparison_page
     from qat.utils.scratch import scratch_near
 
     specs = {text: spec_of(text) for text in settings.formats}

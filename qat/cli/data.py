@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt
 
 from qat.cli.parsing import parse, set_up_process
 from qat.cli.terminal import printable
-from qat.runs.settings import DataSettings
+from qat.config.settings import DataSettings
 from qat.utils.tables import table
 
 if TYPE_CHECKING:
@@ -31,9 +31,9 @@ class PreviewSettings(DataSettings):
 def run(arguments: Sequence[str]) -> None:
     settings = parse(PreviewSettings, "data", arguments, positional="data")
     set_up_process()
+    from qat.config.subject import Subject
     from qat.data.lengths import context_of, fitting_length
     from qat.data.preview import preview
-    from qat.runs.subject import Subject
     from qat.tasks.causal_lm import CausalLM
 
     subject = Subject(settings)

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from qat.cli.parsing import parse, set_up_process
-from qat.runs.settings import EvalSettings
+from qat.config.settings import EvalSettings
 from qat.utils.tables import table
 
 
 def run(arguments: Sequence[str]) -> None:
     settings = parse(EvalSettings, "eval", _with_template_value(arguments), positional="model")
     set_up_process()
-    from qat.runs.pages import metrics_table, tasks_table
-    from qat.runs.scoring import score, score_tasks
+    from qat.reports.pages import metrics_table, tasks_table
+    from qat.runs.scoring import score
+    from qat.verification.task_scores import score_tasks
 
     results: Any = score_tasks(settings) if settings.tasks else score(settings)
     as_table = tasks_table if settings.tasks else metrics_table

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from qat.cli.parsing import parse, set_up_process
-from qat.runs.settings import DeviceSettings, Target
+from qat.config.settings import DeviceSettings, Target
 
 
 class ExportSettings(DeviceSettings):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from qat.cli.parsing import parse
-from qat.runs.settings import DeviceSettings, Names
+from qat.config.settings import DeviceSettings, Names
 from qat.utils.tables import table
 
 _EXAMPLES = ("int4g32", "int4g128", "uint4g128", "nvfp4:4over6", "mxfp4:rceil", "e2m1k8b16c")

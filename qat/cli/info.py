@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import Field
 
 from qat.cli.parsing import parse, set_up_process
-from qat.runs.settings import DeviceSettings
+from qat.config.settings import DeviceSettings
 from qat.utils.tables import table
 
 _PACKAGES = (
@@ -52,8 +52,8 @@ def run(arguments: Sequence[str]) -> int:
     print(table(("part", "state"), rows))
     if not settings.check:
         return 0
-    from qat.runs.kernel_check import EQUAL, HEADER, check_kernels, check_products
     from qat.utils.progress import progress
+    from qat.verification.kernel_check import EQUAL, HEADER, check_kernels, check_products
 
     side = settings.check_size or (1024 if device.type == "cpu" else 8192)
     found = list(progress(check_kernels(device, side), "Checking"))

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 
 from pydantic_settings import BaseSettings, CliSettingsSource
 
-from qat.runs.settings import Settings
+from qat.config.settings import Settings
 from qat.utils.files import read_settings, unique
 
 S = TypeVar("S", bound=Settings)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from qat.cli.parsing import parse, set_up_process
-from qat.runs.settings import TrainSettings
+from qat.config.settings import TrainSettings
 from qat.utils.tables import table
 
 
@@ -16,7 +16,7 @@ def run(arguments: Sequence[str]) -> int:
         arguments.insert(after, "--output")
     settings = parse(TrainSettings, "train", arguments)
     set_up_process()
-    from qat.runs.fitting import forecast_table
+    from qat.config.fitting import forecast_table
     from qat.runs.run import Run
     from qat.training.loop import Stopped
     from qat.training.world import disconnect
@@ -38,7 +38,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _summarise(metrics: dict[str, Any]) -> None:
-    from qat.runs.pages import run_table, verdict
+    from qat.reports.pages import run_table, verdict
 
     print(f"\n{table(*run_table(metrics))}\n", *verdict(metrics), sep="\n")
     if metrics["sample"]:

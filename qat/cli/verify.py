@@ -6,11 +6,11 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from qat.cli.parsing import parse, set_up_process
-from qat.runs.settings import VerifySettings
+from qat.config.settings import VerifySettings
 from qat.utils.tables import table
 
 if TYPE_CHECKING:
-    from qat.runs.verification import Verdict
+    from qat.verification.verify import Verdict
 
 _HEADER = ("Export", "Runtime", "KL", "Limit", "Same top-1", "Tokens", "Weights", "Result")
 _SAME = {True: "agree", False: "differ", None: "-"}
@@ -19,8 +19,8 @@ _SAME = {True: "agree", False: "differ", None: "-"}
 def run(arguments: Sequence[str]) -> int:
     settings = parse(VerifySettings, "verify", arguments, positional="path")
     set_up_process()
-    from qat.runs.verification import verify
     from qat.utils.staging import unwinding_on_sigterm
+    from qat.verification.verify import verify
 
     with unwinding_on_sigterm():  # A runtime's process and its files go with ours.
         verdicts = verify(settings)

@@ -11,7 +11,7 @@ from qat.layers.base import QuantizedLayer
 from qat.layers.keyvalue import KeyValueQuantizer
 from qat.layers.linear import Projection
 from qat.layers.quantizer import Quantizer
-from qat.layers.ranges import RangeKeeper
+from qat.layers.ranges import Observer
 
 
 def quantizers(model: nn.Module) -> list[Quantizer]:
@@ -108,9 +108,9 @@ def check_merged(model: nn.Module) -> None:
         raise ValueError("this model has adapters in training; call qat.merge_adapters first")
 
 
-def tensor_scaled(model: nn.Module) -> dict[str, RangeKeeper]:
+def tensor_scaled(model: nn.Module) -> dict[str, Observer]:
     """The modules that quantize an activation under a tensor scale."""
-    found: dict[str, RangeKeeper] = {}
+    found: dict[str, Observer] = {}
     for name, module in model.named_modules():
         if isinstance(module, Quantizer):
             qtypes = [module.spec.input, module.spec.output]

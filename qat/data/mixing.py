@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from qat.data.corpus import Corpus, padded_inputs
-from qat.data.options import FEW_TOKENS, DataOptions
+from qat.data.options import SMALL_CALIBRATION_TOKENS, DataOptions
 from qat.data.splits import Order, Rows, Splits, digest_of, strided
 from qat.data.text import sampled_corpus
 from qat.utils.batches import Inputs
@@ -47,7 +47,10 @@ def mixed(splits: Splits, sampled: Tensor, options: DataOptions) -> Splits:
     wanted = -(-options.calibration_tokens // users.length)
     added = own.unpadded(pool[: round(share * wanted * ratio)])
     calibration = [*splits.calibration[: max(wanted - round(len(added) / ratio), 1)], *added]
-    few = [calibration[n] for n in strided(len(calibration), max(FEW_TOKENS // own.length, 1))]
+    few = [
+        calibration[n]
+        for n in strided(len(calibration), max(SMALL_CALIBRATION_TOKENS // own.length, 1))
+    ]
 
     rows = np.array(splits.order.take(0, splits.order.size))
     repeated = np.resize(pool[::-1], round(len(rows) * share / (1 - share))) + len(users)
@@ -56,8 +59,8 @@ def mixed(splits: Splits, sampled: Tensor, options: DataOptions) -> Splits:
         examples=_Joined(users, own),
         order=Order(np.concatenate((rows, repeated)), options.seed),
         calibration=calibration,
-        few=few,
-        broad=own.unpadded(held_out),
+        small_calibration=few,
+        synthetic_validation=own.unpadded(held_out),
         unmixed=splits,
         digest=digest_of([{"input_ids": sampled}], splits.digest),
         fingerprint=[*splits.fingerprint, zlib.crc32(sampled.numpy().tobytes())],
@@ -65,4 +68,4 @@ def mixed(splits: Splits, sampled: Tensor, options: DataOptions) -> Splits:
 
 
 def _held_out_rows(options: DataOptions) -> int:
-    return min(options.eval_windows, max(FEW_TOKENS // options.seq_len // 2, 2))
+    return min(options.eval_windows, max(SMALL_CALIBRATION_TOKENS // options.seq_len // 2, 2))

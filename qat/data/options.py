@@ -10,7 +10,7 @@ from qat.data.sources import Source
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-FEW_TOKENS = 4096
+SMALL_CALIBRATION_TOKENS = 4096
 USUAL_LENGTH = 256
 
 
@@ -42,6 +42,8 @@ class DataOptions:
     finetune: bool = False
     loss: str | None = None
     from_scratch: bool = False
+    sampling_memory: int | None = None
+    """The bytes for keys and values, where each batch of samples uploads the model anew."""
     today: datetime | None = None
     """The date for chat templates that write one. A resumed run needs that of its start."""
 

@@ -30,19 +30,23 @@ def sampled_text(
     rows: int,
     length: int,
     seed: int,
+    memory: int | None = None,
 ) -> Tensor:
     """`rows` documents of `length` tokens, from the cache if they were sampled before.
 
     A caller cannot tell which: the tokens are the same, and the random state stays as it was.
+    With `memory`, as many rows are sampled at once as have their keys and values in so many bytes.
     """
     starts = list(islice(openings(tokenizer, seed), rows))
     # The openings and these two facts are all that sampling takes from the tokenizer.
     request = [starts, len(tokenizer), sorted(set(tokenizer.all_special_ids)), length, seed]
+    batches = batch_count(model, model.dtype, rows, length, memory)
+    request.append(batches)
     key = sample_cache.key_of(model, request)
     ids = sample_cache.read(key)
     if ids is None:
         with _repeatable(model, seed):
-            ids = _sample(model, tokenizer, starts, length, seed)
+            ids = _sample(model, tokenizer, starts, length, seed, batches)
         sample_cache.write(key, ids)
     return ids
 
@@ -72,6 +76,7 @@ def _sample(
     starts: list[Opening],
     length: int,
     seed: int,
+    count: int,
 ) -> Tensor:
     device, rows = device_of(model), len(starts)
     given = torch.tensor(
@@ -80,8 +85,6 @@ def _sample(
     is_chat = torch.tensor([start.is_chat for start in starts])
     chances = torch.rand(rows, length, generator=torch.Generator().manual_seed(seed))
     special = torch.tensor(sorted(set(tokenizer.all_special_ids)), dtype=torch.long, device=device)
-    at_once = cache_bytes(model, model.dtype, rows * length) // _token_bytes(model, model.dtype)
-    count = min(max(round(rows * length / at_once), 1), rows)  # equal parts
 
     def write(part: Tensor) -> Tensor:
         fixed, draws, may_end = (x[part].to(device) for x in (given, chances, is_chat))
@@ -172,8 +175,21 @@ def plain_generation(model: "PreTrainedModel") -> Iterator[None]:
         model.generation_config = own
 
 
-def cache_bytes(model: "PreTrainedModel", dtype: torch.dtype, tokens: int) -> int:
-    """About the most that the keys and values take while sampling."""
+def batch_count(
+    model: "PreTrainedModel", dtype: torch.dtype, rows: int, length: int, memory: int | None
+) -> int:
+    """Return in how many batches of equal size the rows are sampled."""
+    tokens = rows * length
+    at_once = max(cache_bytes(model, dtype, tokens, memory) // _token_bytes(model, dtype), 1)
+    return min(max(round(tokens / at_once), 1), rows)
+
+
+def cache_bytes(
+    model: "PreTrainedModel", dtype: torch.dtype, tokens: int, memory: int | None = None
+) -> int:
+    """Return about the most that the keys and values take while sampling."""
+    if memory is not None:
+        return min(tokens * _token_bytes(model, dtype), memory)
     return min(min(tokens, _TOKENS_AT_ONCE) * _token_bytes(model, dtype), _CACHE_BYTES)
 
 

@@ -61,14 +61,14 @@ class Splits:
     examples: Examples
     order: Order
     calibration: Sequence[Inputs]
-    few: Sequence[Inputs]
+    small_calibration: Sequence[Inputs]
     """Enough of `calibration` for ranges, and for the energy of channels."""
     validation: Sequence[Inputs]
     """Held out of the training data. Every choice is made on it, never on `evaluation`."""
     evaluation: Sequence[Inputs]
     fingerprint: list[int]
     """Tells whether a resumed run reads the same data."""
-    broad: Sequence[Inputs] = ()
+    synthetic_validation: Sequence[Inputs] = ()
     """The model's own held-out text, where some is mixed into the data. Choices rest on it too."""
     unmixed: "Splits | None" = None
     """The splits of the user's data alone, where the model's own text is mixed in."""

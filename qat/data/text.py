@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qat.data.corpus import CUT_IN_PARTS, DOCUMENTS, Corpus
 from qat.data.lengths import context_of, fitting_length, packed_to_suit, within
-from qat.data.options import FEW_TOKENS, DataOptions
+from qat.data.options import SMALL_CALIBRATION_TOKENS, DataOptions
 from qat.data.samples import FURTHER_SAMPLES
 from qat.data.sampling import sampled_text
 from qat.data.sources import Source
@@ -50,7 +50,7 @@ def sample_text(
     if options.learns:
         length = min(length, _LONGEST_SAMPLED)
     rows = max(options.sample_tokens // length, batch_size) + _held_out_rows(options, length)
-    return sampled_text(model, tokenizer, rows, length, options.seed)
+    return sampled_text(model, tokenizer, rows, length, options.seed, options.sampling_memory)
 
 
 def sampled_corpus(sampled: Tensor, options: DataOptions) -> Corpus:
@@ -109,7 +109,7 @@ def read_text(
         examples=corpus,
         order=order,
         calibration=calibration,
-        few=calibration[: max(FEW_TOKENS // corpus.length, 1)],
+        small_calibration=calibration[: max(SMALL_CALIBRATION_TOKENS // corpus.length, 1)],
         validation=held,
         evaluation=evaluation or held,
         fingerprint=[len(corpus), corpus.tokens, checksum],
@@ -235,5 +235,5 @@ def keeps_documents_apart(model: "PreTrainedModel") -> bool:
 
 def _held_out_rows(options: DataOptions, length: int) -> int:
     """Beside `eval_data`, the held-out text only has to judge the stages."""
-    few = max(FEW_TOKENS // length, 4)
+    few = max(SMALL_CALIBRATION_TOKENS // length, 4)
     return min(options.eval_windows, few) if options.eval_data else options.eval_windows

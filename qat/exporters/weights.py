@@ -10,7 +10,7 @@ from qat.conversion.modes import quantized_layers
 from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
 from qat.layers.keyvalue import KeyValueQuantizer
-from qat.layers.ranges import RangeKeeper
+from qat.layers.ranges import Observer
 from qat.qtypes import PackedTensor, QType
 from qat.qtypes.codes import unpack_bits
 
@@ -30,9 +30,7 @@ def key_value_quantizers(model: nn.Module) -> dict[str, KeyValueQuantizer]:
 
 def float_state(model: nn.Module) -> dict[str, Tensor]:
     """The state dict without quantized weights and without the quantizers' own state."""
-    keepers = tuple(
-        f"{n}." for n, module in model.named_modules() if isinstance(module, RangeKeeper)
-    )
+    keepers = tuple(f"{n}." for n, module in model.named_modules() if isinstance(module, Observer))
     rounded = {
         f"{n}.{w}" for n, layer in rounded_layers(model).items() for w in layer.weight_names()
     }

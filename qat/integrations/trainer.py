@@ -23,13 +23,13 @@ from qat.conversion.plan import Plan
 from qat.conversion.prepare import as_patterns, prepare
 from qat.conversion.probing import check_quantizers_run
 from qat.conversion.save_pretrained import prepared_manifest
-from qat.data.options import FEW_TOKENS
+from qat.data.options import SMALL_CALIBRATION_TOKENS
 from qat.exporters import exporting
 from qat.layers import LayerSpec
 from qat.methods import METHODS
 from qat.methods.observers import calibrate_inputs, freeze_tensor_scales
 from qat.methods.spreading import spread_latents
-from qat.sequential.runner import NotApplicable, run_sequential
+from qat.pipeline.runner import NotApplicable, run_sequential
 from qat.storage import adapter_base
 from qat.storage.prepared import RANGES
 from qat.storage.stores import WeightStore
@@ -228,7 +228,7 @@ class QuantizationCallback(TrainerCallback):
     def _treat(
         self, model: "PreTrainedModel", stages: list[str], rows: list[Any], args: Any
     ) -> None:
-        few, processes = rows[: max(FEW_TOKENS // _tokens(rows[0]), 1)], Processes()
+        few, processes = rows[: max(SMALL_CALIBRATION_TOKENS // _tokens(rows[0]), 1)], Processes()
         processes.rank, processes.size = args.process_index, args.world_size
         methods = [METHODS[name]() for name in stages]
         with autocast(device_of(model), "bf16" if args.bf16 else "no"):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from qat.utils.registry import Registry
 
 if TYPE_CHECKING:
-    from qat.sequential.runner import Method
+    from qat.pipeline.runner import Method
 
 # In the order in which a run applies them.
 METHODS: Registry["Method"] = Registry(

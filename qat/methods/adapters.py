@@ -50,7 +50,7 @@ def add_adapters(model: nn.Module, trainable: str = "all", rank: int = 16) -> No
                 # On its owner, so that merging any module around it finds it.
                 vars(owner).setdefault(_FROZEN, []).append(parameter.requires_grad_(False))
     with torch.no_grad():  # a scale that is shared must not move with one of its weights
-        wholes = [m.quantizer.whole_range(m.quantizer.latent(m.matrix())[0]) for m in layers]
+        wholes = [m.quantizer.tensor_amax(m.quantizer.latent(m.matrix())[0]) for m in layers]
     for layer, whole in zip(layers, wholes, strict=True):
         quantizer = layer.quantizer
         # A coded scale moves in steps too coarse to pay for itself while the weights train.

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from qat.data.splits import strided
 from qat.layers.experts import QExperts
-from qat.methods.layer_fit import Statistics
-from qat.sequential.runner import BlockStep
+from qat.methods.layer_fit import HessianAccumulator
+from qat.pipeline.runner import BlockStep
 from qat.structure.matrices import Expert, Group
 from qat.utils.devices import device_of
 
@@ -71,7 +71,7 @@ def _fit_expert(
     up, down = (Expert(module=layer, name=name, slot=slot) for name in layer.weight_names())
     inner = layer.activate(F.linear(exact, up.weight(), up.bias))
     for matrix in (up, down):
-        statistics = Statistics(Group((matrix,)))
+        statistics = HessianAccumulator(Group((matrix,)))
         statistics.add(x, exact, weigh)
         statistics.solve(step)
         if matrix is up:

@@ -18,14 +18,14 @@ from qat.methods import rounding
 from qat.methods.expert_fit import fit_experts, routed
 from qat.methods.fisher import measured, output_fisher
 from qat.methods.head_fit import ends_of, fit_ends
-from qat.methods.layer_fit import Statistics
+from qat.methods.layer_fit import HessianAccumulator
+from qat.pipeline.runner import BlockStep, Method, run_sequential
 from qat.qtypes.hadamard import rotate_channels
 from qat.qtypes.ops import tensor_range
-from qat.sequential.runner import BlockStep, Method, run_sequential
 from qat.storage.stores import WeightStore
 from qat.structure.matrices import Group, Matrix, matrix_of
 from qat.structure.sizes import Cost, Sizes
-from qat.structure.trace import watching
+from qat.structure.trace import capturing_inputs
 from qat.utils.batches import Batch
 from qat.utils.devices import device_of
 from qat.utils.processes import Processes
@@ -200,16 +200,16 @@ def _aiming(step: BlockStep, group: Group) -> Iterator[_Aim]:
             aim.values.append(step.keep(total if matrix.bias is None else total - matrix.bias))
 
     modules = filter(None, (group.residual, matrix.module))
-    with watching(modules, see), matrix.module.register_forward_hook(see_output):
+    with capturing_inputs(modules, see), matrix.module.register_forward_hook(see_output):
         yield aim
 
 
 def _gather(
     step: BlockStep, group: Group, aim: _Aim, class_token: bool, keep: bool
-) -> tuple[Statistics, dict[int, Tensor]]:
+) -> tuple[HessianAccumulator, dict[int, Tensor]]:
     """A layer that adds to the residual stream also repairs the error built up there. With `keep`,
     also returns its input for each batch."""
-    matrix, norm, statistics = group.first, group.residual, Statistics(group)
+    matrix, norm, statistics = group.first, group.residual, HessianAccumulator(group)
     if aim.ranges:
         largest = step.processes.max(torch.stack(aim.ranges).amax(0))
         for member in group.matrices:
@@ -221,7 +221,7 @@ def _gather(
         return module is matrix.module
 
     for batch, given in enumerate(step.each_quantized()):
-        with watching([matrix.module] if norm is None else [norm, matrix.module], see):
+        with capturing_inputs([matrix.module] if norm is None else [norm, matrix.module], see):
             step.run(given)
         if (x := seen.pop(matrix.module, None)) is None:
             continue
@@ -261,11 +261,13 @@ def _favouring_first(x: Tensor) -> Tensor:
 def _solve_unpaired(step: BlockStep, matrices: Sequence[Matrix]) -> None:
     """For layers that run several times, or on tokens that the float model may send elsewhere."""
     inputs: Activations = defaultdict(list)
-    with watching([m.module for m in matrices], lambda m, x: inputs[m].append(step.keep(x))):
+    with capturing_inputs(
+        [m.module for m in matrices], lambda m, x: inputs[m].append(step.keep(x))
+    ):
         for given in step.quantized_inputs if matrices else ():
             step.run(given)
     for matrix in matrices:
-        statistics = Statistics(Group((matrix,)))
+        statistics = HessianAccumulator(Group((matrix,)))
         for x in inputs.pop(matrix.module, ()):
             statistics.add(x.to(device_of(step.block)))
         statistics.solve(step)

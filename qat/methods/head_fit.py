@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from qat.conversion.modes import quantized_layers
 from qat.layers.base import QuantizedLayer
 from qat.layers.linear import Projection
-from qat.methods.layer_fit import Statistics
+from qat.methods.layer_fit import HessianAccumulator
+from qat.pipeline.runner import BlockStep
 from qat.qtypes.fitting import search_ranges
-from qat.sequential.runner import BlockStep
 from qat.structure.matrices import Group, Matrix
 from qat.structure.stacks import head_of
 
@@ -110,7 +110,7 @@ def _round_head(head: QuantizedLayer, step: BlockStep, tied: bool, divisor: Tens
     """A tied head does not make up for the blocks' error: that would move the embeddings too."""
     parts = [_Tokens(head, part=rows) for rows in _slices(head)]
     for part in parts:
-        statistics = Statistics(Group((part,)))
+        statistics = HessianAccumulator(Group((part,)))
         for exact, rounded in zip(step.float_inputs, step.quantized_inputs, strict=True):
             x = rounded.args[0].to(head.weight.device)
             statistics.add(x if divisor is None else x / divisor, None if tied else exact.args[0])
@@ -125,7 +125,7 @@ def _search_scales(layer: QuantizedLayer) -> None:
     if qtype is None or qtype.format.elementwise:
         return
     weight = quantizer.latent(layer.matrices("weight")[0])[0]
-    quantizer.weight_range = whole = quantizer.whole_range(weight)
+    quantizer.weight_range = whole = quantizer.tensor_amax(weight)
     even = weight.new_ones(())
     found = [search_ranges(weight[rows], qtype, whole, even) for rows in _slices(layer)]
     quantizer.block_ranges = torch.cat(found, 1)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from qat.methods import rounding
+from qat.pipeline.runner import BlockStep
 from qat.qtypes import QType
 from qat.qtypes.fitting import search_ranges
 from qat.qtypes.hadamard import rotate_channels
 from qat.qtypes.ops import quantize, tensor_range
 from qat.qtypes.scales import Scales
-from qat.sequential.runner import BlockStep
 from qat.structure.matrices import Group, Matrix
 from qat.utils.devices import full_precision
 
@@ -23,7 +23,7 @@ _FISHER_DAMPING = (0.1, 0)
 _TURNS = 8  # more gain little, and each is another sweep over the columns
 
 
-class Statistics:
+class HessianAccumulator:
     """XᵀX and (wanted outputs - X Wᵀ)ᵀ X, summed in fp32 over a group's quantized inputs X."""
 
     def __init__(self, group: Group) -> None:
@@ -120,7 +120,7 @@ def _round_group(
     sizes = [len(matrix.weight()) for matrix in group.matrices]
     parts = dict(zip(group.matrices, weight.split(sizes), strict=True))
     if (qtype := spec.weight) is not None:
-        columns = rounding.Columns(hessian)
+        columns = rounding.GptqSolver(hessian)
         grids = _Grids(parts, qtype, columns.importance)
         if qtype.format.block[0] == 1 and all(matrix.module in fishers for matrix in parts):
             _round_in_turns(parts, grids, columns, fishers)
@@ -134,11 +134,11 @@ def _round_group(
 def _round_in_turns(
     parts: Mapping[Matrix, Tensor],
     grids: "_Grids",
-    columns: rounding.Columns,
+    columns: rounding.GptqSolver,
     fishers: Mapping[nn.Module, Tensor],
 ) -> None:
     turns = min(_TURNS, *map(len, parts.values()))
-    rows = {m: rounding.Rows(part, fishers[m.module], turns) for m, part in parts.items()}
+    rows = {m: rounding.OutputFeedback(part, fishers[m.module], turns) for m, part in parts.items()}
     latents: dict[Matrix, list[Tensor]] = {matrix: [] for matrix in parts}
     for _ in range(turns):
         targets = {matrix: feedback.next_target() for matrix, feedback in rows.items()}

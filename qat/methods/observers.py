@@ -9,7 +9,7 @@ from torch import nn
 
 from qat.conversion.modes import evaluating, tensor_scaled
 from qat.layers.linear import Projection
-from qat.sequential.forward import each_output
+from qat.pipeline.forward import each_output
 from qat.storage.stores import WeightStore
 from qat.tasks.heads import has_plain_head, logits_of
 from qat.utils.batches import Batch, call, each_batch, unpadded_rows
@@ -66,6 +66,6 @@ def freeze_input_scales(model: nn.Module, store: WeightStore, batches: Iterable[
 def freeze_tensor_scales(model: nn.Module) -> None:
     """Those of the linear layers' weights, at the values that they have now."""
     layers = [module for module in model.modules() if isinstance(module, Projection)]
-    wholes = [m.quantizer.whole_range(m.quantizer.latent(m.matrix())[0]) for m in layers]
+    wholes = [m.quantizer.tensor_amax(m.quantizer.latent(m.matrix())[0]) for m in layers]
     for layer, whole in zip(layers, wholes, strict=True):
         layer.quantizer.weight_range = whole

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from qat.conversion.modes import quantizers
 from qat.methods.adapters import add_adapters, learning_rates, merge_adapters
-from qat.sequential.runner import BlockStep, Method, run_sequential
+from qat.pipeline.runner import BlockStep, Method, run_sequential
 from qat.storage.stores import WeightStore
 from qat.structure.sizes import Cost, Sizes
 from qat.utils.batches import Batch

@@ -14,11 +14,11 @@ from qat.layers.linear import Projection
 from qat.methods.fisher import input_balance, measured
 from qat.methods.rotation import rotate_values
 from qat.methods.smoothing import smooth
-from qat.sequential.runner import BlockStep, Method, NotApplicable, run_sequential
+from qat.pipeline.runner import BlockStep, Method, NotApplicable, run_sequential
 from qat.storage.stores import WeightStore
 from qat.structure.accessors import Block, blocks
 from qat.structure.families import family_of
-from qat.structure.folds import Fold, Witness, listed_folds, observed_folds, undoable
+from qat.structure.folds import EquivalenceCheck, Fold, listed_folds, observed_folds, undoable
 from qat.structure.sizes import Cost, Sizes
 from qat.structure.stacks import shared_parameters, stacks
 from qat.utils.batches import Batch
@@ -84,7 +84,7 @@ class Reshape(Method):
 
     def _observe_and_fold(self, step: BlockStep, specs: Mapping[nn.Module, LayerSpec]) -> None:
         run = partial(step.float_inputs[0].run, step.block)
-        witness = Witness(step.block, run, step.processes)
+        witness = EquivalenceCheck(step.block, run, step.processes)
         folds = observed_folds(step.block, run, witness, self._shared)
         with undoable([step.block]) as keep:
             self._fold(folds, step, specs)

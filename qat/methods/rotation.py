@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from qat.layers import LayerSpec
 from qat.methods.smoothing import wants_even
-from qat.sequential.runner import BlockStep
+from qat.pipeline.runner import BlockStep
 from qat.structure.folds import Fold
-from qat.structure.trace import watching
+from qat.structure.trace import capturing_inputs
 from qat.utils.devices import full_precision
 
 _DAMPING = 0.02  # of the mean energy; it bounds the stretch of a direction that nothing uses
@@ -67,7 +67,7 @@ def _moments(fold: Fold, step: BlockStep) -> Tensor:
         return True
 
     for inputs in step.float_inputs:
-        with watching([out.module], add):
+        with capturing_inputs([out.module], add):
             step.run(inputs)
     return step.sum(total).cpu().double()
 

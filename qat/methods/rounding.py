@@ -30,7 +30,7 @@ def grid_of(weight: Tensor, fmt: Format, whole: Tensor | None, ranges: Tensor | 
     return Scales(step, step, zero=None if zero is None else spread(zero))
 
 
-class Columns:
+class GptqSolver:
     """Rounds a W to the Q that keeps (Q - W) H (Q - W)ᵀ small.
 
     Columns are rounded in order of importance, and those still free absorb each error (GPTQ,
@@ -58,7 +58,7 @@ class Columns:
             weight[rows] = found[order.argsort()].T
 
 
-class Rows:
+class OutputFeedback:
     """Error feedback on the output side, as in YAQA (Tseng et al., 2025).
 
     The loss is about tr(G (Q - W) H (Q - W)ᵀ), where G is the Fisher information of the outputs.
@@ -85,7 +85,7 @@ class Rows:
 
 
 def peak_bytes(rows: int, columns: int) -> int:
-    """What `Columns` and its arguments take: while it factors, or while it sweeps."""
+    """What `GptqSolver` and its arguments take: while it factors, or while it sweeps."""
     factors = 12 * columns**2
     sweep = 8 * columns**2 + 36 * min(rows * columns, _WEIGHTS_AT_ONCE)
     return 8 * rows * columns + max(factors, sweep)

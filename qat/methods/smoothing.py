@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from qat.layers import LayerSpec
 from qat.methods.fisher import relative
-from qat.sequential.runner import BlockStep
+from qat.pipeline.runner import BlockStep
 from qat.structure.folds import Fold
-from qat.structure.trace import watching
+from qat.structure.trace import capturing_inputs
 
 
 def smooth(
@@ -56,6 +56,6 @@ def _input_energy(step: BlockStep, layers: Sequence[nn.Module]) -> dict[nn.Modul
     def measure(layer: nn.Module, x: Tensor) -> None:
         energy[layer] = energy.get(layer, 0) + x.reshape(-1, x.shape[-1]).float().square().sum(0)
 
-    with watching(layers, measure):
+    with capturing_inputs(layers, measure):
         step.run_float()
     return {layer: step.sum(sums) for layer, sums in energy.items()}

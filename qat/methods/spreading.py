@@ -83,7 +83,7 @@ def _spread(matrix: Matrix, generator: torch.Generator) -> None:
     assert qtype is not None and qtype.format.element is not None
     slot = matrix.slot if isinstance(matrix, Expert) else 0
     latent, ranges = quantizer.latent(weight, slot)
-    amax = quantizer.whole_range(latent, slot)
+    amax = quantizer.tensor_amax(latent, slot)
 
     def rounded(stored: Tensor) -> Tensor:
         blocked = matrix.blocked(rotate_channels(stored, rotation))

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from qat.config.settings import TrainSettings
+from qat.config.subject import Subject
 from qat.conversion.manifest import describe, restore
 from qat.conversion.probing import check_quantizers_run
 from qat.exporters import exporting
 from qat.layers import apex
 from qat.layers.loss import UNLABELLED
-from qat.runs.settings import TrainSettings
-from qat.runs.subject import Subject
 from qat.tasks.causal_lm import CausalLM
 from qat.training.loop import FP16_OVERFLOW
 from qat.training.optimizers import AdamW8bit

@@ -31,7 +31,7 @@ def claimed_folder(
         return folder.path
 
     try:
-        yield RunFolder(world.first(claim))
+        yield RunFolder(world.on_rank_zero(claim))
     finally:
         for folder in claimed:
             folder.release()

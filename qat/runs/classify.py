@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from qat.config.settings import ClassifySettings
 from qat.conversion.plan import resolve
 from qat.conversion.prepare import prepare
 from qat.data.images import read_images
 from qat.data.options import DataOptions
 from qat.layers import LayerSpec
 from qat.methods.observers import calibrate_inputs
+from qat.pipeline.evaluator import Evaluator
 from qat.runs.claiming import claimed_folder
 from qat.runs.folder import METRICS, RunFolder
-from qat.runs.settings import ClassifySettings
-from qat.sequential.evaluator import Evaluator
 from qat.storage.pretrained import explaining, load_processor
 from qat.storage.saved import RUN_SUBFOLDER, save
 from qat.tasks.by_example import Reading
@@ -72,7 +72,9 @@ def _train(settings: ClassifySettings, world: World, folder: RunFolder) -> dict[
         return loop.losses
 
     def score(model: nn.Module) -> dict[str, float]:
-        found = world.first(lambda: vars(Evaluator(teacher, splits.evaluation, task).score(model)))
+        found = world.on_rank_zero(
+            lambda: vars(Evaluator(teacher, splits.evaluation, task).score(model))
+        )
         return {name: found[name] for name in ("accuracy", "kl")}
 
     fit(teacher, None, settings.float_epochs, settings.lr)
@@ -88,7 +90,7 @@ def _train(settings: ClassifySettings, world: World, folder: RunFolder) -> dict[
     if metrics["undone"]:
         model, trained = rounded, metrics["rounded"]
     metrics |= {"trained": trained, "losses": losses, "output": str(folder.path)}
-    if world.is_first:
+    if world.is_rank_zero:
         save(model, folder.path / RUN_SUBFOLDER, tokenizer=processor)
         write_json(folder.path / METRICS, metrics)
     return metrics

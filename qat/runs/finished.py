@@ -4,11 +4,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from qat.config.settings import ModelSettings
+from qat.config.subject import store_for
 from qat.data.templates import use_chat_template
 from qat.runs.folder import RunFolder
 from qat.runs.inputs import check_float_model, recorded_commits
-from qat.runs.settings import ModelSettings
-from qat.runs.subject import store_for
 from qat.storage.pretrained import Pretrained, load_processor
 from qat.storage.saved import model_folder, open_saved
 from qat.tasks import TASKS

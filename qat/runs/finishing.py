@@ -5,16 +5,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from qat.config.settings import TrainSettings
+from qat.config.subject import Subject
 from qat.exporters import exporting
-from qat.runs import reporting
+from qat.reports import reporting
+from qat.reports.pages import write_run_page
 from qat.runs.checks import export_name
 from qat.runs.folder import METRICS
-from qat.runs.pages import write_run_page
 from qat.runs.phases import History
 from qat.runs.reading import RunData
-from qat.runs.settings import TrainSettings
 from qat.runs.stages import Stages
-from qat.runs.subject import Subject
 from qat.storage.saved import RUN_SUBFOLDER, save
 from qat.storage.stores import widen
 from qat.utils.devices import release_memory

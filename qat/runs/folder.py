@@ -12,7 +12,7 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from qat.runs.settings import TrainSettings
+from qat.config.settings import TrainSettings
 from qat.utils.batches import Inputs
 from qat.utils.checksums import unseal
 from qat.utils.files import check_version, read_settings, write_json

@@ -10,12 +10,12 @@ from typing import Any
 
 from torch import nn
 
+from qat.config.settings import TrainSettings
+from qat.config.subject import Subject
 from qat.data.media import SUFFIXES
 from qat.data.sources import Source
 from qat.data.splits import Splits, digest_of
 from qat.runs.folder import RunFolder
-from qat.runs.settings import TrainSettings
-from qat.runs.subject import Subject
 from qat.storage.pretrained import Pretrained, load_processor
 from qat.tasks import TASKS
 from qat.utils.checksums import matches

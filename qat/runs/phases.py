@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from qat.config.costs import training_options
+from qat.config.settings import TrainSettings
+from qat.config.subject import Subject
 from qat.conversion.modes import set_fastforward, set_low_bit_products
 from qat.data.splits import Order, Splits
 from qat.fusion.policies import unfuse
 from qat.methods.adapters import merge_adapters
 from qat.methods.spreading import spread_latents
-from qat.runs.costs import training_options
 from qat.runs.folder import RunFolder
-from qat.runs.settings import TrainSettings
-from qat.runs.subject import Subject
 from qat.storage.stores import widen
 from qat.training.checkpoints import Checkpoints
 from qat.training.loop import Loop, Stopped, make_trainable
@@ -72,7 +72,7 @@ class Phase:
         terms, held_out = self._terms(), self._held_out()
         live = subject.open_teacher() if settings.is_taught and not settings.cache_teacher else None
         caching, checkpoints = time.perf_counter() - start, Checkpoints(self.work, self.world)
-        untrained = self.world.first(lambda: self._untrained_rows(checkpoints))
+        untrained = self.world.on_rank_zero(lambda: self._untrained_rows(checkpoints))
         self.options = replace(self.options, untrained_rows=untrained)
         release_memory()
         student = open_student()
@@ -92,10 +92,10 @@ class Phase:
         del loop, live, terms, held_out
         if self.world.splits_model:
             student = open_student()
-            if self.world.is_first:
+            if self.world.is_rank_zero:
                 self._join(student, checkpoints)
         release_memory()  # the optimizer's state
-        if self.world.is_first:
+        if self.world.is_rank_zero:
             unfuse(student)
             set_fastforward(student, False)
             set_low_bit_products(student, False)

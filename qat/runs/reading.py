@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from qat.config.costs import generated_tokens
+from qat.config.settings import TrainSettings
+from qat.config.subject import Subject
 from qat.data.splits import Splits
-from qat.runs.costs import generated_tokens
+from qat.reports.reporting import optional
 from qat.runs.folder import RunFolder
-from qat.runs.reporting import optional
-from qat.runs.settings import TrainSettings
-from qat.runs.subject import Subject
 from qat.runs.tuning import learned_splits
 from qat.utils.batches import Inputs
 from qat.utils.checksums import seal
@@ -64,7 +64,7 @@ class DataReader:
             retained = self._subject.own_text(settings.retained_rows, steps)
             general = retained.validation
         else:
-            general = self.splits.broad or self._general_text(settings)
+            general = self.splits.synthetic_validation or self._general_text(settings)
         self.data = RunData(self.splits, self._learned, retained, general)
 
     def store_samples(self) -> None:

@@ -1,7 +1,7 @@
 """The settings of a run that goes on from its folder."""
 
+from qat.config.settings import TrainSettings
 from qat.runs.folder import RunFolder, is_local, recorded_settings
-from qat.runs.settings import TrainSettings
 
 # These may differ when a run is resumed. They decide how the work is done, not what it is.
 # The first few stay as they were unless they are given again.

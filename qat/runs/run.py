@@ -8,6 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from qat.config.costs import guessed_rows
+from qat.config.effort import choose_effort
+from qat.config.fitting import Clock, fit
+from qat.config.planning import Planning
+from qat.config.settings import TrainSettings, as_flags
+from qat.config.sizing import Sizing
+from qat.config.subject import Subject
 from qat.conversion.manifest import describe
 from qat.conversion.modes import set_low_bit_products
 from qat.conversion.plan import Plan, resolve
@@ -15,23 +22,16 @@ from qat.conversion.prepare import report
 from qat.data.text import fitting_length
 from qat.exporters import exporting
 from qat.layers import LayerSpec
+from qat.reports.pages import NOT_LEARNED
 from qat.runs import checks, inputs
 from qat.runs.claiming import claimed_folder
-from qat.runs.costs import guessed_rows
-from qat.runs.effort import choose_effort
 from qat.runs.finishing import Finishing
-from qat.runs.fitting import Clock, fit
-from qat.runs.pages import NOT_LEARNED
 from qat.runs.phases import History, Phase
-from qat.runs.planning import Planning
 from qat.runs.reading import DataReader, RunData
 from qat.runs.recovery import recover, seal_tuned_model
 from qat.runs.resuming import resumed_settings
-from qat.runs.settings import TrainSettings, as_flags
 from qat.runs.sharing import shared
-from qat.runs.sizing import Sizing
 from qat.runs.stages import Stages
-from qat.runs.subject import Subject
 from qat.runs.tuning import tune
 from qat.storage.stores import FileStore, widen
 from qat.training.world import World, precision_of
@@ -76,12 +76,12 @@ class Run:
             given.output, given.model, self.world, given.resume, given.dry_run
         ) as folder:
             self.folder = folder
-            self.settings = self.world.first(self._resolve_settings)
+            self.settings = self.world.on_rank_zero(self._resolve_settings)
             metrics = None
             if not given.dry_run:
-                metrics = self.world.first(self._earlier_result)
+                metrics = self.world.on_rank_zero(self._earlier_result)
             if metrics is None:
-                self.world.first(self._check_resumable)
+                self.world.on_rank_zero(self._check_resumable)
                 outline = self._plan()
                 if given.dry_run:
                     return self.forecast.as_dict()
@@ -95,7 +95,7 @@ class Run:
         with self._tracking():
             stages, model, histories = self._work(outline, Clock(self.forecast))
         finishing = Finishing(self.settings, self.subject, self.data, stages, histories)
-        return self.world.first(lambda: finishing.finish(model))
+        return self.world.on_rank_zero(lambda: finishing.finish(model))
 
     def _resolve_settings(self) -> TrainSettings:
         """Return the settings with their folder and precision, and those that a resumed run had."""
@@ -128,17 +128,17 @@ class Run:
         settings, world = self.settings, self.world
         checks.check_machine(settings, world)
         self.planning = Planning(settings)
-        memory = world.first(lambda: settings.max_memory or world.memory_of_each())
+        memory = world.on_rank_zero(lambda: settings.max_memory or world.memory_of_each())
         commits = inputs.recorded_commits(self.folder)
         self.subject = Subject(settings, FileStore(world.device, memory), commits.get("model"))
         checks.check_task(settings, self.subject)
         if settings.teacher is not None:
             self.subject.learn_from(settings.teacher, commits.get("teacher"))
-        self._choose(world.first(self._length_of_data), "For the data")
+        self._choose(world.on_rank_zero(self._length_of_data), "For the data")
         self.sizing = None
         if settings.target_size is not None:
             self.sizing = Sizing(settings, self.subject)
-            self.planning.plan = world.first(self.sizing.guess)
+            self.planning.plan = world.on_rank_zero(self.sizing.guess)
         outline = self._converted(reported=self.sizing is None)
         effort = choose_effort(self.settings, self.subject.task_name, outline, self.subject.store)
         self._choose(effort, f"For --effort {settings.effort}")
@@ -171,7 +171,7 @@ class Run:
             self.subject.settle(self.settings)
 
     def _converted(self, reported: bool = True) -> "PreTrainedModel":
-        settings, outline = self.settings, self.subject.source.outline()
+        settings, outline = self.settings, self.subject.source.meta_model()
         left = self.planning.apply(outline).left
         if settings.export is not None:
             exporting.adapt(outline, settings.export, settings.share_scales)
@@ -184,7 +184,7 @@ class Run:
 
     def _fit(self, outline: "PreTrainedModel", rows: int) -> None:
         settings, world = self._asked.for_rows(rows), self.world
-        self.forecast = world.first(lambda: fit(settings, self.subject, outline, world))
+        self.forecast = world.on_rank_zero(lambda: fit(settings, self.subject, outline, world))
         self.settings = settings.model_copy(
             update=self.forecast.choices | {"task": self.subject.task_name}
         )
@@ -201,18 +201,18 @@ class Run:
         if self.settings.from_scratch:
             subject.source.randomise(self.settings.seed)
         reader = DataReader(subject, folder)
-        rows = world.first(lambda: reader.split(self.settings))
+        rows = world.on_rank_zero(lambda: reader.split(self.settings))
         if self.settings.epochs:
             self._fit(outline, rows)
             logger.info("An epoch has %d sequences: %d steps in all.", rows, self.settings.steps)
             logger.info("%s", self.forecast)
-        contents = world.first(lambda: self._check_data(reader, outline))
+        contents = world.on_rank_zero(lambda: self._check_data(reader, outline))
         plan = None
         if self.sizing is not None:
-            plan = world.first(lambda: self._search(reader))
+            plan = world.on_rank_zero(lambda: self._search(reader))
             self.planning.plan = plan
             outline = self._converted()
-        world.first(lambda: self._record(reader, contents, plan))
+        world.on_rank_zero(lambda: self._record(reader, contents, plan))
         self.data = self._share(reader.data)
         logger.info(
             "Working in %s with %d process%s (%s) on %s, %d threads; mixed precision: %s.",
@@ -224,7 +224,9 @@ class Run:
     def _check_data(self, reader: DataReader, outline: "PreTrainedModel") -> dict[str, Any]:
         """Return the digests of the tokens and weights that were read."""
         contents = inputs.check_contents(self.settings, self.subject, reader.splits, self.folder)
-        checks.check_first_batch(self.settings, self.subject, outline, reader.splits.few[0])
+        checks.check_first_batch(
+            self.settings, self.subject, outline, reader.splits.small_calibration[0]
+        )
         return contents
 
     def _search(self, reader: DataReader) -> Plan | LayerSpec:
@@ -232,7 +234,7 @@ class Run:
         assert self.sizing is not None
         if self.folder.plan.is_file():
             return resolve(self.folder.plan)
-        return self.sizing.search(reader.splits.few)
+        return self.sizing.search(reader.splits.small_calibration)
 
     def _record(
         self, reader: DataReader, contents: dict[str, Any], plan: Plan | LayerSpec | None
@@ -275,7 +277,7 @@ class Run:
             clock.announce("tune")
             phase = Phase(settings.tuning, subject, data.learned, data.retained, folder, world)
             histories["tune"] = tune(phase)
-            world.first(lambda: seal_tuned_model(folder))
+            world.on_rank_zero(lambda: seal_tuned_model(folder))
             untuned, earlier_steps = subject.model, settings.steps
             subject = subject.tuned(folder.tuned)
             release_memory()

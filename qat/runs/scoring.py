@@ -6,19 +6,17 @@ from typing import Any
 
 from torch import nn
 
+from qat.config.planning import Planning
+from qat.config.settings import EvalSettings, FormatSettings
+from qat.config.subject import Subject
 from qat.conversion.modes import tensor_scaled
 from qat.data.options import DataOptions
 from qat.data.splits import Splits
 from qat.methods.observers import freeze_input_scales
+from qat.pipeline.evaluator import Evaluator
 from qat.runs.finished import Finished
-from qat.runs.harness import Harness
 from qat.runs.inputs import check_inputs
-from qat.runs.planning import Planning
-from qat.runs.settings import EvalSettings, FormatSettings
-from qat.runs.subject import Subject
-from qat.sequential.evaluator import Evaluator
 from qat.storage.saved import is_saved
-from qat.tasks.causal_lm import CausalLM
 from qat.utils.batches import Inputs
 
 Scoring = tuple[nn.Module, Evaluator]
@@ -31,24 +29,13 @@ def score(settings: EvalSettings) -> dict[str, dict[str, Any]]:
     return results | {"quantized": asdict(evaluator.score(model))}
 
 
-def score_tasks(settings: EvalSettings) -> list[dict[str, Any]]:
-    """The same two on lm-eval's `tasks`, as `Harness.compare` gives them."""
-    opened = _finished(settings) if is_saved(settings.model) else Subject(settings)
-    if not isinstance(opened.task, CausalLM):
-        raise ValueError("--tasks is for causal language models")
-    harness = Harness(settings, opened.processor)
-    if isinstance(opened, Finished):
-        return harness.compare(opened.reference, opened.model, opened.store)
-    return harness.compare(opened.model, _round(settings, opened)[0], opened.store)
-
-
 def _round(settings: EvalSettings, subject: Subject) -> tuple[nn.Module, Splits | None]:
     """With the data that calibrated it, if it needed any."""
     Planning(settings).apply(model := subject.source.open())
     if not (settings.freeze_inputs and tensor_scaled(model)):
         return model, None
     splits = subject.split()
-    freeze_input_scales(model, subject.store, splits.few)
+    freeze_input_scales(model, subject.store, splits.small_calibration)
     return model, splits
 
 

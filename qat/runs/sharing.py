@@ -17,7 +17,6 @@ from qat.training.world import World
 T = TypeVar("T")
 
 
-
 def shared(data: T | None, world: World, folder: Path, own: Mapping[str, object], places: int) -> T:
     """Return the first process's `data` in every process.
 
@@ -37,8 +36,8 @@ def shared(data: T | None, world: World, folder: Path, own: Mapping[str, object]
         return message.getvalue()
 
     if world.size > 1:
-        message = world.first(send)
-        if not world.is_first:
+        message = world.on_rank_zero(send)
+        if not world.is_rank_zero:
             data = _Receiver(io.BytesIO(message), own).load()
     assert data is not None
     return data

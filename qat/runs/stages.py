@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Any, cast
 
 from torch import nn
 
+from qat.config.settings import TrainSettings
+from qat.config.subject import Subject
 from qat.conversion.manifest import restore
 from qat.conversion.modes import quantized_layers
 from qat.conversion.prepare import reconfigure
 from qat.data.splits import Splits
 from qat.methods import METHODS
 from qat.methods.observers import freeze_input_scales
+from qat.pipeline.evaluator import Evaluator
+from qat.pipeline.runner import Method, NotApplicable, run_sequential
 from qat.runs.checks import check_tuning_helped
 from qat.runs.folder import RunFolder
-from qat.runs.settings import TrainSettings
-from qat.runs.subject import Subject
-from qat.sequential.evaluator import Evaluator
-from qat.sequential.runner import Method, NotApplicable, run_sequential
 from qat.storage.stage import open_stage, save_stage
 from qat.storage.stores import FileStore, drop_outputs
 from qat.structure.stacks import NotAStack
@@ -106,7 +106,7 @@ class Stages:
         return False
 
     def freeze_inputs(self, model: nn.Module) -> None:
-        freeze_input_scales(model, self.subject.store, self.splits.few)
+        freeze_input_scales(model, self.subject.store, self.splits.small_calibration)
 
     def _round(self, formats: dict[str, Any], untuned: nn.Module | None) -> None:
         if self.current is not None:
@@ -129,7 +129,9 @@ class Stages:
         settings, world, memory = self.settings, self.world, self.subject.store.memory
         method, model, start = settings.build(METHODS[name]), self.open(), time.perf_counter()
         store = FileStore(world.device, memory, self.folder.work / name, world)
-        batches = self.splits.few if method.keeps_function else self.splits.calibration
+        batches = (
+            self.splits.small_calibration if method.keeps_function else self.splits.calibration
+        )
         release_memory()
         try:
             with autocast(world.device, settings.mixed_precision.replace("fp16", "no")):
@@ -205,7 +207,7 @@ class Stages:
                     shutil.rmtree(self.folder.work / stage, ignore_errors=True)
 
         self.world.wait()
-        self.world.first(work_and_record)
+        self.world.on_rank_zero(work_and_record)
         self._read()
 
     def _read(self) -> None:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from qat.config.settings import TrainSettings
+from qat.config.subject import Subject
 from qat.conversion.prepare import prepare
 from qat.data.splits import Order, Splits
 from qat.exporters.card import tuned_card
 from qat.layers import LayerSpec
 from qat.runs.phases import History, Phase
-from qat.runs.settings import TrainSettings
-from qat.runs.subject import Subject
 from qat.storage.side_files import side_files, write_side_files
 from qat.training.stopping import add_stop_tokens
 from qat.utils.files import check_version, read_settings, staged, write_json
@@ -51,11 +51,11 @@ def tune(phase: Phase) -> History:
         _save(model, subject, folder.tuned)
         write_json(folder.tuning_record, {"format": FORMAT, "version": VERSION, **asdict(history)})
 
-    if not phase.world.first(folder.tuning_record.is_file):
+    if not phase.world.on_rank_zero(folder.tuning_record.is_file):
         model, history = phase.run(open_student)
-        phase.world.first(lambda: keep(model, history))
-    phase.world.first(lambda: _make_it_stop(folder.tuned, phase.splits.stop_tokens))
-    phase.world.first(lambda: shutil.rmtree(folder.tuning, ignore_errors=True))
+        phase.world.on_rank_zero(lambda: keep(model, history))
+    phase.world.on_rank_zero(lambda: _make_it_stop(folder.tuned, phase.splits.stop_tokens))
+    phase.world.on_rank_zero(lambda: shutil.rmtree(folder.tuning, ignore_errors=True))
     record = read_settings(folder.tuning_record, max_bytes=2**28)
     check_version(record, FORMAT, VERSION, folder.tuning_record)
     return History(record["losses"], record["held_out"], record["seconds"])

@@ -107,7 +107,7 @@ class Pretrained:
                 self._digest = source_digest(self._base, self.adapter)
         return self._digest
 
-    def outline(self) -> "PreTrainedModel":
+    def meta_model(self) -> "PreTrainedModel":
         """The model's modules, in fp32, with parameters that have shapes but no values."""
         return self._outline(self.config)
 
@@ -135,7 +135,7 @@ class Pretrained:
             loaded.config.name_or_path = self.config.name_or_path
             self._state, self.config = loaded.state_dict(keep_vars=True), loaded.config
         # Built in fp32, so that what is no state, such as Gemma's embedding scale, is not rounded.
-        model, (tensors, ties) = self.outline(), untied(self._state)
+        model, (tensors, ties) = self.meta_model(), untied(self._state)
         fill(model, tensors, ties, mapped=True)
         return model
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from qat.conversion.manifest import describe, restore, restore_history
-from qat.layers.ranges import RangeKeeper
+from qat.layers.ranges import Observer
 from qat.storage.saved import MANIFEST, open_saved
 from qat.storage.stores import adopt_blocks
 from qat.utils.checksums import seal
@@ -25,7 +25,7 @@ _RECORD = "stage.safetensors"
 def save_stage(model: nn.Module, folder: Path) -> None:
     """The formats and the small ranges. A `FileStore` has put any changed blocks there already."""
     state = model.state_dict()
-    keepers = [(n, m) for n, m in model.named_modules() if isinstance(m, RangeKeeper)]
+    keepers = [(n, m) for n, m in model.named_modules() if isinstance(m, Observer)]
     names = [f"{n}.{r}" for n, m in keepers for r in m.RANGES if r != "block_ranges"]
     manifest = {"format": FORMAT, "version": VERSION, **describe(model)}
     manifest["blocks"] = len(list(folder.glob("block-*")))

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from qat.conversion.modes import quantizers
 from qat.layers.quantizer import Quantizer
-from qat.layers.ranges import RangeKeeper
-from qat.structure.stacks import Forward, blocks_or_none, hidden_and_rest, standing_in
+from qat.layers.ranges import Observer
+from qat.structure.stacks import Forward, blocks_or_none, hidden_and_rest, patched_forwards
 from qat.utils.checksums import damaged_files, remove_sealed, seal
 from qat.utils.devices import device_of
 from qat.utils.processes import ALONE, Processes
@@ -109,7 +109,7 @@ class FileStore(WeightStore):
                 yield
             return
         visits = {b: partial(self._visit, b, b.forward, dtype) for b in blocks_or_none(model)}
-        with self._copied(_outside(model), dtype), standing_in(visits):
+        with self._copied(_outside(model), dtype), patched_forwards(visits):
             yield
 
     def holds(self, nbytes: int) -> bool:
@@ -124,7 +124,7 @@ class FileStore(WeightStore):
         write_tensors(self._outputs_file(index), outputs)
         seal(self._outputs_file(index))
         self.processes.wait()
-        if self.processes.is_first:
+        if self.processes.is_rank_zero:
             write_tensors(self._block_file(index), block.state_dict(), {"module": name})
             seal(self._block_file(index))
         self.processes.wait()
@@ -137,7 +137,7 @@ class FileStore(WeightStore):
         found = self._outputs_file(count - 1).is_file()
         self.processes.wait()
         if not found:
-            for index in reversed(range(count * self.processes.is_first)):
+            for index in reversed(range(count * self.processes.is_rank_zero)):
                 remove_sealed(self._block_file(index))
             return 0, {}
         adopt_blocks(self._block_file(0).parent, model)
@@ -198,7 +198,7 @@ class FileStore(WeightStore):
         def run(hidden: Tensor) -> object:
             copies = {name: self._copy(p, dtype) for name, p in block.named_parameters()}
             copies |= {name: self._copy(b, None) for name, b in block.named_buffers()}
-            with standing_in({block: forward}):
+            with patched_forwards({block: forward}):
                 return torch.func.functional_call(block, copies, (hidden, *args), kwargs)
 
         first, args = hidden_and_rest(args, kwargs)
@@ -237,7 +237,7 @@ def drop_damaged_commits(folder: Path) -> list[Path]:
 def _adopt(module: nn.Module, state: Mapping[str, Tensor]) -> None:
     """Let the tensors of `module` rest on those of `state`, its whole state dict."""
     for path, owner in module.named_modules():
-        for name in owner.RANGES if isinstance(owner, RangeKeeper) else ():
+        for name in owner.RANGES if isinstance(owner, Observer) else ():
             setattr(owner, name, state.get(f"{path}.{name}"))
     for name, tensor in module.state_dict(keep_vars=True).items():
         tensor.data = state[name]

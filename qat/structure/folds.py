@@ -107,7 +107,7 @@ def listed_folds(block: Block) -> list[Fold]:
     return folds
 
 
-class Witness:
+class EquivalenceCheck:
     """What a block computes on one input, to tell whether a change has left that alone.
 
     Every layer's output is compared, so that a faint branch cannot hide behind the residual stream.
@@ -162,7 +162,10 @@ def undoable(modules: Iterable[nn.Module]) -> Iterator[list[bool]]:
 
 
 def observed_folds(
-    block: nn.Module, run: Callable[[], object], witness: Witness, fixed: Collection[Tensor]
+    block: nn.Module,
+    run: Callable[[], object],
+    witness: EquivalenceCheck,
+    fixed: Collection[Tensor],
 ) -> list[Fold]:
     """Each guess is tried, and kept if the block computes the same. `fixed` must not change."""
     usable = [m for m in unrouted(block) if all(p not in fixed for p in m.parameters())]

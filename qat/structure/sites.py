@@ -15,7 +15,7 @@ from qat.layers.experts import QDenseExperts, QExperts
 from qat.layers.keyvalue import cache_argument
 from qat.layers.linear import QConv1D
 from qat.layers.multihead import QMultiheadAttention
-from qat.layers.ranges import RangeKeeper
+from qat.layers.ranges import Observer
 from qat.structure import families
 
 if TYPE_CHECKING:
@@ -127,7 +127,7 @@ def _modules(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
     yield name, module
     # `named_children` would hide the second name of a module that has two.
     for child_name, child in module._modules.items():
-        if child is not None and not isinstance(child, RangeKeeper):
+        if child is not None and not isinstance(child, Observer):
             yield from _modules(child, f"{name}.{child_name}" if name else child_name)
 
 

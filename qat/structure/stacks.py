@@ -57,7 +57,7 @@ def hidden_and_rest(
 
 
 @contextmanager
-def standing_in(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
+def patched_forwards(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
     """Each module runs the given function in place of its `forward`."""
     before = {module: vars(module).get("forward") for module in forwards}
     try:

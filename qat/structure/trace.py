@@ -17,7 +17,7 @@ class Stop(Exception):
 
 
 @contextmanager
-def watching(
+def capturing_inputs(
     modules: Iterable[nn.Module], see: Callable[[nn.Module, Tensor], bool | None]
 ) -> Iterator[None]:
     """Shows `see` the input of each of `modules`. If it returns True, the pass ends there."""
@@ -35,7 +35,7 @@ def watching(
 def inputs_of(modules: Iterable[nn.Module], run: Callable[[], object]) -> dict[nn.Module, Tensor]:
     """For those of `modules` that `run` calls exactly once, in running order."""
     calls: list[tuple[nn.Module, Tensor]] = []
-    with watching(modules, lambda module, x: calls.append((module, x))):
+    with capturing_inputs(modules, lambda module, x: calls.append((module, x))):
         run()
     counts = Counter(module for module, _ in calls)
     return {module: x for module, x in calls if counts[module] == 1}

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from qat.data.columns import known_names, text_columns, text_of
 from qat.data.media import Medium, open_audio, open_image
-from qat.data.options import FEW_TOKENS, DataOptions
+from qat.data.options import SMALL_CALIBRATION_TOKENS, DataOptions
 from qat.data.rows import Batches, Collated, Example, read_examples
 from qat.data.sources import Source, naming
 from qat.data.splits import Order, Splits, in_evaluation
@@ -131,7 +131,7 @@ class ByExample(Task):
                 break
             sizes[row] = max(_tokens(examples.batch([row])), self.least_tokens)
             total += sizes[row]
-        few = list(sizes)[: max(len(sizes) * FEW_TOKENS // total, 1)]
+        few = list(sizes)[: max(len(sizes) * SMALL_CALIBRATION_TOKENS // total, 1)]
         alike = sorted(sizes, key=sizes.__getitem__)  # neighbours of one length run together
         calibration = (Batches(examples, rows, self.at_once) for rows in (alike, few))
         held = self._batches(held_out, reading)

@@ -59,7 +59,7 @@ class Checkpoints:
             for path in older:
                 shutil.rmtree(path)
 
-        self.world.first(commit)
+        self.world.on_rank_zero(commit)
 
     def load(self, path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         """Fill `tensors` in place, and return the progress. Each process reads for itself."""

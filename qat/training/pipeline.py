@@ -59,7 +59,7 @@ class Pipeline(Engine):
         return sum(losses, torch.zeros((), device=world.device)).detach() / scale
 
     def gradient_norm(self, parameters: Sequence[nn.Parameter]) -> Tensor:
-        twice = set() if self.world.is_first else set(self._shared)
+        twice = set() if self.world.is_rank_zero else set(self._shared)
         ours = super().gradient_norm([p for p in parameters if p not in twice])
         return self.world.sum(ours.square()).sqrt()
 
@@ -70,7 +70,7 @@ class _Stage(nn.Module):
     def __init__(self, objective: Objective, world: World) -> None:
         super().__init__()
         self.objective, self.device = objective, world.device
-        self.is_first, self.is_last = world.rank == 0, world.rank == world.size - 1
+        self.is_rank_zero, self.is_last = world.rank == 0, world.rank == world.size - 1
         self.parts = [_Part(model, world) for model in objective.models]
         self.batches: Sequence[MicroBatch] = ()
 
@@ -79,7 +79,7 @@ class _Stage(nn.Module):
         batch = as_dict(inputs, self.device)
         torch.manual_seed(seed)
         for index, part in enumerate(self.parts):
-            part.received = None if self.is_first else received[:, index]
+            part.received = None if self.is_rank_zero else received[:, index]
         if self.is_last:
             loss: Tensor = self.objective(batch, distils) * weight
             return loss[None]

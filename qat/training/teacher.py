@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qat.data.splits import Examples
 from qat.layers.loss import Logits
-from qat.sequential.forward import each_output
+from qat.pipeline.forward import each_output
 from qat.storage.stores import WeightStore
 from qat.tasks.base import Task
 from qat.tasks.heads import softcap_of

@@ -63,12 +63,12 @@ class World(Processes):
         sharing = int(os.environ.get("LOCAL_WORLD_SIZE") or 1) if self.device.type == "cpu" else 1
         return free_memory(self.device) // sharing
 
-    def first(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Run `work` in the first process, and give all its result or its complaint."""
         if self._links is None:
             return work()
         outcome: T | ValueError | None = None
-        if self.is_first:
+        if self.is_rank_zero:
             try:
                 outcome = work()
             except ValueError as error:

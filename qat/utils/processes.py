@@ -10,7 +10,7 @@ class Processes:
     rank, size = 0, 1
 
     @property
-    def is_first(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def sum(self, values: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from qat import LayerSpec, Plan
 from qat.cli.calibrate import CalibrateSettings
 from qat.conversion.calibration_files import write_sparsity
 from qat.conversion.modes import sharing_copy
-from qat.sequential.evaluator import Evaluator
+from qat.pipeline.evaluator import Evaluator
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from rivals import CONFIGS, RIVALS, add_flags, run_rival
 
 import qat
 from qat.conversion.modes import quantized_layers, sharing_copy
-from qat.sequential.evaluator import Evaluator
+from qat.pipeline.evaluator import Evaluator
 from qat.utils.files import read_settings
 
 NAMES = ["int4g32", "int3g64", "nvfp4-w4a4", "hif4-w4a4", "mxfp4-w4a4", "int2g64", "ternary"]

@@ -14,7 +14,7 @@ import torch
 from common import DEVICE, MODEL, code_windows, float_model, windows
 
 import qat
-from qat.data.options import FEW_TOKENS
+from qat.data.options import SMALL_CALIBRATION_TOKENS
 from qat.utils.devices import autocast, has_bf16
 from qat.utils.files import read_settings
 
@@ -90,7 +90,7 @@ def ours(model: Any, rows: list[torch.Tensor], args: argparse.Namespace) -> Any:
     qat.prepare(model, qat.LayerSpec(f"int{args.bits}g{GROUPS[args.bits]}"), exclude=others)
     rows = windows(args.train, config["seq_len"], config["calibration_tokens"] // config["seq_len"])
     with autocast(torch.device(DEVICE), "bf16" if BF16 else "no"):
-        qat.reshape(model, rows[: FEW_TOKENS // config["seq_len"]])
+        qat.reshape(model, rows[: SMALL_CALIBRATION_TOKENS // config["seq_len"]])
         qat.initialise(model, rows, fisher_tokens=config["fisher_tokens"])
     return model
 

@@ -10,7 +10,7 @@ from common import float_model, windows
 import qat
 from qat import LayerSpec
 from qat.conversion.modes import sharing_copy
-from qat.sequential.evaluator import Evaluator
+from qat.pipeline.evaluator import Evaluator
 
 # KL from torchao 0.18, HiFloat4's quant_cy and torch.topk.
 OUTSIDE = {

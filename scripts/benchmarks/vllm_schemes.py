@@ -26,8 +26,8 @@ import qat
 from qat import LayerSpec, Plan
 from qat.conversion.modes import in_float, quantizers
 from qat.exporters import exporting
-from qat.runs import runtimes
 from qat.utils.tables import table
+from qat.verification import runtimes
 
 SIZES = {"vocab_size": 384, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 512}

@@ -10,11 +10,11 @@ import on_device
 import qat
 import stand_in
 import tiny
-from qat.methods.layer_fit import Statistics
+from qat.methods.layer_fit import HessianAccumulator
 from qat.qtypes.kernels import cpu
-from qat.runs import kernel_check
 from qat.structure.matrices import Group, Matrix
 from qat.utils.devices import choose_device
+from qat.verification import kernel_check
 from tiny import close
 
 
@@ -47,7 +47,7 @@ def test_statistics_are_fp32_whatever_autocast_and_tf32_say(device, request):
         request.addfinalizer(partial(setattr, library, "fp32_precision", library.fp32_precision))
         library.fp32_precision = lower
     with torch.autocast(device, torch.bfloat16), torch.no_grad():
-        (statistics := Statistics(Group((Matrix(layer),)))).add(x.bfloat16())
+        (statistics := HessianAccumulator(Group((Matrix(layer),)))).add(x.bfloat16())
     exact = x.bfloat16().cpu().double()
     close(statistics.hessian.tril().cpu(), (exact.T @ exact).tril().float(), 0)
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -219,7 +219,7 @@ def wait_without_gloo():
     os.environ["GLOO_SOCKET_IFNAME"] = "missing"
     world = World(None)
     large = torch.arange(2**21)
-    assert torch.equal(world.first(lambda: large), large)
+    assert torch.equal(world.on_rank_zero(lambda: large), large)
     world.wait()
     for link in world._links._connections:
         with socket.socket(fileno=os.dup(link.fileno())) as peer:

@@ -12,8 +12,8 @@ import qat
 import tiny
 from qat.cli.command_line import COMMANDS
 from qat.cli.parsing import parse
-from qat.runs.planning import Planning
-from qat.runs.settings import TrainSettings
+from qat.config.planning import Planning
+from qat.config.settings import TrainSettings
 from workers import flags
 
 ROOT = Path(__file__).parents[3]

@@ -7,13 +7,13 @@ import pytest
 
 import qat
 import tiny
+from qat.config.settings import DataSettings
 from qat.data import sampling
 from qat.data.corpus import Corpus
 from qat.data.options import DataOptions
 from qat.data.splits import Order
 from qat.data.text import keeps_documents_apart, read_text, sample_text
 from qat.data.tokens import Piece, flagged
-from qat.runs.settings import DataSettings
 from qat.tasks.causal_lm import CausalLM
 from tiny import close, same
 

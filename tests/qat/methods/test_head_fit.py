@@ -10,7 +10,7 @@ import tiny
 from qat import LayerSpec, Plan
 from qat.methods import head_fit
 from qat.methods.gptq import Gptq
-from qat.sequential.runner import run_sequential
+from qat.pipeline.runner import run_sequential
 from qat.storage.stores import FileStore
 from tiny import close, same
 

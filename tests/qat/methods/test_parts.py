@@ -41,7 +41,7 @@ def test_compensation_is_as_good_as_textbook_gptq(at_once, monkeypatch):
     hessian, fmt = x.T @ x, qtype.format
     ranges = search_ranges(weight, qtype, None, hessian.diagonal())
     grid, latent = rounding.grid_of(weight, fmt, None, ranges), weight.clone()
-    rounding.Columns(hessian.clone()).round(latent, grid, fmt)
+    rounding.GptqSolver(hessian.clone()).round(latent, grid, fmt)
     ours, plain = (quantize(w, qtype, block_ranges=ranges) for w in (latent, weight))
     theirs = textbook_gptq(weight, hessian, grid.step, fmt.element.lowest, fmt.element.highest)
     ours, plain, theirs = (((w - weight) @ x.T).square().sum() for w in (ours, plain, theirs))
@@ -166,7 +166,7 @@ def test_the_balance_of_an_input_undoes_a_scaling_of_its_channels():
 
 def test_each_turn_of_rows_is_the_best_answer_to_those_before():
     g, weight = correlated(width=12).double(), torch.randn(12, 7).double()
-    rows = rounding.Rows(weight, g.T @ g, 3)
+    rows = rounding.OutputFeedback(weight, g.T @ g, 3)
     fisher, wanted = (g.T @ g)[rows.order][:, rows.order], weight[rows.order]
     errors = wanted[:0]
     for done in (0, 4, 8):
@@ -198,7 +198,7 @@ def test_a_searched_scale_takes_the_sign_that_suits_its_block():
 def test_a_column_that_another_can_make_up_for_counts_less():
     x = torch.randn(4096, 3, generator=torch.Generator().manual_seed(0))
     x[:, 0] = 2 * x[:, 1] + 0.1 * x[:, 0]
-    importance = rounding.Columns(x.T @ x).importance / len(x)
+    importance = rounding.GptqSolver(x.T @ x).importance / len(x)
     close(importance, torch.tensor([0.01, 1, 1]), 0.05)
 
 

@@ -17,9 +17,9 @@ import qat
 import tiny
 import workers
 from qat.cli.parsing import parse
+from qat.config.settings import TrainSettings
+from qat.config.subject import Subject
 from qat.runs.folder import RunFolder
-from qat.runs.settings import TrainSettings
-from qat.runs.subject import Subject
 from qat.tasks.writing import CUT, answers, held_out_prompts
 from tiny import close, same
 
@@ -222,8 +222,8 @@ def test_settings_that_would_do_nothing_are_refused(given, message):
 
 
 def test_a_dry_run_counts_tuning_and_fits_it(tuning, monkeypatch):
-    monkeypatch.setattr("qat.runs.costs.own_memory", lambda: 0)
-    monkeypatch.setattr("qat.runs.costs._WORKING", 0)
+    monkeypatch.setattr("qat.config.costs.own_memory", lambda: 0)
+    monkeypatch.setattr("qat.config.costs._WORKING", 0)
     config = tiny.model().config
     config.update({"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16})
     config.save_pretrained(folder := f"{tuning['output']}-config")

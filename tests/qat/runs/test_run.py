@@ -9,9 +9,9 @@ import torch
 import qat
 import tiny
 import workers
+from qat.config.settings import TrainSettings
 from qat.conversion.modes import quantized_layers
 from qat.runs.folder import RunFolder
-from qat.runs.settings import TrainSettings
 from qat.training import loop
 from qat.utils.checksums import seal
 from tiny import close, same
@@ -182,7 +182,7 @@ def test_a_changed_model_is_not_resumed(run_settings, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "part", ["qat.tasks.causal_lm.CausalLM.show", "qat.runs.reporting.measure_sensitivity"]
+    "part", ["qat.tasks.causal_lm.CausalLM.show", "qat.reports.reporting.measure_sensitivity"]
 )
 def test_a_failing_part_of_the_report_costs_nothing_else(part, run_settings, monkeypatch, caplog):
     monkeypatch.setattr(part, lambda *_: 1 / 0)

@@ -12,8 +12,8 @@ import launching
 import qat
 import tiny
 import workers
+from qat.config.subject import Subject
 from qat.runs import claiming, run
-from qat.runs.subject import Subject
 from qat.training.world import World
 
 

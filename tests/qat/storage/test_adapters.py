@@ -81,7 +81,7 @@ def test_the_merged_model_is_pefts(name, tmp_path):
     teacher = Pretrained(str(tmp_path / "base")).open()
 
     source = Pretrained(str(tmp_path / "adapter"))
-    shapes = {key: tensor.shape for key, tensor in source.outline().state_dict().items()}
+    shapes = {key: tensor.shape for key, tensor in source.meta_model().state_dict().items()}
     opened = source.open()
     assert shapes == {key: tensor.shape for key, tensor in opened.state_dict().items()}
     tiny.close(logits(opened.float()), logits(expected), 1e-4)

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 import qat
 import tiny
 from qat.exporters import exporting
-from qat.runs.inspection import Findings, inspect
-from qat.runs.runtimes import RUNTIMES, Scores
+from qat.verification.inspection import Findings, inspect
+from qat.verification.runtimes import RUNTIMES, Scores
 
 DOWN = "model.layers.1.mlp.down_proj"
 RELEASED = Path(__file__).parents[1] / "exporters/released"

@@ -10,10 +10,10 @@ import torch
 
 import qat
 import tiny
+from qat.config.effort import choose_effort
+from qat.config.settings import TrainSettings
+from qat.config.subject import Subject
 from qat.data.mixing import for_sampling
-from qat.runs.effort import choose_effort
-from qat.runs.settings import TrainSettings
-from qat.runs.subject import Subject
 from qat.storage.stores import FileStore
 
 
@@ -51,8 +51,10 @@ def test_own_text_takes_its_share_and_what_is_held_out_stays_so(run_settings):
     trained = rows([splits.examples.batch(splits.order.take(0, splits.order.size))])
     for used in (trained, rows(splits.calibration)):
         assert sum(row in own for row in used) / len(used) == pytest.approx(0.25, abs=0.01)
-        assert not set(used) & set(rows([*splits.broad, *splits.validation]))
-    assert set(rows(splits.broad)) <= own and rows(splits.evaluation) == rows(plain.evaluation)
+        assert not set(used) & set(rows([*splits.synthetic_validation, *splits.validation]))
+    assert set(rows(splits.synthetic_validation)) <= own and rows(splits.evaluation) == rows(
+        plain.evaluation
+    )
 
 
 def test_mixing_keeps_skill_on_other_text_and_the_command_repeats_the_run(run_settings, tmp_path):

@@ -10,8 +10,8 @@ from typing import Any
 import jinja2
 
 from qat.methods.sensitivity import Sensitivity
-from qat.runs import charts
-from qat.runs.comparison import Outcome
+from qat.reports import charts
+from qat.reports.comparison import Outcome
 from qat.tasks.evaluation import distance
 from qat.utils.files import PathLike, staged
 from qat.utils.tables import generic_name
@@ -271,7 +271,7 @@ def _heat_maps(sensitivity: Sensitivity, labels: Sequence[str]) -> dict[str, obj
 
 def _write(path: PathLike, template: str, **values: object) -> None:
     pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("qat.runs"), autoescape=True, trim_blocks=True
+        loader=jinja2.PackageLoader("qat.reports"), autoescape=True, trim_blocks=True
     )
     with staged(path) as draft:
         draft.write_text(pages.get_template(template).render(values), "utf-8")

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from qat.sequential.flows import Chain
+from qat.pipeline.activations import Chain
 from qat.storage.stores import FileStore, WeightStore
 from qat.structure.stacks import NotAStack
 from qat.utils.batches import Batch, Inputs, each_batch

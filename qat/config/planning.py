@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
+from qat.config.settings import FormatSettings
 from qat.conversion.calibration_files import check_model, check_names, read_ranking, read_sparsity
 from qat.conversion.mixes import MIXES, mix_name
 from qat.conversion.modes import quantized_layers
@@ -14,7 +15,6 @@ from qat.conversion.presets import PRESETS
 from qat.conversion.report import Report
 from qat.layers import LayerSpec
 from qat.qtypes import QType
-from qat.runs.settings import FormatSettings
 
 
 class Planning:

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from qat.config.subject import Subject
 from qat.conversion.prepare import prepare
 from qat.layers import LayerSpec
 from qat.methods.observers import freeze_input_scales
 from qat.methods.sensitivity import Sensitivity, measure_sensitivity
-from qat.runs.subject import Subject
 from qat.tasks.evaluation import Metrics
 from qat.utils.progress import progress
 

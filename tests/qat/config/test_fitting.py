@@ -10,7 +10,7 @@ import transformers
 import qat
 import tiny
 import workers
-from qat.runs import costs, fitting
+from qat.config import costs, fitting
 from qat.runs.folder import RunFolder
 
 LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 8192}

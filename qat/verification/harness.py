@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from qat.config.settings import EvalSettings
 from qat.conversion.modes import evaluating
-from qat.runs.settings import EvalSettings
 from qat.storage.stores import FileStore
 
 if TYPE_CHECKING:

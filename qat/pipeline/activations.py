@@ -19,11 +19,11 @@ from qat.structure.stacks import (
     NotAStack,
     head_of,
     hidden_and_rest,
+    patched_forwards,
     stack_of,
     stacks,
-    standing_in,
 )
-from qat.structure.trace import Stop, watching
+from qat.structure.trace import Stop, capturing_inputs
 from qat.utils.batches import Batch, as_dict, call
 from qat.utils.devices import device_of
 from qat.utils.scratch import Scratch
@@ -111,9 +111,9 @@ class Chain(Flow):
             # One true call shows what a block returns; after it, blocks only note their arguments.
             probe = {self.blocks[0]: partial(self._probe, self.blocks[0].forward)}
             try:
-                with store.loaded(self.blocks[0]), standing_in(probe), suppress(Stop):
+                with store.loaded(self.blocks[0]), patched_forwards(probe), suppress(Stop):
                     call(model, as_dict(batches[0], device))
-                with standing_in(recorders):
+                with patched_forwards(recorders):
                     for batch in batches:
                         with suppress(Stop):
                             call(model, as_dict(batch, device))
@@ -149,7 +149,10 @@ class Chain(Flow):
         with self.store.outside_blocks(model):
             device = device_of(model)
             for batch, last in zip(self.batches, self.hidden, strict=True):
-                with self.skipping(last.to(device)), watching([model.get_submodule(name)], see):
+                with (
+                    self.skipping(last.to(device)),
+                    capturing_inputs([model.get_submodule(name)], see),
+                ):
                     call(model, as_dict(batch, device))
         return found
 
@@ -158,7 +161,9 @@ class Chain(Flow):
 
     def skipping(self, last: Tensor) -> AbstractContextManager[None]:
         """The model runs without its blocks, and takes `last` for their output."""
-        return standing_in(dict.fromkeys(self.blocks, lambda *_, **__: self._as_returned(last)))
+        return patched_forwards(
+            dict.fromkeys(self.blocks, lambda *_, **__: self._as_returned(last))
+        )
 
     def _probe(self, forward: Forward, *args: Any, **kwargs: Any) -> None:
         device = device_of(self.blocks[0])
@@ -227,7 +232,7 @@ class Replay(Flow):
             return output
 
         visits = {self.model.get_submodule(name): partial(visit, name) for name in self.names}
-        with self.store.running(self.model), standing_in(visits):
+        with self.store.running(self.model), patched_forwards(visits):
             device = device_of(self.model)
             for batch in self.batches:
                 passed.clear()

@@ -3,9 +3,9 @@
 import statistics
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from qat.config.settings import TrainSettings
 from qat.conversion.modes import quantized_layers
 from qat.layers import LayerSpec
-from qat.runs.settings import TrainSettings
 from qat.storage.stores import FileStore
 from qat.structure.sizes import Sizes
 

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from qat.conversion.modes import check_prepared, evaluating, in_float, quantizers
 from qat.layers.base import is_bare
-from qat.sequential.flows import Call, Chain, Flow, Replay, flow_through
+from qat.pipeline.activations import Call, Chain, Flow, Replay, flow_through
 from qat.storage.stores import WeightStore, modules_named
 from qat.structure.families import find
 from qat.structure.matrices import Group
 from qat.structure.sizes import Cost, Sizes
-from qat.structure.stacks import head_of, standing_in
+from qat.structure.stacks import head_of, patched_forwards
 from qat.structure.trace import trace
 from qat.utils.batches import Batch, even_batches
 from qat.utils.devices import device_of
@@ -134,7 +134,7 @@ class BlockStep:
 
         # Elsewhere a part may write to its arguments, and its hooks may expect it to run.
         if isinstance(self.float_flow, Chain) and is_bare(part):
-            self._settled.enter_context(standing_in({part: remembering}))
+            self._settled.enter_context(patched_forwards({part: remembering}))
 
     def run(self, inputs: Call) -> Tensor:
         return inputs.run(self.block).hidden

@@ -8,6 +8,9 @@ from functools import partial
 
 from torch import nn
 
+from qat.config.costs import unchanged_parameters
+from qat.config.settings import TrainSettings
+from qat.config.subject import Subject
 from qat.conversion.mixes import row_lengths
 from qat.conversion.plan import Plan
 from qat.conversion.prepare import check_patterns, plan_of, prepare, site_matches
@@ -16,9 +19,6 @@ from qat.layers import LayerSpec
 from qat.layers.multihead import QMultiheadAttention
 from qat.methods.search import Choice, estimate_costs, plan_within
 from qat.qtypes import QType
-from qat.runs.costs import unchanged_parameters
-from qat.runs.settings import TrainSettings
-from qat.runs.subject import Subject
 from qat.storage.saved import origin_of
 from qat.structure.sites import Site, survey
 from qat.structure.stacks import head_of
@@ -41,7 +41,7 @@ class Sizing:
         assert settings.export is not None and settings.target_size is not None
         self.settings, self.subject = settings, subject
         self.exporter = exporting.exporter_for(settings.export)
-        outline = subject.source.outline()
+        outline = subject.source.meta_model()
         self.choices = [c for c in map(self._choice, self._groups(outline)) if c.nbytes]
         if not self.choices:
             raise ValueError(f"{settings.export} has no format for any layer of this model")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import nn
 
+from qat.config.settings import VerifySettings
 from qat.exporters import EXPORTERS, unrecorded
 from qat.exporters.base import Tokenizer
 from qat.exporters.exporting import exporter_for
@@ -20,15 +21,14 @@ from qat.exporters.record import (
     read_record,
     remembered_model,
 )
-from qat.runs.inspection import Findings, inspect
-from qat.runs.runtimes import LEAST_LIMIT, RUNTIMES, Runtime, Sample, log_probs
-from qat.runs.settings import VerifySettings
 from qat.storage.known_files import TOKENIZER
 from qat.storage.pretrained import load_processor
 from qat.storage.saved import RUN_SUBFOLDER, is_saved, model_folder, open_saved
 from qat.storage.stores import FileStore
 from qat.utils.devices import choose_device, free_memory, release_memory
 from qat.utils.files import PathLike
+from qat.verification.inspection import Findings, inspect
+from qat.verification.runtimes import LEAST_LIMIT, RUNTIMES, Runtime, Sample, log_probs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

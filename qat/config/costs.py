@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import nn
 
+from qat.config.settings import TrainSettings
+from qat.config.subject import Subject
 from qat.data.mixing import for_sampling
-from qat.data.options import FEW_TOKENS
+from qat.data.options import SMALL_CALIBRATION_TOKENS
 from qat.data.sampling import cache_bytes
 from qat.data.sources import Source
 from qat.exporters import exporting
@@ -19,8 +21,6 @@ from qat.methods.fisher import BATCH_TOKENS
 from qat.methods.head_fit import ends_of
 from qat.qtypes import QType
 from qat.qtypes.blocks import layout_of
-from qat.runs.settings import TrainSettings
-from qat.runs.subject import Subject
 from qat.storage.stores import FileStore
 from qat.structure.sizes import Sizes
 from qat.structure.stacks import blocks_or_none
@@ -96,7 +96,7 @@ class Costs:
         self.total = self.sizes.inside + self.sizes.outside
         self.head = self.sizes.vocabulary * self.sizes.width
         other = subject.teacher_source
-        self.other = self.sizes if other is None else Sizes.of(other.outline())
+        self.other = self.sizes if other is None else Sizes.of(other.meta_model())
         self.has_own_head = subject.task.head(outline) is not None
         layers = [m for m in outline.modules() if isinstance(m, Projection)]
         self.matrices = [(m.matrix().shape, m.spec.weight) for m in layers]
@@ -111,7 +111,8 @@ class Costs:
         for name in settings.methods:
             method = settings.build(METHODS[name])
             tokens = min(
-                settings.calibration_tokens, FEW_TOKENS if method.keeps_function else 2**62
+                settings.calibration_tokens,
+                SMALL_CALIBRATION_TOKENS if method.keeps_function else 2**62,
             )
             tokens //= self.world.size
             cost = method.cost(sizes, tokens)
@@ -256,7 +257,9 @@ class Costs:
         """All of it: of the float model, the rounded one and each stage."""
         settings, sizes = self.settings, self.sizes
         length = (settings.eval_len or 512) if settings.eval_data else settings.seq_len
-        tokens = settings.eval_windows * length + FEW_TOKENS * bool(settings.eval_data)
+        tokens = settings.eval_windows * length + SMALL_CALIBRATION_TOKENS * bool(
+            settings.eval_data
+        )
         logits = 8 * min(length * sizes.vocabulary, _LOGITS)
         memory = max(
             4 * s.outside + max(4 * s.vocabulary * s.width + logits, 8 * s.block)

@@ -11,9 +11,9 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qat.runs.costs import Costs, Estimate
-from qat.runs.settings import TrainSettings, as_flags
-from qat.runs.subject import Subject
+from qat.config.costs import Costs, Estimate
+from qat.config.settings import TrainSettings, as_flags
+from qat.config.subject import Subject
 from qat.training.loop import usual_micro_batch
 from qat.training.world import World
 from qat.utils.tables import table
@@ -78,7 +78,7 @@ def fit(
         too_large = max(map(costs.teacher_bytes, settings.phases)) > room / 2
         too_large &= not any((path / "work").rglob("teacher*"))
         teachers = filter(None, (subject.source, subject.teacher_source))
-        if too_large or any(subject.task.head(t.outline()) is None for t in teachers):
+        if too_large or any(subject.task.head(t.meta_model()) is None for t in teachers):
             chosen = settings.model_copy(update={"cache_teacher": False})
         chosen = _fit_training(chosen, settings.model_fields_set, costs, limit)
         for phase in chosen.phases:

@@ -9,7 +9,7 @@ from torch import nn
 
 from qat.conversion.modes import evaluating
 from qat.layers.loss import Logits
-from qat.sequential.forward import each_output
+from qat.pipeline.forward import each_output
 from qat.storage.stores import WeightStore
 from qat.tasks.base import Task
 from qat.tasks.causal_lm import CausalLM

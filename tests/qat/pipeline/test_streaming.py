@@ -11,9 +11,9 @@ import launching
 import qat
 import tiny
 import workers
-from qat.runs.settings import TrainSettings
+from qat.config.settings import TrainSettings
+from qat.config.subject import Subject
 from qat.runs.stages import Stages
-from qat.runs.subject import Subject
 from qat.storage import stores
 from qat.utils import scratch
 from tiny import same
@@ -58,9 +58,9 @@ def test_streamed_and_in_memory_weights_are_the_same(
     load = transformers.AutoModelForCausalLM.from_pretrained
     net, teacher = (load(folder, dtype=torch.float32) for _ in range(2))
     qat.prepare(net, qat.LayerSpec(weights, inputs))
-    qat.calibrate_inputs(net, splits.few)
-    qat.reshape(net, splits.few)
-    qat.calibrate_inputs(net, splits.few)
+    qat.calibrate_inputs(net, splits.small_calibration)
+    qat.reshape(net, splits.small_calibration)
+    qat.calibrate_inputs(net, splits.small_calibration)
     qat.initialise(net, splits.calibration)
     qat.reconstruct(net, splits.calibration, teacher, steps=3)
 

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 
+from qat.config.costs import generated_tokens
+from qat.config.effort import CHOSEN
+from qat.config.settings import TrainSettings, as_flags
+from qat.config.subject import Subject
 from qat.conversion.modes import quantized_layers
 from qat.data.splits import Splits
 from qat.methods.sensitivity import Sensitivity, linear_layers, measure_sensitivity
-from qat.runs.costs import generated_tokens
-from qat.runs.effort import CHOSEN
-from qat.runs.pages import HELD_OUT
-from qat.runs.settings import TrainSettings, as_flags
-from qat.runs.subject import Subject
+from qat.reports.pages import HELD_OUT
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -63,7 +63,7 @@ def sensitivity(model: nn.Module, subject: Subject, splits: Splits) -> Sensitivi
     if specs.keys().isdisjoint(linear_layers(subject.model)):
         return None
     with subject.store.running(subject.model):
-        return measure_sensitivity(subject.model, list(islice(splits.few, 2)), specs)
+        return measure_sensitivity(subject.model, list(islice(splits.small_calibration, 2)), specs)
 
 
 def about(

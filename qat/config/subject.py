@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Self, cast
 import torch
 from torch import Tensor, nn
 
+from qat.config.settings import DataSettings, ModelSettings
 from qat.data.mixing import for_sampling, mixed
 from qat.data.options import DataOptions
 from qat.data.splits import Splits
 from qat.data.templates import use_chat_template
-from qat.runs.settings import DataSettings, ModelSettings
-from qat.sequential.evaluator import Evaluator
+from qat.pipeline.evaluator import Evaluator
 from qat.storage.pretrained import Pretrained
 from qat.storage.stores import FileStore
 from qat.structure.sizes import Sizes
@@ -106,7 +106,7 @@ class Subject:
         """Take that model as the teacher, if its predictions can be compared with ours."""
         other = Pretrained(name, self.settings.trust_remote_code, commit)
         other.opened_by(self.task.auto_model)
-        ours, theirs = self.source.outline(), other.outline()
+        ours, theirs = self.source.meta_model(), other.meta_model()
         if hasattr(self.processor, "get_vocab") and self.settings.tokenizer is None:
             known = other.processor(self.task.auto_processor).get_vocab()
             if any(known.get(token) != n for token, n in self.processor.get_vocab().items()):

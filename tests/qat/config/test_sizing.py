@@ -11,16 +11,16 @@ import for_gguf
 import qat
 import tiny
 from qat import LayerSpec, Plan
+from qat.config.sizing import Sizing
 from qat.conversion.modes import quantized_layers
 from qat.methods.sensitivity import measure_sensitivity
-from qat.runs.sizing import Sizing
 from qat.training.loop import Stopped
 
 
 @pytest.fixture
 def settings(run_settings, tokenizer, tmp_path, monkeypatch):
     """For a model in which one layer matters far more than its size says."""
-    monkeypatch.setattr("qat.runs.reporting.optional", lambda *_: None)
+    monkeypatch.setattr("qat.reports.reporting.optional", lambda *_: None)
 
     def make(kind="llama", **given):
         net = for_gguf.model(kind)
