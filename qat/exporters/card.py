@@ -24,7 +24,7 @@ from qat.exporters.source_card import (
     read_text,
     stated_licence,
 )
-from qat.exporters.weights import forward_spec
+from qat.exporters.weights import forward_spec, unpacked_shapes
 from qat.structure.sites import survey
 
 _MOST_NAMES = 12
@@ -121,12 +121,14 @@ class Card:
 
     def _formats(self) -> str:
         groups = defaultdict(list)
-        for entry in report(self.model, {}).entries:
+        with unpacked_shapes(self.model):
+            all_entries = report(self.model, {}).entries
+            matrices = {site.name: site.matrices for site in survey(self.model)}
+        for entry in all_entries:
             if entry.spec:
                 groups[str(forward_spec(entry.spec))].append(entry)
             else:
                 groups["float"].append(entry)
-        matrices = {site.name: site.matrices for site in survey(self.model)}
         rows = ["| Format | Layers | Weights | Named |", "| --- | --- | --- | --- |"]
         for spec, entries in groups.items():
             names = list(dict.fromkeys(entry.name.rpartition(".")[2] for entry in entries))

@@ -107,7 +107,7 @@ class CompressedTensors(Exporter):
             joined = [
                 layers[n] for n in names if n in layers and "nvfp4" in str(layers[n].spec.weight)
             ]
-            if len(joined) > 1 and not all(m.quantizer.peers or m.quantizer.stored for m in joined):
+            if len(joined) > 1 and not all(m.quantizer.peers for m in joined):
                 raise ValueError(
                     f"servers join {', '.join(names)} under one tensor scale, but these have their "
                     "own; convert the model with qat.prepare and share_scales=True"

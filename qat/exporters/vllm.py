@@ -114,7 +114,7 @@ def problem(model: nn.Module) -> str | None:
         one_scale = base_name(weight) == "nvfp4" or (
             _plain(weight) == _STATIC_FP8 and joined[0].spec.input is not None
         )
-        if one_scale and not all(m.quantizer.peers or m.quantizer.stored for m in joined):
+        if one_scale and not all(m.quantizer.peers for m in joined):
             return (
                 f"vLLM joins {listed} under one tensor scale, but these have their own; share it "
                 "with --export vllm, or with share_scales=True in qat.prepare"

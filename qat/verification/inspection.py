@@ -60,6 +60,8 @@ def _inspect_gguf(
     from qat.exporters.gguf import ollama
     from qat.exporters.gguf.exporter import Gguf
 
+    if not findings.weights:
+        findings.weights = _first(Gguf().code_differences(model, path))
     findings.settings += _first(Gguf().metadata_differences(model, path, tokenizer))
     modelfile = ollama.modelfile_of(path)
     if modelfile is None:

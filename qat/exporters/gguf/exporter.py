@@ -18,10 +18,11 @@ from qat.exporters.base import Companion, Exporter, Tokenizer
 from qat.exporters.difference import first_difference
 from qat.exporters.gguf import architectures, generation, ollama, rotary
 from qat.exporters.gguf.blocks import LAYOUTS, block_size
+from qat.exporters.gguf.reading import check_values, code_differences
 from qat.exporters.gguf.tensors import Tensors
 from qat.exporters.gguf.vocabulary import PHI3_NAME, Vocabulary
 from qat.exporters.source_card import public_name
-from qat.exporters.weights import base_name, confirm, rounded_layers
+from qat.exporters.weights import base_name, rounded_layers, unpacked_shapes
 from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
 from qat.qtypes import QType
@@ -95,10 +96,10 @@ class Gguf(Exporter):
         # The library would spool the tensors in the system's folder, which may be small or in RAM.
         writer.temp_file = tempfile.TemporaryFile(dir=path.parent)  # type: ignore[assignment]  # noqa: SIM115
         try:
-            for entry in tensors.entries():
+            for entry in tensors.encoded():
                 writer.add_tensor(entry.name, entry.data.numpy(), raw_dtype=entry.kind)
-                if entry.kind.name.lower() in LAYOUTS:
-                    size, count = size + entry.data.nbytes, count + entry.values.numel()
+                size += entry.quantized_bytes
+                count += entry.quantized_weights
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_tensors_to_file()
@@ -108,17 +109,11 @@ class Gguf(Exporter):
         return size, count
 
     def verify(self, model: nn.Module, path: Path) -> None:
-        """Decodes each tensor with the library's own code."""
-        written = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-        for entry in _tensors(model).entries():
-            stored = written.pop(entry.name)
-            values = torch.tensor(gguf.dequantize(stored.data, stored.tensor_type))
-            confirm(entry.name, values, entry.values)
-            is_quantized = entry.kind.name.lower() in LAYOUTS
-            if is_quantized and stored.data.tobytes() != entry.data.numpy().tobytes():
-                raise ValueError(f"{entry.name} has other codes or scales than were trained")
-        if written:
-            raise ValueError(f"the file has {min(written)}, which the trained model has not")
+        check_values(_tensors(model), path)
+
+    def code_differences(self, model: "PreTrainedModel", path: Path) -> Iterator[str]:
+        """Compare the file's codes and scales, byte for byte, with those of a new export."""
+        return code_differences(_tensors(model), path)
 
     def metadata_differences(
         self, model: "PreTrainedModel", path: Path, tokenizer: Tokenizer
@@ -217,7 +212,11 @@ def _file_type(model: "PreTrainedModel") -> str:
         return "bf16"
     usual = Counter(used.values()).most_common(1)[0][0]
     names = sorted(MIXES, key=lambda name: name != usual)  # fallbacks can make several alike
-    return next((n for n in names if mix_formats(n, model) == used), _FILE_TYPES.get(usual, usual))
+    with unpacked_shapes(model):
+        for name in names:
+            if mix_formats(name, model) == used:
+                return name
+    return _FILE_TYPES.get(usual, usual)
 
 
 def _vocabulary(model: "PreTrainedModel", tokenizer: Tokenizer) -> Vocabulary:
