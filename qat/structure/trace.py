@@ -1,4 +1,4 @@
-"""Observing what the layers of a block are called with."""
+"""Observes what the layers of a block are called with."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
-from qat.structure.families import family_of
 from qat.structure.matrices import Group, Kernel, Matrix, matrix_of
+from qat.structure.residuals import ResidualProbe
 
 
 class Stop(Exception):
@@ -20,10 +20,11 @@ class Stop(Exception):
 def capturing_inputs(
     modules: Iterable[nn.Module], see: Callable[[nn.Module, Tensor], bool | None]
 ) -> Iterator[None]:
-    """Shows `see` the input of each of `modules`. If it returns True, the pass ends there."""
+    """Show `see` the first input of each of `modules`. If it returns True, the pass ends there."""
 
     def hook(module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        if see(module, (*args, *kwargs.values())[0]):
+        inputs = [*args, *kwargs.values()]
+        if see(module, inputs[0]):
             raise Stop
 
     with ExitStack() as hooks, suppress(Stop):
@@ -33,7 +34,7 @@ def capturing_inputs(
 
 
 def inputs_of(modules: Iterable[nn.Module], run: Callable[[], object]) -> dict[nn.Module, Tensor]:
-    """For those of `modules` that `run` calls exactly once, in running order."""
+    """Return the input of each of `modules` that `run` calls exactly once, in running order."""
     calls: list[tuple[nn.Module, Tensor]] = []
     with capturing_inputs(modules, lambda module, x: calls.append((module, x))):
         run()
@@ -42,29 +43,56 @@ def inputs_of(modules: Iterable[nn.Module], run: Callable[[], object]) -> dict[n
 
 
 def trace(block: nn.Module, run: Callable[[], object]) -> list[Group]:
-    """The groups of `block` in the order in which `run` reaches them.
+    """Return the groups of `block`, in the order in which `run`, one call of it, reaches them.
 
-    Left out are layers in float, those that run more than once, and routed experts.
+    Layers in float, layers that run more than once, and routed experts are left out.
     """
-    layers = [m for m in unrouted(block) if isinstance(m, QuantizedLayer) and m.spec != LayerSpec()]
-    matrices: dict[nn.Module, Matrix] = {m: found for m in layers if (found := matrix_of(m))}
-    alike: dict[object, list[Matrix]] = defaultdict(list)
-    for layer, x in inputs_of(matrices, run).items():
-        matrix, quantizer = matrices[layer], matrices[layer].quantizer
-        read = layer if isinstance(matrix, Kernel) else id(x)  # patches may differ
-        alike[read, quantizer.spec.weight, quantizer.input_treatment].append(matrix)
-    residuals = _residuals(block)
-    return [Group(tuple(found), residuals.get(found[0].module)) for found in alike.values()]
+    matrices = _quantized_matrices(block)
+    probe = ResidualProbe(block, _repairing_layers(block, matrices))
+    with probe.marking():
+        inputs = inputs_of(matrices, run)
+    stream_readers = probe.readers()
+
+    members: dict[object, list[Matrix]] = defaultdict(list)
+    for layer, x in inputs.items():
+        members[_group_key(matrices[layer], x)].append(matrices[layer])
+    groups = []
+    for group in members.values():
+        residual = None
+        if len(group) == 1:  # a group is solved as one matrix, all of whose rows must be added
+            residual = stream_readers.get(group[0].module)
+        groups.append(Group(tuple(group), residual))
+    return groups
 
 
 def unrouted(block: nn.Module) -> list[nn.Module]:
-    """The modules that see every token."""
+    """Return the modules of `block` that see every token, which routed experts do not."""
     return [module for name, module in block.named_modules() if "experts" not in name.split(".")]
 
 
-def _residuals(block: nn.Module) -> dict[nn.Module, nn.Module]:
-    family = family_of(block)
-    if family is None or family.placement != "pre":
-        return {}
-    pairs = zip((family.out, family.down), family.norms, strict=True)
-    return {block.get_submodule(out): block.get_submodule(norm) for out, norm in pairs if out}
+def _quantized_matrices(block: nn.Module) -> dict[nn.Module, Matrix]:
+    matrices: dict[nn.Module, Matrix] = {}
+    for module in unrouted(block):
+        if isinstance(module, QuantizedLayer) and module.spec != LayerSpec():
+            matrix = matrix_of(module)
+            if matrix is not None:
+                matrices[module] = matrix
+    return matrices
+
+
+def _repairing_layers(block: nn.Module, matrices: dict[nn.Module, Matrix]) -> list[nn.Module]:
+    """Return the layers that GPTQ may use to repair the residual stream, if they add to it."""
+    # A vision transformer has none: the repair's weights of the tokens would take the place of
+    # those that favour its class token.
+    configs = [getattr(module, "config", None) for module in block.modules()]
+    if any(hasattr(config, "patch_size") for config in configs):
+        return []
+    return [layer for layer, matrix in matrices.items() if not isinstance(matrix, Kernel)]
+
+
+def _group_key(matrix: Matrix, x: Tensor) -> object:
+    """Return a value that is equal for matrices which read one tensor and quantize alike."""
+    if isinstance(matrix, Kernel):  # two convolutions may cut one image into different patches
+        return matrix.module
+    quantizer = matrix.quantizer
+    return id(x), quantizer.spec.weight, quantizer.input_treatment
