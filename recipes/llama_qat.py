@@ -1,4 +1,4 @@
-"""Quantize a causal language model, and win back what rounding loses.
+"""Quantize a causal language model, and recover the accuracy that rounding loses.
 
     accelerate launch recipes/llama_qat.py --weights nvfp4 --inputs nvfp4
 

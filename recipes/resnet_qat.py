@@ -1,4 +1,4 @@
-"""Quantize an image classifier, and train it to follow the float model.
+"""Quantize an image classifier, and distil the float model into it.
 
     accelerate launch recipes/resnet_qat.py --model microsoft/resnet-50 --data photos/
 

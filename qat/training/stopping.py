@@ -12,14 +12,15 @@ def add_stop_tokens(generation: "GenerationConfig", tokens: Iterable[int]) -> bo
 
     A base model stops only at the end of a document, while a chat's turns end in another token.
     """
-    listed = generation.eos_token_id
-    if listed is None:
-        listed = []
-    elif isinstance(listed, int):
-        listed = [listed]
-    missing = [token for token in dict.fromkeys(tokens) if token not in listed]
+    stop_tokens = generation.eos_token_id
+    if stop_tokens is None:
+        stop_tokens = []
+    elif isinstance(stop_tokens, int):
+        stop_tokens = [stop_tokens]
+    missing = [token for token in dict.fromkeys(tokens) if token not in stop_tokens]
     if not missing:
         return False
-    generation.eos_token_id = [*listed, *missing]
-    generation._from_model_config = False  # or transformers 4 may derive it from config.json again
+    generation.eos_token_id = [*stop_tokens, *missing]
+    # Transformers 4 may otherwise derive the generation config from config.json again.
+    generation._from_model_config = False
     return True
