@@ -9,6 +9,11 @@ OLDEST := .venv/oldest
 run: $(READY)
 	$(BIN)/accelerate launch --quiet recipes/llama_qat.py --weights nvfp4 --inputs nvfp4 $(FLAGS)
 
+# The recipe takes OMP_NUM_THREADS=1 for accelerate's default, so pass your choice on by another name.
+ifdef OMP_NUM_THREADS
+run: export MKL_NUM_THREADS ?= $(OMP_NUM_THREADS)
+endif
+
 install: $(READY)
 
 test: $(READY)

@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TypeVar
 from pydantic_settings import BaseSettings, CliSettingsSource
 
 from qat.config.settings import Settings
+from qat.training import launcher
 from qat.utils.files import read_settings, unique
 
 S = TypeVar("S", bound=Settings)
@@ -56,20 +57,34 @@ def parse(cls: type[S], command: str, arguments: Sequence[str], positional: str 
 
 
 def set_up_process() -> None:
-    """What only a program, and no library, may decide."""
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a sample must print in any locale
-        sys.stdout.reconfigure(errors="backslashreplace")
+    """Make the process-wide choices that a program may make, and a library may not."""
+    _tidy_output()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
+        _keep_freed_memory()
+    if launcher.has_accelerates_default_thread():
+        import torch
+
+        torch.set_num_threads(launcher.physical_cores())
+
+
+def _tidy_output() -> None:
+    """Let any text print, and silence other libraries' noise."""
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A sample must print in any locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Transformers imports torchao if it is installed, which then warns about its own GPU kernels.
     for name in ("torchao", "torch.utils._pytree"):
         logging.getLogger(name).addFilter(lambda record: record.levelno > logging.WARNING)
-    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
-        # glibc hands large freed blocks back to the system, and every step faults them in again.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch asks for huge pages
-        tune = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
-        tune(-3, 32 * 2**20)  # M_MMAP_THRESHOLD
-        tune(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from handing large freed blocks back, which every step would fault in again."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Torch then asks for huge pages.
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):
+        libc.mallopt(-3, 32 * 2**20)  # M_MMAP_THRESHOLD
+        libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
 
 def _kebab(argument: str) -> str:

@@ -39,7 +39,8 @@ _CALIBRATION_TOKENS = 100_000  # about 500 images of the usual size
 def train_classifier(settings: ClassifySettings) -> dict[str, Any]:
     """Returns what `metrics.json` holds."""
     world = World(settings.parallel, device=settings.device)
-    with claimed_folder(settings.output, settings.model or "resnet", world) as folder:
+    name = settings.model or "resnet"
+    with world.running(), claimed_folder(settings.output, name, world) as folder:
         return _train(settings, world, folder)
 
 

@@ -71,6 +71,10 @@ class Run:
         self.world = World(settings.parallel, settings.tp_size, settings.log_with, settings.device)
 
     def execute(self) -> dict[str, Any]:
+        with self.world.running():
+            return self._execute()
+
+    def _execute(self) -> dict[str, Any]:
         given = self.settings
         with claimed_folder(
             given.output, given.model, self.world, given.resume, given.dry_run

@@ -1,12 +1,14 @@
-"""Checkpoints on `torch.distributed.checkpoint`, keyed by name so that any mode can read them.
+"""Training checkpoints, written with `torch.distributed.checkpoint`.
 
-The schedule, the place in the data and all randomness follow from the step's number.
+A checkpoint is a folder `step-N`. Its tensors are keyed by parameter name, so that any kind of
+parallelism can read what another wrote. It holds no scheduler, data loader or generator: those all
+follow from the step's number.
 """
 
 import pickle
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,68 +23,108 @@ from qat.utils.checksums import seal
 from qat.utils.files import check_version, read_settings, write_json
 from qat.utils.staging import sync_folder
 
-FORMAT, VERSION = "qat-checkpoint", 1
+FORMAT = "qat-checkpoint"
+VERSION = 1
 _PROGRESS = "progress.json"
 _INDEX = ".metadata"
+_MAX_PROGRESS_BYTES = 2**28  # The file holds the loss of every step.
+
+# All that the pickled index of a checkpoint may name, by module.
+_INDEX_GLOBALS = {
+    "torch.distributed.checkpoint.metadata": (
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorStorageMetadata",
+        "TensorProperties",
+        "ChunkStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    ),
+    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
+    "torch.serialization": ("_get_layout",),
+    "torch": ("Size", "float32", "uint8"),
+    "pathlib": ("PosixPath", "WindowsPath"),
+    "pathlib._local": ("PosixPath", "WindowsPath"),
+}
 
 
 class Checkpoints:
-    """A checkpoint gets its name only once it is whole, and the one before goes only then."""
+    """The checkpoints in `folder`, of which only the latest is kept.
 
-    def __init__(self, folder: Path, world: World) -> None:
-        self.folder, self.world = folder, world
+    A checkpoint gets its name only once it is complete, and the one before is removed only then.
+    Every process calls `before_save` before each save, to store what the checkpoint builds on.
+    """
+
+    def __init__(
+        self, folder: Path, world: World, before_save: Callable[[], object] | None = None
+    ) -> None:
+        self.folder = folder
+        self.world = world
+        self.before_save = before_save
 
     def latest(self) -> Path | None:
-        return max(self.folder.glob("step-*"), key=lambda p: int(p.name[5:]), default=None)
+        """Return the checkpoint with the highest step, or None if there is none."""
+        return max(self.folder.glob("step-*"), key=_step_of, default=None)
 
     def trained(self) -> set[str]:
-        """The names of the parameters in the latest."""
+        """Return the names of the parameters in the latest checkpoint."""
         path = self.latest()
-        keys = _Reader(path).read_metadata().state_dict_metadata if path else ()
+        if path is None:
+            return set()
+        keys = _Reader(path).read_metadata().state_dict_metadata
         return {key.removeprefix("value/") for key in keys if key.startswith("value/")}
 
     def save(self, step: int, tensors: Mapping[str, Tensor], progress: dict[str, Any]) -> None:
+        """Write `tensors`, and `progress` as JSON. Every process must call this."""
+        if self.before_save is not None:
+            self.before_save()
         draft = self.folder / ".checkpoint.partial"
         with _plain_errors(draft):
             dcp.save(dict(tensors), checkpoint_id=draft, no_dist=self.world.size == 1)
-        for path in list(draft.glob(f"__{self.world.rank}_*")):  # Each process has written its own.
+        written_by_this_rank = list(draft.glob(f"__{self.world.rank}_*"))
+        for path in written_by_this_rank:
             seal(path)
         self.world.wait()
-
-        def commit() -> None:
-            older = list(self.folder.glob("step-*"))
-            write_json(draft / _PROGRESS, {"format": FORMAT, "version": VERSION, **progress})
-            seal(draft / _PROGRESS)
-            seal(draft / _INDEX)
-            draft.rename(self.folder / f"step-{step}")
-            sync_folder(self.folder)
-            for path in older:
-                shutil.rmtree(path)
-
-        self.world.on_rank_zero(commit)
+        self.world.on_rank_zero(lambda: self._commit(draft, step, progress))
 
     def load(self, path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         """Fill `tensors` in place, and return the progress. Each process reads for itself."""
-        progress: dict[str, Any] = read_settings(path / _PROGRESS, max_bytes=2**28)
+        progress: dict[str, Any] = read_settings(path / _PROGRESS, max_bytes=_MAX_PROGRESS_BYTES)
         check_version(progress, FORMAT, VERSION, path)
         with _plain_errors(path):
             dcp.load(dict(tensors), storage_reader=_Reader(path), no_dist=True)
         return progress
 
+    def _commit(self, draft: Path, step: int, progress: dict[str, Any]) -> None:
+        """Complete the draft, give it its name, and remove the older checkpoints."""
+        older = list(self.folder.glob("step-*"))
+        write_json(draft / _PROGRESS, {"format": FORMAT, "version": VERSION, **progress})
+        seal(draft / _PROGRESS)
+        seal(draft / _INDEX)
+        draft.rename(self.folder / f"step-{step}")
+        sync_folder(self.folder)
+        for path in older:
+            shutil.rmtree(path)
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
 
 @contextmanager
 def _plain_errors(path: Path) -> Iterator[None]:
+    """Turn torch's report of every rank's traceback into a `ValueError` with the first cause."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             yield
     except CheckpointException as error:
-        cause = next(iter(error.failures.values()))[0]
+        cause, _ = next(iter(error.failures.values()))
         raise ValueError(f"the checkpoint {path} cannot be written or read: {cause}") from error
 
 
 class _Reader(dcp.FileSystemReader):
-    """Torch's reader would unpickle anything that the index names."""
+    """A reader that is safe on a stranger's checkpoint. Torch's own would unpickle anything."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -97,19 +139,9 @@ class _Reader(dcp.FileSystemReader):
 
 
 class _IndexUnpickler(pickle.Unpickler):
+    """Refuses every class and function that a checkpoint's index has no need of."""
+
     def find_class(self, module: str, name: str) -> object:
-        if "." not in name and (
-            (module == "torch.distributed.checkpoint.metadata" and name in _INDEX_CLASSES)
-            or (module == "torch.distributed.checkpoint.filesystem" and name == "_StorageInfo")
-            or (module == "torch.serialization" and name == "_get_layout")
-            or (module == "torch" and name in ("Size", "float32", "uint8"))
-            or (module in ("pathlib", "pathlib._local") and name in ("PosixPath", "WindowsPath"))
-        ):
-            return super().find_class(module, name)
-        raise pickle.UnpicklingError(f"its index names {module}.{name}")
-
-
-_INDEX_CLASSES = (
-    *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "TensorProperties"),
-    *("ChunkStorageMetadata", "_MEM_FORMAT_ENCODING"),
-)
+        if name not in _INDEX_GLOBALS.get(module, ()):
+            raise pickle.UnpicklingError(f"its index names {module}.{name}")
+        return super().find_class(module, name)

@@ -1,37 +1,42 @@
-"""End-to-end training, on any task."""
+"""The training loop, for any task and any kind of parallelism.
+
+`Loop` transforms the model in a fixed order: adapters, compact weights, fused modules, activation
+checkpointing, parallelism, optimizer. The learning rate, the rows of each batch and all randomness
+then follow from the seed and the step's number, so a resumed run repeats an uninterrupted one.
+"""
 
 import logging
 import math
-import signal
-import threading
 import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from qat.conversion.modes import quantized_layers, set_fastforward
 from qat.fusion.policies import fuse
-from qat.fusion.replacer import Replacer
 from qat.layers import apex
 from qat.methods.adapters import add_adapters, learning_rates
 from qat.methods.compaction import compact_frozen
 from qat.structure.sites import ROUTER, survey, tower_modules
-from qat.structure.stacks import stack_of
 from qat.tasks.base import Task
 from qat.training.checkpoints import Checkpoints
-from qat.training.engines import Engine, MicroBatch, Objective, Replicated, Sharded, by_layout
-from qat.training.optimizers import AdamW, AdamW8bit, ApexAdamW
+from qat.training.engines import Engine, MicroBatch, Replicated, Sharded
+from qat.training.gradients import by_layout, scale_gradients
+from qat.training.launcher import asks_for_activation_checkpointing
+from qat.training.objective import Objective
+from qat.training.optimizers import AdamW, AdamW8bit, ApexAdamW, rate_factor
 from qat.training.pipeline import Pipeline
-from qat.training.terms import Term
+from qat.training.randomness import seed_generators
+from qat.training.recompute import ActivationCheckpointing
+from qat.training.signals import agreed_signal, deferred_signals, signal_votes
+from qat.training.terms import PADDING_ROW, Term
 from qat.training.token_rows import add_token_rows, apply_token_rows, token_row_rates
 from qat.training.untrained import UntrainedRows
-from qat.training.world import World, asks_for_checkpointing
+from qat.training.world import World
 from qat.utils.batches import as_dict
 from qat.utils.devices import release_memory
 from qat.utils.progress import progress
@@ -39,12 +44,17 @@ from qat.utils.progress import progress
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-
 logger = logging.getLogger(__name__)
 
-_ENGINES = {None: Engine, "ddp": Replicated, "shard": Pipeline}
-_TOKENS_AT_ONCE = 2048
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_ENGINES: dict[str | None, type[Engine]] = {
+    None: Engine,
+    "ddp": Replicated,
+    "fsdp": Sharded,
+    "tp": Sharded,
+    "fsdp+tp": Sharded,
+    "shard": Pipeline,
+}
+_TOKENS_IN_A_MICRO_BATCH = 2048
 FP16_OVERFLOW = (
     "this model's activations overflow fp16, as those of models trained in bf16 often do; pass "
     "--mixed-precision bf16, or no"
@@ -61,7 +71,7 @@ class Stopped(Exception):
 
 @dataclass(frozen=True)
 class TrainingOptions:
-    """As the flags of the same names, with nothing left to choose."""
+    """The resolved settings of a loop. A field without a docstring is the flag of the same name."""
 
     steps: int
     seed: int
@@ -80,14 +90,16 @@ class TrainingOptions:
     policies: bool = False
     backend: str = "auto"
     checkpoint_every: int | None = None
+    checkpoint_seconds: float | None = None
+    """Without `checkpoint_every`, a checkpoint is due this long after the start or the last one."""
     stop_after: int | None = None
     eval_every: int | None = None
     earlier_steps: int = 0
-    """Those of the run's phases before this one, which `stop_after` and the trackers count."""
+    """The steps of the run's earlier phases, which `stop_after` and the trackers count too."""
     dropout: bool = True
     """Whether the model is in train mode."""
     frozen_dtype: torch.dtype = torch.float32
-    """The checkpoint's, in which frozen weights under LoRA are held."""
+    """The checkpoint's dtype, in which frozen weights under LoRA are held."""
     untrained_rows: UntrainedRows = field(default_factory=UntrainedRows)
     """These rows of the embedding and the head train, whatever else does."""
 
@@ -95,29 +107,56 @@ class TrainingOptions:
 def make_trainable(
     model: "PreTrainedModel", options: TrainingOptions, trained: Collection[str] = ()
 ) -> None:
-    """What a checkpoint has `trained` goes on training."""
-    tables = [m for m in model.modules() if isinstance(m, nn.Embedding)]
-    tables += filter(None, [model.get_output_embeddings()])
-    routers = [site.module for site in survey(model) if site.special == ROUTER]
-    resting = {table.weight for table in tables}
-    resting |= {p for m in (*routers, *tower_modules(model)) for p in m.parameters(recurse=False)}
-    resting -= {p for layer in quantized_layers(model).values() for p in layer.parameters()}
+    """Freeze what does not train, and add the adapters and token rows that do.
+
+    `trained` names the parameters of the checkpoint that is resumed, which go on training.
+    """
     if not options.train_embeddings:
+        frozen = _frozen_by_default(model)
         for name, parameter in model.named_parameters():
-            if parameter in resting and name not in trained:
+            if parameter in frozen and name not in trained:
                 parameter.requires_grad_(False)
-    torch.manual_seed(options.seed)  # every process starts the adapters alike
+    for device in {parameter.device for parameter in model.parameters()}:
+        seed_generators(options.seed, device)  # Every process must start the adapters alike.
     add_adapters(model, options.trainable, options.lora_rank)
     add_token_rows(model, options.untrained_rows)
 
 
+def _frozen_by_default(model: "PreTrainedModel") -> set[Tensor]:
+    """Return the parameters of the embeddings, head, routers and towers that are not quantized."""
+    parameters: set[Tensor] = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
+    head = model.get_output_embeddings()
+    if head is not None:
+        parameters.add(head.weight)
+    routers = [site.module for site in survey(model) if site.special == ROUTER]
+    for module in [*routers, *tower_modules(model)]:
+        parameters.update(module.parameters(recurse=False))
+    for layer in quantized_layers(model).values():
+        parameters.difference_update(layer.parameters())
+    return parameters
+
+
 def usual_micro_batch(positions: int, mode: str | None) -> int:
-    """For examples that make so many predictions each."""
-    return 1 if mode == "shard" else max(_TOKENS_AT_ONCE // positions, 1)
+    """Return the default rows of a micro-batch, if each row makes `positions` predictions."""
+    if mode == "shard":  # A pipeline idles least with many small micro-batches.
+        return 1
+    return max(_TOKENS_IN_A_MICRO_BATCH // positions, 1)
 
 
 class Loop:
-    """Applies the transforms in their order, then steps."""
+    """Trains `student` in place on the weighted sum of `terms`.
+
+    The models may start on the CPU, mapped from files, or on the device. `teacher` serves the terms
+    that distil without a cache. The loop seeds the global generators, so it belongs inside
+    `World.running`.
+
+    Attributes:
+        parameters: The parameters that train in this process, by name.
+        statistics: The running statistics of batch norms, by name. Each process updates its own.
+        losses: The loss of each step so far.
+        scores: Pairs of a step's number and the loss on `held_out` after it.
+        seconds: The time that the steps took, including those before a resume.
+    """
 
     def __init__(
         self,
@@ -130,132 +169,161 @@ class Loop:
         checkpoints: Checkpoints | None = None,
         held_out: Term | None = None,
     ) -> None:
-        """The models may rest on files. `teacher` serves the terms that distil without a cache."""
-        self.task, self.terms, self.held_out, self.options = task, terms, held_out, options
-        self.world, self.checkpoints = world, checkpoints
-        make_trainable(student, options, checkpoints.trained() if checkpoints else ())
-        rates = learning_rates(student, options.lr) | token_row_rates(student)
-        task = apply_token_rows(student, task, options.policies)
-        compact = not world.splits_model and compact_frozen(
-            student, options.frozen_dtype, world.device
-        )
-        release_memory()
-        # By name, since sharding replaces the parameters and a pipeline drops some.
-        names = {parameter: name for name, parameter in student.named_parameters()}
-        aliases = {n: names[p] for n, p in student.named_parameters(remove_duplicate=False)}
-        taught_by = next((term.cache for term in terms if term.cache), teacher)
-        objective = Objective(task, student, taught_by, options.policies, options.mixed_precision)
-        self.objective = objective
-        if teacher is not None:
-            teacher.requires_grad_(False)
-        student.train(options.dropout)
-
-        backend = None if options.backend == "auto" else options.backend
-        with_apex = not world.splits_model and apex.chosen(backend, world.device)
-        for model in objective.models if options.policies else ():
-            fuse(model, norms="apex" if with_apex else backend)
-        # Backward would otherwise hold every compact weight in fp32 after all.
-        recompute = options.activation_checkpointing or asks_for_checkpointing() or bool(compact)
-        if recompute:
-            _Recompute().apply(student)
-        self.engine = _ENGINES.get(world.mode, Sharded)(objective, world)
-        self.parameters = {aliases[n]: p for n, p in student.named_parameters() if p.requires_grad}
-        self.statistics = {
-            name: buffer
-            for name, buffer in student.named_buffers()
-            if options.dropout and name.endswith(("running_mean", "running_var"))
-        }
-
-        share = self._share(terms[0])
-        usual = usual_micro_batch(task.labels(terms[0].examples.batch([0])).numel(), world.mode)
-        self.at_once = min(options.micro_batch_size or usual, share)
-        lean = world.splits_model or recompute or options.trainable != "all"
-        if self.at_once < share and not lean:
-            set_fastforward(student)  # each weight is rounded once for all the micro-batches
-
-        kind = AdamW8bit if options.optimizer == "adamw-8bit" else ApexAdamW if with_apex else AdamW
-        self.optimizer = kind(self._groups(rates))
-        self.scaler = torch.amp.GradScaler(
-            world.device.type, enabled=options.mixed_precision == "fp16"
-        )
+        self.task = task
+        self.terms = terms
+        self.options = options
+        self.world = world
+        self.checkpoints = checkpoints
+        self.held_out = held_out
         self.losses: list[float] = []
         self.scores: list[list[float]] = []
         self.seconds = 0.0
+        self._last_saved_at = time.monotonic()
+        self._timer_expired = False
+
+        # 1. Choose what trains, and hold the frozen weights in less room.
+        resumed_names: set[str] = set()
+        if checkpoints is not None:
+            resumed_names = checkpoints.trained()
+        make_trainable(student, options, resumed_names)
+        rates = learning_rates(student, options.lr) | token_row_rates(student)
+        task_with_rows = apply_token_rows(student, task, options.policies)
+        is_compact = False
+        if not world.splits_model:
+            is_compact = bool(compact_frozen(student, options.frozen_dtype, world.device))
+        release_memory()
+        first_names = _first_names(student)
+        self.objective = self._build_objective(task_with_rows, student, teacher)
+
+        # 2. Fuse modules, and checkpoint activations.
+        with_apex = self._uses_apex()
+        if options.policies:
+            self._fuse(with_apex)
+        # The backward pass would otherwise hold every compact weight in fp32 after all.
+        recomputes = (
+            is_compact or options.activation_checkpointing or asks_for_activation_checkpointing()
+        )
+        if recomputes:
+            ActivationCheckpointing().apply(student)
+
+        # 3. Move the models to the device, and divide them among the processes.
+        self.engine = _ENGINES[world.mode](self.objective, world)
+        self.parameters = {
+            first_names[name]: parameter
+            for name, parameter in student.named_parameters()
+            if parameter.requires_grad
+        }
+        self.statistics: dict[str, Tensor] = {}
+        if options.dropout:
+            self.statistics = _running_statistics(student)
+
+        # 4. Size the micro-batches, and make the optimizer.
+        self.micro_batch_size = self._choose_micro_batch_size()
+        accumulates = self.micro_batch_size < self._rows_of_each_replica(terms[0])
+        saves_memory = world.splits_model or recomputes or options.trainable != "all"
+        if accumulates and not saves_memory:
+            set_fastforward(student)  # Each weight is rounded once for all the micro-batches.
+        self.optimizer = self._build_optimizer(rates, with_apex)
+        self.scaler = torch.amp.GradScaler(
+            world.device.type, enabled=options.mixed_precision == "fp16"
+        )
 
     def run(self) -> None:
-        options, checkpoints = self.options, self.checkpoints
-        if checkpoints is not None:
-            self._restore(checkpoints)
-        with _caught_signals(checkpoints is not None) as caught:
-            steps = range(len(self.losses), options.steps)
-            bar = progress(steps, "Training", initial=steps.start, total=options.steps)
+        """Take the steps that remain after the latest checkpoint.
+
+        Raises:
+            Stopped: `stop_after` was reached or a signal came, and a checkpoint is written.
+            ValueError: The loss or its gradient is not finite.
+        """
+        if self.checkpoints is None:  # Nothing could be saved, so signals act at once.
+            self._take_steps(caught=[])
+            return
+        self._restore(self.checkpoints)
+        with deferred_signals() as caught:
+            self._take_steps(caught)
+
+    def _take_steps(self, caught: list[int]) -> None:
+        self._last_saved_at = time.monotonic()
+        steps = range(len(self.losses), self.options.steps)
+        with progress(steps, "Training", initial=steps.start, total=steps.stop) as bar:
             for step in bar:
                 start = time.perf_counter()
-                signalled = self._step(step, caught)
+                stop_signal = self._step(step, caught)
                 self.seconds += time.perf_counter() - start
                 bar.set_postfix(loss=f"{self.losses[-1]:.4f}", refresh=False)
-                done, every = step + 1, options.eval_every
-                if self.held_out and every and (done % every == 0 or done == options.steps):
+                done = step + 1
+                if self.held_out is not None and self._evaluation_is_due(done):
                     bar.clear()
-                    self._score(self.held_out, done)
-                if checkpoints is None:
-                    continue
-                last_wanted = options.earlier_steps + done == options.stop_after
-                saved = self._checkpoint_is_due(done)
-                if saved:
-                    self._save(checkpoints)
-                if not signalled and (saved or done == options.steps):
-                    # A launcher allows little time, so no further step starts after a late signal.
-                    signalled = _agreed_signal(self.world.sum(self._signal_flags(caught)).tolist())
-                if signalled or last_wanted:
-                    if not saved:
-                        self._save(checkpoints)
-                    bar.close()
-                    message = f"Stopped after step {done} of {options.steps}."
-                    raise Stopped(message, 128 + signalled if signalled else 0)
+                    self._evaluate(self.held_out, done)
+                if self.checkpoints is not None:
+                    self._save_or_stop(self.checkpoints, done, stop_signal, caught)
 
-    def _checkpoint_is_due(self, done: int) -> bool:
-        if done == self.options.steps:
-            return self.world.splits_model  # a model in parts is joined through its last checkpoint
-        return done % (self.options.checkpoint_every or self.options.steps) == 0
-
-    def _signal_flags(self, caught: list[int]) -> Tensor:
-        """Return 1 for each of the stop signals that this process has caught, and 0 otherwise."""
-        device = self.world.device
-        return torch.stack([torch.full((), float(n in caught), device=device) for n in _SIGNALS])
+    # One step
 
     def _step(self, step: int, caught: list[int]) -> int:
-        """Returns the signal that any process has caught, or 0."""
-        options, engine = self.options, self.engine
+        """Take one optimizer step. Return the stop signal that any process has caught, or 0."""
+        options = self.options
         batches = [batch for term in self.terms for batch in self._micro_batches(term, step)]
-        scale = self.scaler.scale(torch.ones((), device=self.world.device))
-        ours = engine.backward(batches, scale) / engine.copies
+        loss_scale = self.scaler.scale(torch.ones((), device=self.world.device))
+        local_loss = self.engine.backward(batches, loss_scale) / self.engine.copies
         if self.scaler.is_enabled():
             self.scaler.unscale_(self.optimizer.inner)
         parameters = list(self.parameters.values())
-        length = engine.gradient_norm(parameters)
-        summed = self.world.sum(torch.cat((ours[None], self._signal_flags(caught))))
-        # The step's one wait for the device.
-        loss, *signal_counts, norm = torch.cat((summed, length[None])).tolist()
-        if not math.isfinite(loss) or not (math.isfinite(norm) or self.scaler.is_enabled()):
+        norm_on_device = self.engine.gradient_norm(parameters)
+
+        # The processes agree on saving and stopping in the all-reduce that sums their losses, and
+        # reading its result is the step's one wait for the device.
+        votes = self._votes_on_device([self._time_is_up(), *signal_votes(caught)])
+        sums = self.world.sum(torch.cat((local_loss[None], votes)))
+        norm, loss, timer_count, *signal_counts = torch.cat((norm_on_device[None], sums)).tolist()
+        self._timer_expired = timer_count > 0
+
+        # Under fp16 an overflowing gradient is routine: the scaler skips the update.
+        gradient_is_usable = math.isfinite(norm) or self.scaler.is_enabled()
+        if not (math.isfinite(loss) and gradient_is_usable):
             raise ValueError(self._explain_divergence(step))
         if norm > options.max_grad_norm:
-            for grads in by_layout(p.grad for p in parameters if p.grad is not None):
-                # The public `clip_grads_with_norm_` cannot take a plain norm for sharded gradients.
-                torch._foreach_mul_(grads, options.max_grad_norm / norm)
-
-        warmup = int(options.warmup * options.steps)
-        factor = min(
-            (step + 1) / (warmup + 1), (options.steps - step) / max(options.steps - warmup, 1)
-        )
+            scale_gradients(parameters, options.max_grad_norm / norm)
+        factor = rate_factor(step, options.steps, options.warmup)
         self.optimizer.set_rates(factor)
         self.optimizer.step(self.scaler)
         self.losses.append(loss)
         self._log(step, loss=loss, grad_norm=norm, lr_factor=factor)
-        return _agreed_signal(signal_counts)
+        return agreed_signal(signal_counts)
+
+    def _micro_batches(self, term: Term, step: int) -> list[MicroBatch]:
+        """Return this replica's part of a term's batch, weighted for a mean over all replicas."""
+        rows = term.rows(step)
+        rows_of_each = self._rows_of_each_replica(term)
+        begin = self.engine.replica * rows_of_each
+        end = begin + rows_of_each
+        seeded_inputs = []
+        for start in range(begin, end, self.micro_batch_size):
+            size = min(self.micro_batch_size, end - start)
+            part = rows[start : start + size]
+            # Rows of padding keep the processes in step, and a pipeline's shapes fixed.
+            if self.world.mode == "shard":
+                size = self.micro_batch_size
+            part += [PADDING_ROW] * (size - len(part))
+            seed = np.random.SeedSequence([self.options.seed, step, start]).generate_state(1)[0]
+            seeded_inputs.append((term.inputs(part), int(seed)))
+
+        local_count = torch.stack([self.task.count(inputs) for inputs, _ in seeded_inputs]).sum()
+        processes_in_a_replica = self.world.size // self.engine.replicas
+        predictions = self.world.sum(local_count.to(self.world.device)) // processes_in_a_replica
+        weight = term.weight / predictions
+        return [MicroBatch(inputs, seed, term.distils, weight) for inputs, seed in seeded_inputs]
+
+    def _rows_of_each_replica(self, term: Term) -> int:
+        return math.ceil(term.size / self.engine.replicas)
+
+    def _votes_on_device(self, votes: Sequence[bool]) -> Tensor:
+        """Return the votes as ones and zeros. A copy from the host would wait for the device."""
+        device = self.world.device
+        return torch.stack([torch.full((), float(vote), device=device) for vote in votes])
 
     def _explain_divergence(self, step: int) -> str:
-        """A resumed run keeps its rates and would fail again, so the advice is to start anew."""
+        """Advise a new run, since a resumed one keeps its rates and would fail again."""
         flag = "--lr"
         if self.options.lr is None:
             flag = "--lr-scale"
@@ -267,112 +335,183 @@ class Loop:
             message += f"; or {FP16_OVERFLOW}"
         return message
 
-    def _share(self, term: Term) -> int:
-        return -(-term.size // self.engine.replicas)
-
-    def _micro_batches(self, term: Term, step: int) -> list[MicroBatch]:
-        """Ours, weighted by the number of predictions that count in all processes."""
-        rows, share, found = term.rows(step), self._share(term), []
-        first = self.engine.replica * share
-        for start in range(first, first + share, self.at_once):
-            count = min(self.at_once, first + share - start)
-            part = rows[start : start + count]
-            # Rows of padding keep the processes in step, and a pipeline's shapes fixed.
-            part += [-1] * ((self.at_once if self.world.mode == "shard" else count) - len(part))
-            seed = np.random.SeedSequence([self.options.seed, step, start]).generate_state(1)[0]
-            found.append((term.inputs(part), int(seed)))
-        ours = torch.stack([self.task.count(inputs) for inputs, _ in found]).sum()
-        copies = self.world.size // self.engine.replicas
-        weight = term.weight / (self.world.sum(ours.to(self.world.device)) // copies)
-        return [MicroBatch(inputs, seed, term.distils, weight) for inputs, seed in found]
-
-    @torch.no_grad()
-    def _score(self, term: Term, done: int) -> None:
-        """Every process runs every batch, since one may hold only a part of the model."""
-        self.objective.student.eval()
-        total, count = torch.zeros((), device=self.world.device), 0
-        for row in range(len(term.examples)):
-            inputs = term.inputs([row])
-            total += self.objective(as_dict(inputs, self.world.device), term.distils)
-            count += int(self.task.count(inputs))
-        self.objective.student.train(self.options.dropout)
-        self.scores.append([done, loss := float(total) / max(count, 1)])
-        self._log(done - 1, held_out_loss=loss)
-        logger.info(
-            "After step %d: held-out %s %.4g.", done, "KL" if term.distils else "loss", loss
-        )
-
     def _log(self, step: int, **figures: float) -> None:
         self.world.accelerator.log(figures, self.options.earlier_steps + step)
 
-    def _groups(self, rates: dict[str, float]) -> list[dict[str, Any]]:
-        options, kinds = self.options, dict[tuple[float, float], list[nn.Parameter]]()
-        for name, parameter in self.parameters.items():
-            decay = options.weight_decay if parameter.ndim == 2 else 0.0
-            kinds.setdefault((rates[name] * options.lr_scale, decay), []).append(parameter)
-        if not kinds:
-            raise ValueError("nothing is left to train; see --trainable")
-        return [
-            {"params": alike, "lr": rate, "weight_decay": decay}
-            for (rate, decay), parameters in kinds.items()
-            for alike in by_layout(parameters)
-        ]
+    # The held-out loss
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def _evaluation_is_due(self, done: int) -> bool:
+        interval = self.options.eval_every
+        if not interval:
+            return False
+        return done % interval == 0 or done == self.options.steps
+
+    @torch.no_grad()
+    def _evaluate(self, held_out: Term, done: int) -> None:
+        """Record the held-out loss.
+
+        Every process runs every batch, since one may hold only a part of the model.
+        """
+        self.objective.student.eval()
+        total = torch.zeros((), device=self.world.device)
+        predictions = 0
+        for row in range(len(held_out.examples)):
+            inputs = held_out.inputs([row])
+            total += self.objective(as_dict(inputs, self.world.device), held_out.distils)
+            predictions += int(self.task.count(inputs))
+        self.objective.student.train(self.options.dropout)
+        loss = float(total) / max(predictions, 1)
+        self.scores.append([done, loss])
+        self._log(done - 1, held_out_loss=loss)
+        measure = "KL" if held_out.distils else "loss"
+        logger.info("After step %d: held-out %s %.4g.", done, measure, loss)
+
+    # Checkpoints
+
+    def _save_or_stop(
+        self, checkpoints: Checkpoints, done: int, stop_signal: int, caught: list[int]
+    ) -> None:
+        """Write a checkpoint if one is due, and raise `Stopped` if the run must end here."""
+        options = self.options
+        is_saved = self._checkpoint_is_due(done)
+        if is_saved:
+            self._save(checkpoints)
+        if not stop_signal and (is_saved or done == options.steps):
+            # A launcher allows little time, so no further step starts after a late signal.
+            signal_counts = self.world.sum(self._votes_on_device(signal_votes(caught)))
+            stop_signal = agreed_signal(signal_counts.tolist())
+        if not stop_signal and options.earlier_steps + done != options.stop_after:
+            return
+        if not is_saved:
+            self._save(checkpoints)
+        status = 0
+        if stop_signal:
+            status = 128 + stop_signal  # A shell reports a death by signal in this way.
+        raise Stopped(f"Stopped after step {done} of {options.steps}.", status)
+
+    def _checkpoint_is_due(self, done: int) -> bool:
+        if done == self.options.steps:
+            return self.world.splits_model  # A split model is joined through its last checkpoint.
+        if self.options.checkpoint_every:
+            return done % self.options.checkpoint_every == 0
+        return self._timer_expired
+
+    def _time_is_up(self) -> bool:
+        """Return whether a checkpoint is due by the clock of this process."""
+        interval = self.options.checkpoint_seconds
+        return interval is not None and time.monotonic() - self._last_saved_at >= interval
+
+    def _state_tensors(self) -> dict[str, Tensor]:
+        """Return the tensors of a checkpoint. They are no copies, so loading fills the model."""
         tensors = {f"value/{name}": buffer for name, buffer in self.statistics.items()}
         for name, parameter in self.parameters.items():
-            state = self.optimizer.state_of(parameter) | {"value": parameter.detach()}
-            tensors |= {f"{kind}/{name}": tensor for kind, tensor in state.items()}
+            for kind, tensor in self.optimizer.state_of(parameter).items():
+                tensors[f"{kind}/{name}"] = tensor
+            tensors[f"value/{name}"] = parameter.detach()
         return tensors
 
     def _save(self, checkpoints: Checkpoints) -> None:
-        record = {"losses": self.losses, "seconds": self.seconds, "updates": self.optimizer.updates}
-        checkpoints.save(
-            len(self.losses),
-            self._tensors(),
-            record | {"scaler": self.scaler.state_dict(), "scores": self.scores},
-        )
+        record = {
+            "losses": self.losses,
+            "seconds": self.seconds,
+            "updates": self.optimizer.updates,
+            "scaler": self.scaler.state_dict(),
+            "scores": self.scores,
+        }
+        checkpoints.save(len(self.losses), self._state_tensors(), record)
+        self._last_saved_at = time.monotonic()
 
     def _restore(self, checkpoints: Checkpoints) -> None:
-        if (path := checkpoints.latest()) is None:
+        path = checkpoints.latest()
+        if path is None:
             return
-        record = checkpoints.load(path, self._tensors())
-        self.losses, self.seconds = record["losses"], record["seconds"]
-        self.scores = record.get("scores", [])
+        record = checkpoints.load(path, self._state_tensors())
+        self.losses = record["losses"]
+        self.seconds = record["seconds"]
+        self.scores = record.get("scores", [])  # Older checkpoints have none.
         self.scaler.load_state_dict(record["scaler"])
         self.optimizer.set_updates(record["updates"])
         logger.info("Going on after step %d.", len(self.losses))
 
+    # Setting up
 
-class _Recompute(Replacer):
-    """Activation checkpointing. Transformers' own acts only in train mode, with dropout."""
+    def _build_objective(
+        self, task: Task, student: nn.Module, teacher: nn.Module | None
+    ) -> Objective:
+        """Return the loss as a module. A term's cache takes the place of the live teacher."""
+        options = self.options
+        student.train(options.dropout)
+        if teacher is not None:
+            teacher.requires_grad_(False)
+        caches = (term.cache for term in self.terms if term.cache is not None)
+        cache_or_teacher = next(caches, teacher)
+        return Objective(task, student, cache_or_teacher, options.policies, options.mixed_precision)
 
-    def module_policy(self) -> None:
-        for block in stack_of(self.model):
-            self.append_or_create_method_replacement({"forward": _checkpointed}, block)
+    def _requested_backend(self) -> str | None:
+        if self.options.backend == "auto":
+            return None
+        return self.options.backend
+
+    def _uses_apex(self) -> bool:
+        """Return whether the norms and the optimizer are apex's, which needs an unsplit model."""
+        if self.world.splits_model:
+            return False
+        return apex.chosen(self._requested_backend(), self.world.device)
+
+    def _fuse(self, with_apex: bool) -> None:
+        norms = self._requested_backend()
+        if with_apex:
+            norms = "apex"
+        for model in self.objective.models:
+            fuse(model, norms=norms)
+
+    def _choose_micro_batch_size(self) -> int:
+        term = self.terms[0]
+        positions = self.task.labels(term.examples.batch([0])).numel()
+        size = self.options.micro_batch_size or usual_micro_batch(positions, self.world.mode)
+        return min(size, self._rows_of_each_replica(term))
+
+    def _build_optimizer(self, rates: dict[str, float], with_apex: bool) -> AdamW:
+        groups = self._parameter_groups(rates)
+        if self.options.optimizer == "adamw-8bit":
+            return AdamW8bit(groups)
+        if with_apex:
+            return ApexAdamW(groups)
+        return AdamW(groups)
+
+    def _parameter_groups(self, rates: dict[str, float]) -> list[dict[str, Any]]:
+        """Group the parameters by learning rate, weight decay and layout. Only matrices decay."""
+        if not self.parameters:
+            raise ValueError("nothing is left to train; see --trainable")
+        by_settings: dict[tuple[float, float], list[nn.Parameter]] = {}
+        for name, parameter in self.parameters.items():
+            rate = rates[name] * self.options.lr_scale
+            decay = 0.0
+            if parameter.ndim == 2:
+                decay = self.options.weight_decay
+            by_settings.setdefault((rate, decay), []).append(parameter)
+        groups = []
+        for (rate, decay), parameters in by_settings.items():
+            for same_layout in by_layout(parameters):
+                groups.append({"params": same_layout, "lr": rate, "weight_decay": decay})
+        return groups
 
 
-def _checkpointed(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(type(block).forward, block, *args, use_reentrant=False, **kwargs)
+def _first_names(model: nn.Module) -> dict[str, str]:
+    """Map every name of each parameter to its first name, under which checkpoints store it.
+
+    Sharding replaces the parameters, and a pipeline's stage may keep a tied weight only under its
+    second name. So this must be read before either.
+    """
+    first_name_of = {parameter: name for name, parameter in model.named_parameters()}
+    every_use = model.named_parameters(remove_duplicate=False)
+    return {name: first_name_of[parameter] for name, parameter in every_use}
 
 
-def _agreed_signal(counts: Sequence[float]) -> int:
-    """Return the first stop signal that any process has caught, or 0."""
-    for number, count in zip(_SIGNALS, counts, strict=True):
-        if count:
-            return number
-    return 0
-
-
-@contextmanager
-def _caught_signals(wanted: bool) -> Iterator[list[int]]:
-    """Ctrl-C and SIGTERM wait for the end of the step. Launchers may pass one on twice."""
-    caught: list[int] = []
-    main = threading.current_thread() is threading.main_thread()
-    numbers = _SIGNALS if main and wanted else ()
-    before = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in numbers}
-    try:
-        yield caught
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+def _running_statistics(model: nn.Module) -> dict[str, Tensor]:
+    """Return the running means and variances of the model's batch norms, by name."""
+    return {
+        name: buffer
+        for name, buffer in model.named_buffers()
+        if name.endswith(("running_mean", "running_var"))
+    }

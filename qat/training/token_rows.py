@@ -21,20 +21,24 @@ from qat.utils.batches import Inputs
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+# The attributes that a layer gains: the parameter, its sorted token ids, and the hook's handle.
 ROWS = "token_rows"
-_IDS, _HOOK = "token_row_ids", "_token_row_hook"
-_ALIGNMENT = 8  # of a product's inner width, for a GPU's fast kernels
+_IDS = "token_row_ids"
+_HOOK = "_token_row_hook"
+
+_ALIGNMENT = 8  # A GPU's fast kernels need a product's inner width to be a multiple of this.
+_SAMPLED_ROWS = 1024
 
 
 def add_token_rows(model: "PreTrainedModel", untrained: UntrainedRows) -> None:
-    """Make those rows trainable. Layers that share a table also share its rows."""
+    """Make the `untrained` rows trainable. Layers that share a table also share its rows."""
     tokens_of: dict[Tensor, set[int]] = {}
     if untrained.embedding:
         tokens_of[model.get_input_embeddings().weight] = set(untrained.embedding)
     if untrained.head:
         tokens_of.setdefault(model.get_output_embeddings().weight, set()).update(untrained.head)
     for table, tokens in tokens_of.items():
-        ids = torch.tensor(sorted(tokens))
+        ids = torch.tensor(sorted(tokens), device=table.device)
         rows = nn.Parameter(table.detach()[ids].float())
         for layer in model.modules():
             if isinstance(layer, nn.Embedding | nn.Linear) and layer.weight is table:
@@ -52,8 +56,10 @@ def token_row_rates(model: nn.Module) -> dict[str, float]:
     for name, layer in model.named_modules():
         if _has_rows(layer):
             table = layer.get_parameter("weight").detach()
-            sample = table[:: max(len(table) // 1024, 1)].float()
-            rates[f"{name}.{ROWS}"] = max(1 / table.shape[1], 0.01 * float(sample.abs().mean()))
+            stride = max(len(table) // _SAMPLED_ROWS, 1)
+            # On the CPU, the mean is the same to the bit wherever the model started.
+            typical_size = float(table[::stride].cpu().float().abs().mean())
+            rates[f"{name}.{ROWS}"] = max(1 / table.shape[1], 0.01 * typical_size)
     return rates
 
 
@@ -62,7 +68,7 @@ def apply_token_rows(model: nn.Module, task: Task, chunked: bool) -> Task:
     for layer in filter(_has_rows, model.modules()):
         if isinstance(layer, nn.Embedding):
             vars(layer)[_HOOK] = layer.register_forward_hook(_replace_embeddings)
-        elif chunked and layer is task.head(model):  # the loss applies it, without a call
+        elif chunked and layer is task.head(model):  # The loss never calls this layer.
             task = _with_rows_in_head(task, model, layer)
         else:
             vars(layer)[_HOOK] = layer.register_forward_hook(_replace_logits)
@@ -76,12 +82,13 @@ def merge_token_rows(model: nn.Module, dtype: torch.dtype) -> None:
     They are rounded to `dtype`, the checkpoint's, so that a float table can still be stored in it.
     """
     for layer in filter(_has_rows, model.modules()):
-        rows, ids = layer.get_parameter(ROWS), layer.get_buffer(_IDS)
+        table = layer.get_parameter("weight")
+        rows = layer.get_parameter(ROWS).to(table.device)
+        ids = layer.get_buffer(_IDS).to(table.device)
         if _HOOK in vars(layer):
             vars(layer).pop(_HOOK).remove()
         delattr(layer, ROWS)
         delattr(layer, _IDS)
-        table = layer.get_parameter("weight")
         table[ids] = rows.to(dtype).to(table.dtype)
         if isinstance(layer, QuantizedLayer):
             _refit_ranges(layer, ids)
@@ -92,16 +99,21 @@ def _has_rows(layer: nn.Module) -> bool:
 
 
 def _replace_embeddings(layer: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    if not _has_rows(layer):  # this stage of a pipeline holds no embedding
+    """A forward hook that gives the trained tokens their embeddings from the trained rows."""
+    if not _has_rows(layer):  # This stage of a pipeline holds no embedding.
         return output
-    tokens, ids = args[0].contiguous(), layer.get_buffer(_IDS)
-    places = torch.searchsorted(ids, tokens).clamp(max=len(ids) - 1)
-    is_trained = ids[places] == tokens
-    return torch.where(is_trained[..., None], _layer_of_rows(layer).forward(places), output)
+    tokens = args[0].contiguous()
+    ids = layer.get_buffer(_IDS)
+    row_indices = torch.searchsorted(ids, tokens).clamp(max=len(ids) - 1)
+    is_trained = ids[row_indices] == tokens
+    trained_embeddings = _layer_of_rows(layer).forward(row_indices)
+    return torch.where(is_trained[..., None], trained_embeddings, output)
 
 
 def _replace_logits(layer: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    return output.index_copy(-1, layer.get_buffer(_IDS), _layer_of_rows(layer).forward(args[0]))
+    """A forward hook that gives the trained tokens their logits from the trained rows."""
+    trained_logits = _layer_of_rows(layer).forward(args[0])
+    return output.index_copy(-1, layer.get_buffer(_IDS), trained_logits)
 
 
 def _layer_of_rows(layer: Any) -> Any:
@@ -114,54 +126,63 @@ def _layer_of_rows(layer: Any) -> Any:
         twin._parameters["bias"] = layer.bias[layer.get_buffer(_IDS)]
     if isinstance(layer, QuantizedLayer):
         quantizer = shallow_copy(layer.quantizer, type(layer.quantizer))
-        quantizer.block_ranges = quantizer.adapter = None
-        quantizer.fastforward = quantizer.low_bit = False
+        # All of these belong to the whole table.
+        quantizer.block_ranges = None
+        quantizer.adapter = None
+        quantizer.fastforward = False
+        quantizer.low_bit = False
         twin.quantizer = quantizer
     return twin
 
 
-def _with_rows_in_head(task: Task, model: nn.Module, head: nn.Module) -> Task:
-    """Return a copy of `task` whose uncomputed logits of `model` come from the trained rows."""
+def _with_rows_in_head(task: Task, student: nn.Module, head: nn.Module) -> Task:
+    """Return a copy of `task` whose chunked loss sees the trained rows in the student's head."""
 
-    def predict(asked: nn.Module, batch: Inputs, chunked: bool = True) -> Logits:
-        logits = task.predict(asked, batch, chunked)
-        if asked is not model:
+    def predict(model: nn.Module, batch: Inputs, chunked: bool = True) -> Logits:
+        logits = task.predict(model, batch, chunked)
+        if model is not student:
             return logits
-        return _widened(logits, getattr(head, ROWS), head.get_buffer(_IDS))
+        return _append_row_logits(logits, getattr(head, ROWS), head.get_buffer(_IDS))
 
-    changed = copy.copy(task)
-    vars(changed)["predict"] = predict
-    return changed
+    task_with_rows = copy.copy(task)
+    vars(task_with_rows)["predict"] = predict
+    return task_with_rows
 
 
-def _widened(logits: Logits, rows: Tensor, ids: Tensor) -> Logits:
+def _append_row_logits(logits: Logits, rows: Tensor, ids: Tensor) -> Logits:
     """Append the logits of `rows` to the hidden states, and let the head pass them through.
 
     Their gradient then arrives as a part of the hidden states', and the head needs none. Under
     autocast the wider head takes the place of the 16-bit copy that the loss would make.
     """
-    hidden, table = logits.hidden, logits.weight
+    table = logits.weight
     assert table is not None
-    own = F.linear(hidden, rows)
-    width, padding = hidden.shape[1], -len(ids) % _ALIGNMENT
-    wide = own.new_zeros(len(table), width + len(ids) + padding)
-    wide[:, :width] = table
-    wide[ids] = 0
-    wide[ids, width + torch.arange(len(ids), device=ids.device)] = 1
-    hidden = torch.cat((hidden, F.pad(own, (0, padding))), dim=1)
-    return logits._replace(hidden=hidden, weight=wide)
+    row_logits = F.linear(logits.hidden, rows)
+    width = logits.hidden.shape[1]
+    padding = -len(ids) % _ALIGNMENT
+    wide_hidden = torch.cat((logits.hidden, F.pad(row_logits, (0, padding))), dim=1)
+
+    # In the wider head, the row of a trained token picks out that token's appended logit.
+    wide_table = row_logits.new_zeros(len(table), wide_hidden.shape[1])
+    wide_table[:, :width] = table
+    wide_table[ids] = 0
+    wide_table[ids, width + torch.arange(len(ids), device=ids.device)] = 1
+    return logits._replace(hidden=wide_hidden, weight=wide_table)
 
 
 def _refit_ranges(layer: QuantizedLayer, ids: Tensor) -> None:
-    """The scales that were searched for the old rows would clip the new ones."""
-    quantizer, qtype = layer.quantizer, layer.spec.weight
+    """Recompute the ranges of the blocks with new rows, which the searched ranges would clip."""
+    quantizer = layer.quantizer
+    qtype = layer.spec.weight
     quantizer.cache.clear()
     if qtype is None or quantizer.block_ranges is None:
         return
-    fmt, ranges = qtype.format, quantizer.block_ranges.clone()
+    fmt = qtype.format
+    ranges = quantizer.block_ranges.clone()
+    # A band is a row of blocks, which spans `height` rows of the table.
     height = layout_of(layer.weight.shape, fmt, -1).block_rows
     for band in (ids // height).unique().tolist():
-        values = quantizer.latent(layer.weight[band * height : (band + 1) * height])[0]
+        values, _ = quantizer.latent(layer.weight[band * height : (band + 1) * height])
         blocks = layout_of(values.shape, fmt, -1).split(values)
         ranges[:, band : band + 1] = fmt.rule.ranges(blocks, fmt)
     quantizer.block_ranges = ranges

@@ -15,15 +15,16 @@ from torch import Tensor, nn
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-# How near is near, as a share of a typical row's distance from the mean. Trained words can have
-# close neighbours, but reserved and added tokens are under suspicion from the start.
-_NEAR_FOR_WORDS, _NEAR_FOR_ADDED = 0.2, 0.6
+# A row counts as near within this share of a typical row's distance from the mean. Trained words
+# can have close neighbours, but reserved and added tokens are likelier to be untrained.
+_NEAR_FOR_WORDS = 0.2
+_NEAR_FOR_ADDED = 0.6
 _SKETCH_WIDTH = 64
 _VALUES_AT_ONCE = 2**22
 
 
 class UntrainedRows(NamedTuple):
-    """Sorted token ids, for each of the two tables."""
+    """The sorted ids of the tokens whose rows are untrained, in the embedding and in the head."""
 
     embedding: tuple[int, ...] = ()
     head: tuple[int, ...] = ()
@@ -36,7 +37,8 @@ def find_untrained_rows(
     """Return those of `tokens` whose rows are untrained. `added` are the tokenizer's added ones."""
     if not tokens:
         return UntrainedRows()
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     if not isinstance(embedding, nn.Embedding):
         return UntrainedRows()
     in_embedding = _untrained(embedding.weight, tokens, added)
@@ -48,38 +50,43 @@ def find_untrained_rows(
 
 
 def _untrained(table: Tensor, tokens: Collection[int], added: Collection[int]) -> tuple[int, ...]:
-    """The table may be mapped from disk in 16 bits, so only a part is upcast at a time."""
-    ids = torch.tensor(sorted(token for token in tokens if token < len(table)), dtype=torch.long)
-    if not len(ids):
+    """Return those of `tokens` whose rows lie near zero, the table's mean or another row."""
+    in_table = sorted(token for token in tokens if token < len(table))
+    if not in_table:
         return ()
-    rows_at_once = max(_VALUES_AT_ONCE // table.shape[1], 1)
-    parts = table.split(rows_at_once)
-    mean = torch.stack([part.float().sum(0) for part in parts]).sum(0) / len(table)
-    from_mean = torch.cat([(part.float() - mean).norm(dim=1) for part in parts])
+    ids = torch.tensor(in_table, device=table.device)
+    # The table may be mapped from disk in 16 bits, so only a chunk is upcast at a time.
+    chunk_rows = max(_VALUES_AT_ONCE // table.shape[1], 1)
+    chunks = table.split(chunk_rows)
+    mean = torch.stack([chunk.float().sum(0) for chunk in chunks]).sum(0) / len(table)
+    from_mean = torch.cat([(chunk.float() - mean).norm(dim=1) for chunk in chunks])
     # Untrained rows may be most of the table, or most of the data's tokens, but hardly both.
-    typical = torch.maximum(from_mean.median(), from_mean[ids].median())
+    typical_distance = torch.maximum(from_mean.median(), from_mean[ids].median())
 
     distances = []
-    neighbours = _nearest_rows(parts, mean, ids)
-    for own, other in zip(ids.split(rows_at_once), neighbours.split(rows_at_once), strict=True):
-        rows = table[own].float()
+    neighbours = _nearest_rows(chunks, mean, ids)
+    id_chunks = zip(ids.split(chunk_rows), neighbours.split(chunk_rows), strict=True)
+    for row_ids, neighbour_ids in id_chunks:
+        rows = table[row_ids].float()
         from_zero = rows.norm(dim=1)
-        from_neighbour = (rows - table[other].float()).norm(dim=1)
-        distances.append(torch.stack((from_zero, from_mean[own], from_neighbour)).amin(0))
-    is_added = torch.isin(ids, torch.tensor(list(added), dtype=torch.long))
-    limits = typical * torch.where(is_added, _NEAR_FOR_ADDED, _NEAR_FOR_WORDS)
+        from_neighbour = (rows - table[neighbour_ids].float()).norm(dim=1)
+        distances.append(torch.stack((from_zero, from_mean[row_ids], from_neighbour)).amin(0))
+
+    is_added = torch.isin(ids, torch.tensor(list(added), dtype=torch.long, device=table.device))
+    limits = typical_distance * torch.where(is_added, _NEAR_FOR_ADDED, _NEAR_FOR_WORDS)
     return tuple(ids[torch.cat(distances) <= limits].tolist())
 
 
-def _nearest_rows(parts: tuple[Tensor, ...], mean: Tensor, ids: Tensor) -> Tensor:
+def _nearest_rows(chunks: tuple[Tensor, ...], mean: Tensor, ids: Tensor) -> Tensor:
     """Return the nearest other row to each of `ids`, as judged by a narrow random projection."""
-    projection = torch.randn(len(mean), _SKETCH_WIDTH, generator=torch.Generator().manual_seed(0))
-    sketch = torch.cat([(part.float() - mean) @ projection for part in parts])
-    squares = sketch.square().sum(1)
+    generator = torch.Generator().manual_seed(0)
+    projection = torch.randn(len(mean), _SKETCH_WIDTH, generator=generator).to(mean.device)
+    sketch = torch.cat([(chunk.float() - mean) @ projection for chunk in chunks])
+    squared_norms = sketch.square().sum(1)
     nearest = []
-    for own in ids.split(max(_VALUES_AT_ONCE // len(sketch), 1)):
+    for row_ids in ids.split(max(_VALUES_AT_ONCE // len(sketch), 1)):
         # These are the squared distances, less a term that is the same along each row.
-        distances = torch.addmm(squares, sketch[own], sketch.T, alpha=-2)
-        distances[torch.arange(len(own)), own] = torch.inf
+        distances = torch.addmm(squared_norms, sketch[row_ids], sketch.T, alpha=-2)
+        distances.scatter_(1, row_ids[:, None], torch.inf)  # No row is its own neighbour.
         nearest.append(distances.argmin(1))
     return torch.cat(nearest)

@@ -1,14 +1,17 @@
-"""The processes of a run, as Accelerate connects them."""
+"""The processes of a run: their devices, their kind of parallelism, and how they wait."""
 
 import os
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+from qat.training import launcher
 from qat.training.links import Links
+from qat.training.parallel_modes import resolve_mode, resolve_tp_size
+from qat.training.randomness import forked_generators
 from qat.utils.devices import choose_device, free_memory, has_bf16
 from qat.utils.processes import Processes
 
@@ -17,11 +20,28 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_LAUNCHERS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-_TRUE = ("1", "true", "yes")
+# Whether FSDP frees a block's gathered weights after its forward pass, by Accelerate's names.
+_RESHARDS_AFTER_FORWARD = {
+    "true": True,
+    "none": True,
+    "full_shard": True,
+    "false": False,
+    "shard_grad_op": False,
+}
 
 
 class World(Processes):
+    """This process's place among those that the launcher has started.
+
+    Every process must construct it, since that connects them. The work belongs inside `running`.
+
+    Attributes:
+        device: The device of this process.
+        mode: A value of `--parallel`, or None for a single process.
+        tp_size: The number of processes over which each layer is split.
+        accelerator: Accelerate's object, which only connects the processes and feeds the trackers.
+    """
+
     def __init__(
         self,
         parallel: str | None,
@@ -29,42 +49,61 @@ class World(Processes):
         trackers: Sequence[str] = (),
         device: str | None = None,
     ) -> None:
-        asked_for_fsdp = _flag("ACCELERATE_USE_FSDP")
-        for other in ("DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
-            if _flag(f"ACCELERATE_USE_{other}"):
-                raise ValueError(f"Accelerate's {other.lower()} is not supported; use --parallel")
-        # Accelerate's FSDP configs set this. Transformers then loads zeros on all but local rank 0,
-        # and counts on a broadcast. Here each process maps the weights, which takes no more memory.
-        os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
+        launcher.check_launch()
         self.device = choose_device(device)
-        self.accelerator = _accelerator(trackers, self.device)
-        if self.device.index:
-            torch.accelerator.set_device_index(self.device)
-        self.rank, self.size = self.accelerator.process_index, self.accelerator.num_processes
-        started = max(int(os.environ.get(name) or 1) for name in _LAUNCHERS)
-        started = max(started, _check_accelerate_launch(self.size, self.device))
+        _check_trackers(trackers)
+        self.accelerator = _connect(trackers, self.device)
+        self.rank = self.accelerator.process_index
+        self.size = self.accelerator.num_processes
+        started = launcher.started_processes()
         if started > self.size:
             raise ValueError(
                 f"{started} processes were asked for, but they are not connected; launch them with "
                 "torchrun (accelerate launch --cpu starts only one)"
             )
-        self.mode = _mode(parallel, asked_for_fsdp, self.size)
-        self.tp_size = _tp_size(self.mode, tp_size, self.size)
+        self.mode = resolve_mode(parallel, launcher.asks_for_fsdp(), self.size)
+        self.tp_size = resolve_tp_size(self.mode, tp_size, self.size)
         self._links: Links | None = None
         if self.size > 1:
-            self._links = Links()
+            with self.running():  # NCCL sends objects through the current device.
+                self._links = Links()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Set the process up for a run, and afterwards put back all that a run changes in it.
+
+        That is the current device, the random state, the thread count and one variable of the
+        environment.
+        """
+        with ExitStack() as stack:
+            # Accelerate's FSDP configs set this. Transformers up to 5.22 then loads zeros on all
+            # but local rank 0, and counts on a broadcast. Here each process maps the weights from
+            # their files, which takes no more memory.
+            stack.enter_context(launcher.hidden_variable("FSDP_CPU_RAM_EFFICIENT_LOADING"))
+            if self.device.type != "cpu" and torch.accelerator.device_count() > 1:
+                stack.enter_context(torch.accelerator.device_index(self.device.index))
+            stack.enter_context(forked_generators(self.device))
+            shares_cpu = self.device.type == "cpu" and self.size > 1
+            if shares_cpu and not os.environ.get("OMP_NUM_THREADS"):
+                # Each process would otherwise start a thread on every core.
+                stack.enter_context(_restoring_thread_count())
+                cores_of_each = launcher.physical_cores() // launcher.local_processes()
+                torch.set_num_threads(max(cores_of_each, 1))
+            yield
 
     @property
     def splits_model(self) -> bool:
+        """Whether each process holds only a part of the model while it trains."""
         return self.mode not in (None, "ddp")
 
     def memory_of_each(self) -> int:
-        """What is free on the device. The processes of one machine share its CPU's."""
-        sharing = int(os.environ.get("LOCAL_WORLD_SIZE") or 1) if self.device.type == "cpu" else 1
-        return free_memory(self.device) // sharing
+        """Return the free bytes of the device. The processes of one machine share its CPU's."""
+        if self.device.type == "cpu":
+            return free_memory(self.device) // launcher.local_processes()
+        return free_memory(self.device)
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """Run `work` in the first process, and give all its result or its complaint."""
+        """Run `work` on rank 0 alone. Every process gets its result, or raises its `ValueError`."""
         if self._links is None:
             return work()
         outcome: T | ValueError | None = None
@@ -72,121 +111,88 @@ class World(Processes):
             try:
                 outcome = work()
             except ValueError as error:
-                outcome = ValueError(str(error))
+                outcome = ValueError(str(error))  # A subclass might not survive pickling.
         outcome = self._links.broadcast(outcome)
         if isinstance(outcome, ValueError):
             raise outcome
         return cast(T, outcome)
 
     def wait(self) -> None:
+        """Wait, with no time limit, until every process has come this far."""
         if self._links is not None:
             self._links.broadcast(None)
 
 
 def disconnect() -> None:
+    """End the process group, if there is one. A program calls this before it exits."""
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
-def precision_of(asked: str, device: torch.device) -> str:
-    if asked != "auto":
-        return asked
-    if (launched := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("bf16", "fp16"):
-        return launched
-    return "bf16" if has_bf16(device) else "no"
+def precision_of(requested: str, device: torch.device) -> str:
+    """Resolve `--mixed-precision`. "auto" follows the launcher, or else the hardware."""
+    if requested != "auto":
+        return requested
+    from_launcher = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    if from_launcher in ("bf16", "fp16"):
+        return from_launcher
+    if has_bf16(device):
+        return "bf16"
+    return "no"
 
 
 def fsdp_options() -> dict[str, Any]:
-    """What a user's Accelerate config asks of FSDP."""
+    """Return the arguments of `fully_shard` that the user's Accelerate config asks for."""
     from torch.distributed.fsdp import CPUOffloadPolicy
 
     strategy = os.environ.get("FSDP_RESHARD_AFTER_FORWARD") or "true"
-    if strategy.lower() in ("none", "true"):
+    if strategy.lower() in ("none", "true"):  # These are defaults, so FSDP1's setting may decide.
         strategy = os.environ.get("FSDP_SHARDING_STRATEGY") or "true"
-    reshard = {
-        "true": True,
-        "none": True,
-        "full_shard": True,
-        "false": False,
-        "shard_grad_op": False,
-    }
-    if strategy.lower() not in reshard:
+    if strategy.lower() not in _RESHARDS_AFTER_FORWARD:
         raise ValueError(f"FSDP's {strategy} is not supported; use FULL_SHARD or SHARD_GRAD_OP")
-    offload = {"offload_policy": CPUOffloadPolicy(torch.cuda.is_available())}
-    offload = offload if _flag("FSDP_OFFLOAD_PARAMS") else {}
-    return {"reshard_after_forward": reshard[strategy.lower()], **offload}
+    options: dict[str, Any] = {"reshard_after_forward": _RESHARDS_AFTER_FORWARD[strategy.lower()]}
+    if launcher.is_enabled("FSDP_OFFLOAD_PARAMS"):
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=torch.cuda.is_available())
+    return options
 
 
-def asks_for_checkpointing() -> bool:
-    return _flag("ACCELERATE_USE_FSDP") and _flag("FSDP_ACTIVATION_CHECKPOINTING")
-
-
-def _accelerator(trackers: Sequence[str], device: torch.device) -> "Accelerator":
-    from accelerate import Accelerator
+def _check_trackers(trackers: Sequence[str]) -> None:
+    """Refuse a tracker that Accelerate would skip."""
     from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
-    for tracker in set(trackers) - set(map(str, get_available_trackers())):
-        cause = "is not installed" if tracker in LOGGER_TYPE_TO_CLASS else "is unknown"
-        raise ValueError(f"the tracker {tracker!r} {cause}; see {', '.join(LOGGER_TYPE_TO_CLASS)}")
+    installed = {str(tracker) for tracker in get_available_trackers()}
+    known = ", ".join(LOGGER_TYPE_TO_CLASS)
+    for tracker in trackers:
+        if tracker in installed:
+            continue
+        if tracker in LOGGER_TYPE_TO_CLASS:
+            raise ValueError(f"the tracker {tracker!r} is not installed; see {known}")
+        raise ValueError(f"the tracker {tracker!r} is unknown; see {known}")
+
+
+def _connect(trackers: Sequence[str], device: torch.device) -> "Accelerator":
+    """Let Accelerate form the process group, if the launcher has started several processes."""
+    from accelerate import Accelerator
+
+    # Accelerate remembers its choice of CPU or accelerator for the life of the process. A single
+    # process needs no group, and so tells it the machine's default, whichever device this run has.
+    if launcher.started_processes() == 1:
+        device = choose_device()
     # The run shards the model itself: on a CPU, Accelerate would turn FSDP into DDP. Without this
     # variable it adds no gloo backend to NCCL, so every collective must get tensors on the device.
-    hidden = {k: os.environ.pop(k) for k in ("ACCELERATE_USE_FSDP",) if k in os.environ}
+    with launcher.hidden_variable("ACCELERATE_USE_FSDP"), _restoring_thread_count():
+        return Accelerator(
+            cpu=device.type == "cpu",
+            mixed_precision="no",
+            log_with=list(trackers) or None,
+            project_dir=".",
+        )
+
+
+@contextmanager
+def _restoring_thread_count() -> Iterator[None]:
     threads = torch.get_num_threads()
     try:
-        # Accelerate only connects the processes, and remembers this choice for good.
-        several = any(int(os.environ.get(name) or 1) > 1 for name in _LAUNCHERS)
-        cpu = (device if several else choose_device()).type == "cpu"
-        return Accelerator(
-            cpu=cpu, mixed_precision="no", log_with=list(trackers) or None, project_dir="."
-        )
+        yield
     finally:
-        os.environ.update(hidden)
-        if not dist.is_initialized():
-            torch.set_num_threads(threads)
-
-
-def _check_accelerate_launch(size: int, device: torch.device) -> int:
-    """The number of processes that `accelerate launch` was asked for, if it is the parent.
-
-    It also gives a lone process one thread unless told otherwise, which is undone on a CPU.
-    """
-    import psutil
-
-    try:
-        parent = psutil.Process(os.getppid())
-        command, environment = " ".join(parent.cmdline()), parent.environ()
-    except psutil.Error:
-        return 1
-    if size > 1 or not re.match(r"(\S+ ){0,2}\S*accelerate\S*[ .-]launch ", command):
-        return 1
-    chosen = "OMP_NUM_THREADS" in environment or re.search("--num.cpu.threads", command)
-    if device.type == "cpu" and not chosen:
-        allowed = len(getattr(os, "sched_getaffinity", lambda _: range(4096))(0))
-        torch.set_num_threads(min(psutil.cpu_count(logical=False) or 1, allowed))
-    asked = re.search(r"--num.processes[ =](\d+)", command)
-    return int(asked[1]) if asked else 1
-
-
-def _mode(asked: str | None, asked_for_fsdp: bool, size: int) -> str | None:
-    if asked_for_fsdp and asked not in (None, "fsdp", "fsdp+tp"):
-        raise ValueError(f"Accelerate's config asks for FSDP, but --parallel for {asked}")
-    mode = asked or ("fsdp" if asked_for_fsdp else "ddp" if size > 1 else None)
-    if mode is not None and size == 1:
-        raise ValueError(
-            f"{mode} needs several processes, but one was started; use torchrun --nproc-per-node N "
-            "(accelerate launch --cpu starts only one)"
-        )
-    return mode
-
-
-def _tp_size(mode: str | None, asked: int | None, size: int) -> int:
-    if mode == "tp" and asked not in (None, size):
-        raise ValueError(f"tp splits layers over all {size} processes; for fewer, use fsdp+tp")
-    if mode == "fsdp+tp" and (asked is None or size % asked or not 1 < asked < size):
-        sizes = [str(n) for n in range(2, size) if size % n == 0] or ["none; start 4 or more"]
-        raise ValueError(f"fsdp+tp needs a --tp-size that divides {size}: {', '.join(sizes)}")
-    return size if mode == "tp" else asked or 1
-
-
-def _flag(name: str) -> bool:
-    return os.environ.get(name, "").lower() in _TRUE
+        torch.set_num_threads(threads)

@@ -90,6 +90,9 @@ class _Module(backend_registration._DummyBackendModule):
     def get_amp_supported_dtype(self):
         return [torch.bfloat16, torch.float16]
 
+    def manual_seed(self, seed):
+        torch.default_generator.manual_seed(seed)
+
     def get_rng_state(self, device=None):
         return torch.get_rng_state()
 

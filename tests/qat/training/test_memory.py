@@ -5,7 +5,7 @@ import torch
 
 import qat
 import tiny
-from qat.training.engines import Objective
+from qat.training.objective import Objective
 from qat.training.optimizers import AdamW8bit
 from tiny import close, same
 
