@@ -1,1 +1,1 @@
-"""Files, devices, memory and progress bars."""
+"""Small parts that every tier uses: files, batches, tensors, devices and progress bars."""

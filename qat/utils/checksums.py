@@ -11,7 +11,8 @@ from pathlib import Path
 from qat.utils.files import check_version, read_settings, write_json
 from qat.utils.tensors import read_metadata
 
-FORMAT, VERSION = "qat-checksum", 1
+FORMAT = "qat-checksum"
+VERSION = 1
 _SUFFIX = ".checksum"
 _CHUNK_BYTES = 2**22
 _HEAD_BYTES = 64
@@ -33,12 +34,13 @@ def matches(path: Path, expected: str) -> bool:
 
 def seal(path: Path) -> None:
     """Record the checksum of a file that was just written, and so is still in the page cache."""
-    write_json(_seal_of(path), {"format": FORMAT, "version": VERSION, "checksum": checksum(path)})
+    record = {"format": FORMAT, "version": VERSION, "checksum": checksum(path)}
+    write_json(_checksum_file(path), record)
 
 
 def unseal(path: Path) -> None:
     """Remove a file's checksum, if it has one."""
-    _seal_of(path).unlink(missing_ok=True)
+    _checksum_file(path).unlink(missing_ok=True)
 
 
 def remove_sealed(path: Path) -> None:
@@ -53,7 +55,7 @@ def is_damaged(path: Path) -> bool:
     A file has no checksum if an earlier release wrote it, or if its writer was killed just after.
     It then counts as damaged only if it cannot be read.
     """
-    companion = _seal_of(path)
+    companion = _checksum_file(path)
     if not companion.exists():
         return path.exists() and not _is_readable(path)
     try:
@@ -75,11 +77,12 @@ def damaged_files(folder: Path) -> list[Path]:
     return sorted(path for path in paths if is_damaged(path))
 
 
-def _seal_of(path: Path) -> Path:
+def _checksum_file(path: Path) -> Path:
     return path.with_name(f".{path.name}{_SUFFIX}")
 
 
 def _is_readable(path: Path) -> bool:
+    """Return whether a file parses, if we know its kind, and does not start with zeros."""
     try:
         if path.suffix == ".safetensors":
             read_metadata(path)

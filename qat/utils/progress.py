@@ -1,4 +1,4 @@
-"""Progress bars with the time left."""
+"""Progress bars that show the time left."""
 
 import os
 import sys
@@ -9,15 +9,21 @@ from tqdm.auto import tqdm
 
 T = TypeVar("T")
 
+_TERMINAL_SECONDS = 0.5
+_LOG_FILE_SECONDS = 15.0  # each update stays in the file
+
 
 def progress(items: Iterable[T], label: str, **options: Any) -> "tqdm[T]":
-    """Shown by the first process only, once the work has taken a moment; seldom in a log file."""
+    """Wrap `items` in a bar. Only rank 0 shows it, and only once the work has taken a moment."""
+    interval = _LOG_FILE_SECONDS
+    if sys.stderr.isatty():
+        interval = _TERMINAL_SECONDS
     return tqdm(
         items,
         desc=label,
         disable=os.environ.get("RANK", "0") != "0",
         delay=2,
-        mininterval=0.5 if sys.stderr.isatty() else 15,
+        mininterval=interval,
         maxinterval=60,
         dynamic_ncols=True,
         **options,

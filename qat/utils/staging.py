@@ -1,4 +1,4 @@
-"""Writing files so that a signal, a crash or a power cut leaves no half of one."""
+"""Writes files so that a signal, a crash or a power cut leaves no half of one."""
 
 import os
 import re
@@ -134,11 +134,15 @@ def _lock_of(scratch: Path, path: Path) -> FileLock:
 
 
 def _set_aside(scratch: Path, path: Path) -> Path:
+    """Return where the folder at `path` waits in the workspace while it is being replaced."""
     return scratch / f"{path.name}.old"
 
 
 def _claim(scratch: Path, lock: FileLock) -> bool:
-    """Make and lock a workspace. Another process may take it for abandoned in between."""
+    """Make and lock a workspace, and return whether that worked.
+
+    It fails if another process takes the workspace for abandoned between the two steps.
+    """
     scratch.mkdir()
     try:
         lock.acquire()

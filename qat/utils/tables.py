@@ -1,15 +1,20 @@
-"""Tables as plain text."""
+"""Lays out tables of layers and results as plain text."""
 
 import re
 from collections.abc import Sequence
 
 
 def generic_name(name: str) -> str:
-    """`name` with `*` for each index."""
+    """Replace each index in a module's name by `*`, as in `model.layers.*.mlp`."""
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Return the rows in left-aligned columns, under a ruled header."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = [header, ["-" * width for width in widths], *rows]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    rule = ["-" * width for width in widths]
+    lines = []
+    for row in [header, rule, *rows]:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""Tensors in bulk: in safetensors files, in nested arguments and in a model."""
+"""Handles many tensors at once: in safetensors files, in nested arguments and in a model."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -11,50 +11,65 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map  # its public twin needs another package
 
-from qat.utils.files import staged
+from qat.utils.staging import staged
 
 T = TypeVar("T")
 
+_FINGERPRINT_VALUES = 4096  # of each parameter
+
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Mapped from the file, so they take no memory of ours until they are written to."""
-    with _readable(path):
+    """Map a safetensors file. Its tensors take no memory of ours until they are written to."""
+    with _reporting_damage(path):
         return load_file(path)
 
 
 def untied(state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Each tensor once, ready for safetensors, and the first name of each further one."""
-    first: dict[int, str] = {}
-    tensors, ties, storages = {}, {}, set()
+    """Split a state dict into what safetensors can write, and the ties that it cannot.
+
+    Returns:
+        Each tensor under its first name, contiguous, on the CPU and in a storage of its own; and
+        the first name for each further name of a tensor.
+    """
+    tensors: dict[str, Tensor] = {}
+    ties: dict[str, str] = {}
+    first_names: dict[int, str] = {}
+    storages: set[int] = set()
     for name, tensor in state.items():
-        if first.setdefault(id(tensor), name) != name:
-            ties[name] = first[id(tensor)]
+        first_name = first_names.setdefault(id(tensor), name)
+        if first_name != name:
+            ties[name] = first_name
             continue
         tensor = tensor.detach().cpu().contiguous()
         address = tensor.untyped_storage().data_ptr()
-        tensors[name] = tensor.clone() if address in storages else tensor
+        if address in storages:
+            tensor = tensor.clone()
         storages.add(address)
+        tensors[name] = tensor
     return tensors, ties
 
 
 def write_tensors(
     path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
 ) -> None:
-    """Whole or not at all, and as readable to others as any new file."""
+    """Write a safetensors file whole or not at all, as readable to others as any new file."""
+    # Detaching makes a new object for each name, so tied tensors are written as copies.
+    separate, _ = untied({name: tensor.detach() for name, tensor in tensors.items()})
     with staged(path) as draft:
         draft.touch()
         mode = draft.stat().st_mode
-        save_file(untied({k: t.detach() for k, t in tensors.items()})[0], draft, metadata)
+        save_file(separate, draft, metadata)
         draft.chmod(mode)  # safetensors makes it private
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    with _readable(path), safe_open(path, "pt") as file:
+    """Return the text entries in the header of a safetensors file."""
+    with _reporting_damage(path), safe_open(path, "pt") as file:
         return file.metadata() or {}
 
 
 @contextmanager
-def _readable(path: Path) -> Iterator[None]:
+def _reporting_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except (SafetensorError, FileNotFoundError) as error:
@@ -62,20 +77,26 @@ def _readable(path: Path) -> Iterator[None]:
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: T) -> T:
-    """A copy of `value`, with `function` applied to each tensor in its tuples, lists and dicts."""
+    """Copy `value`, and apply `function` to each tensor in its tuples, lists and dicts."""
 
     def convert(leaf: object) -> object:
-        if isinstance(leaf, MutableMapping):  # of a model's own class
-            twin = copy.copy(leaf)
-            twin.update({key: map_tensors(function, part) for key, part in leaf.items()})
-            return twin
-        return function(leaf) if isinstance(leaf, Tensor) else leaf
+        if isinstance(leaf, Tensor):
+            return function(leaf)
+        if isinstance(leaf, MutableMapping):  # torch does not look into a model's own classes
+            mapping = copy.copy(leaf)
+            mapping.update({key: map_tensors(function, part) for key, part in leaf.items()})
+            return mapping
+        return leaf
 
     result: T = tree_map(convert, value)
     return result
 
 
 def fingerprint(model: nn.Module) -> bytes:
-    """A few values of every parameter: enough to tell two checkpoints apart."""
-    rows = (parameter.detach().flatten() for parameter in model.parameters())
-    return b"".join(v[:: max(len(v) // 4096, 1)].float().cpu().numpy().tobytes() for v in rows)
+    """Return a few values of every parameter, which are enough to tell two checkpoints apart."""
+    samples = []
+    for parameter in model.parameters():
+        values = parameter.detach().flatten()
+        stride = max(len(values) // _FINGERPRINT_VALUES, 1)
+        samples.append(values[::stride].float().cpu().numpy().tobytes())
+    return b"".join(samples)
