@@ -1,1 +1,1 @@
-"""From a plan to a model with quantized layers, and back to a description of it."""
+"""Converts a model's layers to quantized ones by a plan, and describes the result as plain data."""

@@ -1,4 +1,7 @@
-"""Calibration results as versioned, readable JSON."""
+"""Reads and writes the results of `qat calibrate`: sparsity ratios, and rankings of layers.
+
+We write versioned JSON. The plain mappings that `quant_cy` writes, as JSON or `.pt`, open too.
+"""
 
 import math
 import os
@@ -9,12 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qat.layers import LayerSpec
 from qat.utils.files import PathLike, check_version, read_settings, write_json
 
-SPARSITY, RANKING, VERSION = "qat-sparsity", "qat-ranking", 1
+SPARSITY = "qat-sparsity"
+RANKING = "qat-ranking"
+VERSION = 1
 
 
 def write_sparsity(
@@ -23,89 +28,118 @@ def write_sparsity(
     thresholds: Mapping[str, float] | None,
     **about: object,
 ) -> None:
-    found = {"ratios": ratios} | ({} if thresholds is None else {"thresholds": thresholds})
-    write_json(path, {"format": SPARSITY, "version": VERSION, **about, **found})
+    """Write each layer's sparsity ratio, and its threshold if given. `about` names the model."""
+    contents = {"format": SPARSITY, "version": VERSION, **about, "ratios": ratios}
+    if thresholds is not None:
+        contents["thresholds"] = thresholds
+    write_json(path, contents)
 
 
 def write_ranking(path: PathLike, ranking: Iterable[tuple[str, float]], **about: object) -> None:
+    """Write (layer, error) pairs. `about` names the model."""
     write_json(path, {"format": RANKING, "version": VERSION, **about, "errors": dict(ranking)})
 
 
 def read_ratios(source: Mapping[str, float | str] | PathLike) -> dict[str, float | str]:
-    """Checked sparsity ratios, from a mapping or a file."""
-    where, ratios = _contents(source, SPARSITY, "ratios")
-    checked = {}
-    for name, ratio in ratios.items():
-        try:
-            number = isinstance(ratio, torch.Tensor)
-            checked[name] = LayerSpec(sparsity=float(ratio) if number else ratio).sparsity
-        except ValueError as error:
-            raise ValueError(f"{where}: {name}: {error}") from None
-    return checked
+    """Return each layer's checked sparsity ratio or pattern, from a mapping or a file."""
+    ratios = {}
+    for name, ratio in _values_by_layer(source, SPARSITY, "ratios").items():
+        if isinstance(ratio, Tensor):
+            ratio = float(ratio)
+        ratios[name] = _checked_spec(source, name, sparsity=ratio).sparsity
+    return ratios
 
 
 def read_sparsity(path: PathLike) -> dict[str, LayerSpec]:
-    """A file's thresholds if it has any, or else its ratios."""
+    """Return a spec for each layer in a file: with its threshold if it has one, else its ratio."""
     specs = {name: LayerSpec(sparsity=ratio) for name, ratio in read_ratios(path).items()}
-    for name, threshold in dict(_about(path).get("thresholds") or {}).items():
-        try:
-            specs[name] = LayerSpec(threshold=threshold)
-        except ValueError as error:
-            raise ValueError(f"{path}: {name}: {error}") from None
+    thresholds = dict(_versioned_contents(path).get("thresholds") or {})
+    for name, threshold in thresholds.items():
+        specs[name] = _checked_spec(path, name, threshold=threshold)
     return specs
 
 
 def read_ranking(source: Iterable[tuple[str, float]] | PathLike) -> list[tuple[str, float]]:
-    """Checked (layer, error) pairs, least harmed first, from pairs or a file."""
-    where, errors = _contents(source, RANKING, "errors")
-    for name, error in errors.items():
-        if not isinstance(error, int | float | torch.Tensor) or math.isnan(error):
-            raise ValueError(f"{where}: the error of {name} is {error!r}, not a number")
-    return sorted(((name, float(error)) for name, error in errors.items()), key=lambda e: e[1])
+    """Return checked (layer, error) pairs with the smallest error first, from pairs or a file."""
+    ranking = []
+    for name, error in _values_by_layer(source, RANKING, "errors").items():
+        if not isinstance(error, int | float | Tensor) or math.isnan(error):
+            raise ValueError(f"{_label(source)}: the error of {name} is {error!r}, not a number")
+        ranking.append((name, float(error)))
+    return sorted(ranking, key=lambda pair: pair[1])
 
 
 def shapes_of(model: nn.Module) -> str:
-    """Tells apart models whose layers have the same names."""
-    shapes = [tuple(p.shape) for p in model.parameters() if p.ndim > 1]
+    """Return a hash of the matrices' shapes, which tells apart models with the same layer names."""
+    shapes = [tuple(parameter.shape) for parameter in model.parameters() if parameter.ndim > 1]
     return f"{zlib.crc32(repr(sorted(shapes)).encode()):08x}"
 
 
 def check_model(source: object, model: nn.Module) -> None:
-    """Refuse a file that records another model."""
-    about = _about(source) if isinstance(source, str | os.PathLike) else {}
-    if about.get("shapes", shapes_of(model)) != shapes_of(model):
-        raise ValueError(f"{source} was made for another model, {about.get('model')}")
+    """Refuse `source` if it is a file that records another model."""
+    if not isinstance(source, str | os.PathLike):
+        return
+    contents = _versioned_contents(source)
+    if "shapes" in contents and contents["shapes"] != shapes_of(model):
+        raise ValueError(f"{source} was made for another model, {contents.get('model')}")
 
 
 def check_names(names: Iterable[str], layers: Mapping[str, object]) -> None:
-    if unknown := [name for name in names if name not in layers]:
+    """Refuse a calibration whose `names` are not all among the model's `layers`."""
+    unknown = [name for name in names if name not in layers]
+    if unknown:
         raise ValueError(
             f"the calibration names {len(unknown)} layers that this model lacks, such as "
             f"{unknown[0]!r}; was it made for another model?"
         )
 
 
-def _about(path: PathLike) -> dict[str, Any]:
-    contents = {} if str(path).endswith(".pt") else read_settings(path)
-    return contents if isinstance(contents, dict) and "format" in contents else {}
-
-
-def _contents(source: Any, kind: str, key: str) -> tuple[str, dict[str, Any]]:
-    where = "the calibration"
+def _label(source: object) -> str:
+    """Return what error messages call `source`."""
     if isinstance(source, str | os.PathLike):
-        where = str(source)
-        source = _read_tensor_file(Path(source)) if where.endswith(".pt") else read_settings(source)
-        if isinstance(source, dict) and "format" in source:  # else plain, as quant_cy writes it
-            check_version(source, kind, VERSION, where)
-            source = source.get(key)
+        return str(source)
+    return "the calibration"
+
+
+def _checked_spec(source: object, layer_name: str, **fields: Any) -> LayerSpec:
     try:
-        return where, dict(source)
+        return LayerSpec(**fields)
+    except ValueError as error:
+        raise ValueError(f"{_label(source)}: {layer_name}: {error}") from None
+
+
+def _versioned_contents(path: PathLike) -> dict[str, Any]:
+    """Return all that is in a file of ours, or nothing if it is one of `quant_cy`'s."""
+    if str(path).endswith(".pt"):
+        return {}
+    contents = read_settings(path)
+    if not _is_versioned(contents):
+        return {}
+    return contents
+
+
+def _values_by_layer(source: Any, kind: str, key: str) -> dict[str, Any]:
+    """Return `source` as a dict. A file of ours must be of this `kind`, and has it under `key`."""
+    values = source
+    if isinstance(source, str | os.PathLike):
+        values = _read_file(source)
+        if _is_versioned(values):
+            check_version(values, kind, VERSION, source)
+            values = values.get(key)
+    try:
+        return dict(values)
     except (TypeError, ValueError):
-        raise ValueError(f"{where} must give a number for each layer's name") from None
+        raise ValueError(f"{_label(source)} must give a number for each layer's name") from None
 
 
-def _read_tensor_file(path: Path) -> Any:
+def _is_versioned(contents: object) -> bool:
+    return isinstance(contents, dict) and "format" in contents
+
+
+def _read_file(path: PathLike) -> Any:
+    if not str(path).endswith(".pt"):
+        return read_settings(path)
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(Path(path), map_location="cpu", weights_only=True)
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
         raise ValueError(f"{path} is missing, damaged, or holds more than plain data") from None

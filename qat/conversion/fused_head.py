@@ -1,4 +1,4 @@
-"""A quantized head under TRL's trainers, whose loss never calls the head.
+"""Makes a quantized head count under TRL's trainers, whose loss never calls the head.
 
 Given `fused_lm_head=True`, a model that TRL has patched runs its backbone, and multiplies the last
 hidden states by `get_output_embeddings().weight` in tiles. For the length of such a call, both of
@@ -16,8 +16,8 @@ from qat.layers.linear import Projection
 from qat.qtypes.ops import straight_through
 from qat.structure.stacks import head_of, outermost_pretrained
 
-_FLAG = "fused_lm_head"
-_OPEN_CALL = "_fused_head_call"
+_FLAG = "fused_lm_head"  # the keyword with which TRL calls the model
+_OPEN_CALL = "_fused_head_call"  # the attribute that holds what the end of a call must undo
 
 
 def quantized_head(model: nn.Module) -> Projection | None:
@@ -26,17 +26,19 @@ def quantized_head(model: nn.Module) -> Projection | None:
     if pretrained is None:
         return None
     head = head_of(pretrained)
-    head = getattr(head, "base_layer", head)
-    return head if isinstance(head, Projection) else None
+    head = getattr(head, "base_layer", head)  # PEFT may have wrapped it
+    if not isinstance(head, Projection):
+        return None
+    return head
 
 
 def serve_fused_head(model: nn.Module) -> None:
     """Make calls of `model` with TRL's flag see its quantized head, if it has one."""
     # Torch has no public list of a module's hooks.
-    if quantized_head(model) is None or _begin in model._forward_pre_hooks.values():
+    if quantized_head(model) is None or _begin_call in model._forward_pre_hooks.values():
         return
-    model.register_forward_pre_hook(_begin, with_kwargs=True)
-    model.register_forward_hook(_end, always_call=True)
+    model.register_forward_pre_hook(_begin_call, with_kwargs=True)
+    model.register_forward_hook(_end_call, always_call=True)
 
 
 class HeadWatch:
@@ -45,9 +47,9 @@ class HeadWatch:
     def __init__(self, model: nn.Module, head: Projection) -> None:
         self._used = False
         self._hooks = ExitStack()
-        self._hooks.enter_context(head.register_forward_pre_hook(self._see_head))
+        self._hooks.enter_context(head.register_forward_pre_hook(self._note_head_call))
         self._hooks.enter_context(
-            model.register_forward_pre_hook(self._see_model, with_kwargs=True)
+            model.register_forward_pre_hook(self._note_model_call, with_kwargs=True)
         )
 
     def check(self) -> None:
@@ -60,31 +62,35 @@ class HeadWatch:
             )
 
     def close(self) -> None:
+        """Stop watching."""
         self._hooks.close()
 
-    def _see_head(self, head: nn.Module, args: object) -> None:
+    def _note_head_call(self, head: nn.Module, args: object) -> None:
         self._used |= torch.is_grad_enabled()  # sampling calls the head whatever the loss does
 
-    def _see_model(self, model: nn.Module, args: object, kwargs: dict[str, Any]) -> None:
+    def _note_model_call(self, model: nn.Module, args: object, kwargs: dict[str, Any]) -> None:
         self._used |= bool(kwargs.get(_FLAG))
 
 
-def _begin(model: nn.Module, args: object, kwargs: dict[str, Any]) -> None:
+def _begin_call(model: nn.Module, args: object, kwargs: dict[str, Any]) -> None:
     if not kwargs.get(_FLAG):
         return
     pretrained = outermost_pretrained(model)
-    if "get_output_embeddings" not in vars(pretrained):  # else a wrapper's call has begun already
-        call = vars(model)[_OPEN_CALL] = ExitStack()
-        call.enter_context(_quantized_operands(pretrained))
+    if "get_output_embeddings" in vars(pretrained):  # a wrapper's call has begun already
+        return
+    call = ExitStack()
+    call.enter_context(_quantized_operands(pretrained))
+    vars(model)[_OPEN_CALL] = call
 
 
-def _end(model: nn.Module, args: object, output: object) -> None:
+def _end_call(model: nn.Module, args: object, output: object) -> None:
     if _OPEN_CALL in vars(model):
         vars(model).pop(_OPEN_CALL).close()
 
 
 @contextmanager
 def _quantized_operands(model: Any) -> Iterator[None]:
+    """Make the model give out the head's rounded weight, and round its last hidden states."""
     head = model.get_output_embeddings()
     if not isinstance(head, Projection):
         raise ValueError("TRL reads the head's weight, so a quantized head takes no adapter")
@@ -94,8 +100,9 @@ def _quantized_operands(model: Any) -> Iterator[None]:
             "TRL computes the head's product itself, so only the head's weight and input can be "
             f"quantized, not all of {spec}; exclude the head, or give it those two formats alone"
         )
-    stand_in = nn.Module()
-    stand_in.weight, stand_in.bias = _rounded_weight(head), head.bias
+    rounded_head = nn.Module()
+    rounded_head.weight = _rounded_weight(head)
+    rounded_head.bias = head.bias
 
     def quantize_input(backbone: nn.Module, args: object, output: Any) -> None:
         hidden = output.last_hidden_state
@@ -103,7 +110,7 @@ def _quantized_operands(model: Any) -> Iterator[None]:
         rounded = straight_through(operand.value, operand.quantized)
         output.last_hidden_state = rounded.reshape(hidden.shape)
 
-    vars(model)["get_output_embeddings"] = lambda: stand_in
+    vars(model)["get_output_embeddings"] = lambda: rounded_head
     try:
         with model.base_model.register_forward_hook(quantize_input):
             yield
@@ -112,6 +119,7 @@ def _quantized_operands(model: Any) -> Iterator[None]:
 
 
 def _rounded_weight(head: Projection) -> Tensor:
+    """Return the head's rounded weight, with a straight-through gradient unless it is packed."""
     if head.quantizer.stored is not None:
         return head.rounded()
     operand = head.quantizer.weight_operand(head.weight, head.weight.dtype)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -13,144 +14,241 @@ from qat.structure.sites import Site, survey
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a layer stands, and in what model."""
+class Position:
+    """Where a layer stands, and what a mix needs to know about its model."""
 
     block: int
     depth: int
-    grouped: bool
-    """Whether four or more heads share their keys and values."""
-
-    def early(self, share: int) -> bool:
-        return self.block < self.depth // share
-
-    @property
-    def favoured(self) -> bool:
-        """The first and the last eighth, and every third block between them."""
-        late = self.block >= 7 * self.depth // 8
-        return self.early(8) or late or (self.block - self.depth // 8) % 3 == 2
+    """The number of blocks."""
+    heads_per_kv_head: int
 
 
-Choice = str | Callable[[Place], str | None] | None
+Condition = Callable[[Position], bool]
+
+
+def _always(position: Position) -> bool:
+    return True
+
+
+def _first_blocks(count: int) -> Condition:
+    return lambda position: position.block < count
+
+
+def _first_eighth(position: Position) -> bool:
+    return position.block < position.depth // 8
+
+
+def _first_sixteenth(position: Position) -> bool:
+    return position.block < position.depth // 16
+
+
+def _ends_and_every_third(position: Position) -> bool:
+    """Select the first and the last eighth of the blocks, and every third block between them."""
+    in_last_eighth = position.block >= 7 * position.depth // 8
+    is_third = (position.block - position.depth // 8) % 3 == 2
+    return _first_eighth(position) or in_last_eighth or is_third
+
+
+def _grouped_query(position: Position) -> bool:
+    return position.heads_per_kv_head >= 4
+
+
+@dataclass(frozen=True)
+class Upgrade:
+    """A wider format for the layers of one role, in the blocks where a condition holds."""
+
+    format: str
+    where: Condition = _always
+    elsewhere: str | None = None
+    """The format in the other blocks, if it is not the mix's usual one."""
 
 
 @dataclass(frozen=True)
 class Mix:
-    """The usual format, and the exceptions for values, the MLP's and attention's outputs."""
+    """A usual format, and the upgrades for the three roles that suffer most from rounding."""
 
     usual: str
-    values: Choice = None
-    down: Choice = None
-    out: Choice = None
+    values: Upgrade | None = None
+    down: Upgrade | None = None
+    out: Upgrade | None = None
+
+    def format_for(self, role: str, position: Position) -> str:
+        upgrades = {
+            "attention_v": self.values,
+            "attention_qkv": self.values,
+            "mlp_down": self.down,
+            "attention_out": self.out,
+        }
+        upgrade = upgrades.get(role)
+        if upgrade is None:
+            return self.usual
+        if upgrade.where(position):
+            return upgrade.format
+        return upgrade.elsewhere or self.usual
 
 
-def _where(holds: Callable[[Place], bool], wider: str, otherwise: str | None = None) -> Choice:
-    return lambda place: wider if holds(place) else otherwise
-
-
-_FAVOURED = _where(lambda p: p.favoured, "q6_k")
-_GROUPED = _where(lambda p: p.grouped, "q5_k")
+_Q6_K_IN_HALF = Upgrade("q6_k", _ends_and_every_third)
 
 MIXES = {
-    "q2_k": Mix("q2_k", _where(lambda p: p.grouped, "q4_k", "q3_k"), "q3_k", "q3_k"),
+    "q2_k": Mix(
+        "q2_k",
+        values=Upgrade("q4_k", _grouped_query, elsewhere="q3_k"),
+        down=Upgrade("q3_k"),
+        out=Upgrade("q3_k"),
+    ),
     "q2_k_s": Mix(
-        "q2_k", _where(lambda p: p.grouped, "q4_k"), _where(lambda p: p.early(8), "q4_k")
+        "q2_k", values=Upgrade("q4_k", _grouped_query), down=Upgrade("q4_k", _first_eighth)
     ),
     "q3_k_s": Mix("q3_k"),
     "q3_k_m": Mix(
         "q3_k",
-        _where(lambda p: p.block < 2, "q5_k", "q4_k"),
-        _where(lambda p: p.early(16), "q5_k", "q4_k"),
-        "q4_k",
+        values=Upgrade("q5_k", _first_blocks(2), elsewhere="q4_k"),
+        down=Upgrade("q5_k", _first_sixteenth, elsewhere="q4_k"),
+        out=Upgrade("q4_k"),
     ),
-    "q3_k_l": Mix("q3_k", "q5_k", "q5_k", "q5_k"),
-    "iq4_xs": Mix("iq4_xs", _GROUPED),
-    "iq4_nl": Mix("iq4_nl", _GROUPED),
-    "q4_0": Mix("q4_0", down=_where(lambda p: p.early(8), "q4_1")),
+    "q3_k_l": Mix("q3_k", values=Upgrade("q5_k"), down=Upgrade("q5_k"), out=Upgrade("q5_k")),
+    "iq4_xs": Mix("iq4_xs", values=Upgrade("q5_k", _grouped_query)),
+    "iq4_nl": Mix("iq4_nl", values=Upgrade("q5_k", _grouped_query)),
+    "q4_0": Mix("q4_0", down=Upgrade("q4_1", _first_eighth)),
     "q4_1": Mix("q4_1"),
     "q4_k_s": Mix(
-        "q4_k", _where(lambda p: p.block < 4, "q5_k"), _where(lambda p: p.early(8), "q5_k")
+        "q4_k", values=Upgrade("q5_k", _first_blocks(4)), down=Upgrade("q5_k", _first_eighth)
     ),
-    "q4_k_m": Mix("q4_k", _FAVOURED, _FAVOURED),
-    "q5_0": Mix("q5_0", down=_where(lambda p: p.early(8), "q5_1")),
+    "q4_k_m": Mix("q4_k", values=_Q6_K_IN_HALF, down=_Q6_K_IN_HALF),
+    "q5_0": Mix("q5_0", down=Upgrade("q5_1", _first_eighth)),
     "q5_1": Mix("q5_1"),
     "q5_k_s": Mix("q5_k"),
-    "q5_k_m": Mix("q5_k", _FAVOURED, _FAVOURED),
+    "q5_k_m": Mix("q5_k", values=_Q6_K_IN_HALF, down=_Q6_K_IN_HALF),
     "q6_k": Mix("q6_k"),
     "q8_0": Mix("q8_0"),
 }
 _ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
-# For rows that are no multiple of 256.
-_FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"} | {
-    "iq4_xs": "iq4_nl"
+# These formats stand in where a row is no multiple of 256.
+_FALLBACKS = {
+    "q2_k": "q4_0",
+    "q3_k": "q4_0",
+    "q4_k": "q5_0",
+    "q5_k": "q5_1",
+    "q6_k": "q8_0",
+    "iq4_xs": "iq4_nl",
 }
-_WIDER_OUT_FOR_EIGHT_EXPERTS = "q2_k", "q3_k_s", "q3_k_m", "iq4_xs", "iq4_nl", "q4_k_s", "q4_k_m"
+_WIDER_OUT_FOR_EIGHT_EXPERTS = ("q2_k", "q3_k_s", "q3_k_m", "iq4_xs", "iq4_nl", "q4_k_s", "q4_k_m")
 
 
 def mix_name(plan: object) -> str | None:
-    """The key in `MIXES`, if `plan` names one."""
-    name = plan.strip().lower() if isinstance(plan, str) else ""
+    """Return the key in `MIXES` that `plan` names, or None if it names no mix."""
+    if not isinstance(plan, str):
+        return None
+    name = plan.strip().lower()
     name = _ALIASES.get(name, name)
-    return name if name in MIXES else None
+    if name not in MIXES:
+        return None
+    return name
 
 
-def mix_formats(name: str, model: nn.Module) -> dict[str, str]:
-    """By layer. Routers, positions, towers and rows that no format divides stay in float."""
-    if not hasattr(model, "generate") or model.config.is_encoder_decoder:  # type: ignore[union-attr]
+def mix_formats(name: str, model: Any) -> dict[str, str]:
+    """Return the weight format that the mix gives each layer of a causal language model.
+
+    Routers, position embeddings, towers and layers whose rows no format divides are left out.
+    """
+    if not hasattr(model, "generate") or model.config.is_encoder_decoder:
         raise ValueError(f"{name} is a mix for causal language models; name a format instead")
-    table, head = model.get_input_embeddings(), model.get_output_embeddings()  # type: ignore[operator]
-    config, found = model.config.get_text_config(), {}  # type: ignore[union-attr, operator]
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    config = model.config.get_text_config()
+    formats = {}
     for site in survey(model):
         if site.target is None or site.becomes(QConv2d):
             continue
-        if site.module is head or (site.module is table and table.weight is head.weight):
-            wanted = "q8_0" if name == "q8_0" else "q6_k"
-        elif site.module is table:
-            wanted = MIXES[name].usual
+        if site.module is head or (site.module is embedding and embedding.weight is head.weight):
+            preferred = _head_format(name)
+        elif site.module is embedding:
+            preferred = MIXES[name].usual
         elif site.special:
             continue
         else:
-            wanted = _in_block(name, site, config)
-        for desc in (wanted, _FALLBACKS.get(wanted, wanted)):
-            if not any(width % QType(desc).format.block[1] for width in row_lengths(site.module)):
-                found[site.name] = desc
-                break
-    return found
+            preferred = _format_in_block(name, site, config)
+        fitting = _fitting_format(preferred, site.module)
+        if fitting is not None:
+            formats[site.name] = fitting
+    return formats
 
 
 def row_lengths(layer: nn.Module) -> set[int]:
-    """Of a layer's matrices, along the axis that its products sum over."""
+    """Return the lengths of a layer's matrices along the axis that its products sum over."""
     if QExperts.accepts(layer) or isinstance(layer, QExperts):
-        # A packed layer keeps the shapes with its codes.
-        stored = [getattr(child, "stored", None) for child in layer.children()]
-        stacks = [s.shape for s in stored if s] or [
-            p.shape for p in layer.parameters() if p.ndim == 3
-        ]
-        return {shape[-2 if layer.is_transposed else -1] for shape in stacks}
-    names = "in_features", "nx", "embedding_dim"
+        axis = -2 if layer.is_transposed else -1
+        return {shape[axis] for shape in _expert_shapes(layer)}
+    names = ("in_features", "nx", "embedding_dim")
     return {getattr(layer, name) for name in names if hasattr(layer, name)}
 
 
-def _in_block(name: str, site: Site, config: object) -> str:
-    mix, role, heads = MIXES[name], _role(site), getattr(config, "num_attention_heads", 1)
-    sharing = heads // (getattr(config, "num_key_value_heads", None) or heads)
-    block = next((int(part) for part in site.name.split(".") if part.isdigit()), 0)
-    place = Place(block, getattr(config, "num_hidden_layers", 1), sharing >= 4)
-    if 8 in (getattr(config, count, None) for count in ("num_local_experts", "num_experts")):
-        if role in ("attention_k", "attention_v", "attention_qkv") and name != "q8_0":
+def _expert_shapes(layer: nn.Module) -> list[Any]:
+    # A packed layer's parameters are empty, and it keeps their shapes with its codes.
+    stored = [getattr(child, "stored", None) for child in layer.children()]
+    packed_shapes = [weight.shape for weight in stored if weight]
+    if packed_shapes:
+        return packed_shapes
+    return [parameter.shape for parameter in layer.parameters() if parameter.ndim == 3]
+
+
+def _head_format(name: str) -> str:
+    if name == "q8_0":
+        return "q8_0"
+    return "q6_k"
+
+
+def _fitting_format(preferred: str, layer: nn.Module) -> str | None:
+    """Return `preferred` or its fallback, whichever first has blocks that divide every row."""
+    for descriptor in (preferred, _FALLBACKS.get(preferred, preferred)):
+        block_length = QType(descriptor).format.block[1]
+        if all(length % block_length == 0 for length in row_lengths(layer)):
+            return descriptor
+    return None
+
+
+def _format_in_block(name: str, site: Site, config: object) -> str:
+    """Return the mix's format for a layer, with llama.cpp's exceptions for Mixtral and 70B."""
+    mix = MIXES[name]
+    role = _role(site)
+    position = _position(site, config)
+    expert_counts = [getattr(config, key, None) for key in ("num_local_experts", "num_experts")]
+    if 8 in expert_counts:
+        if role in ("attention_k", "attention_v", "attention_qkv"):
             return "q8_0"
+        if role == "attention_out" and name in _WIDER_OUT_FOR_EIGHT_EXPERTS:
+            return "q5_k"
         if role == "attention_out":
-            return "q5_k" if name in _WIDER_OUT_FOR_EIGHT_EXPERTS else mix.usual
-    choices = {"attention_v": mix.values, "attention_qkv": mix.values, "mlp_down": mix.down}
-    choice = (choices | {"attention_out": mix.out}).get(role)
-    chosen = (choice(place) if callable(choice) else choice) or mix.usual
-    is_70b = place.depth == 80 and sharing > 1
-    return "q5_k" if is_70b and role == "attention_v" and chosen in ("q3_k", "q4_k") else chosen
+            return mix.usual
+
+    descriptor = mix.format_for(role, position)
+    is_70b = position.depth == 80 and position.heads_per_kv_head > 1
+    if is_70b and role == "attention_v" and descriptor in ("q3_k", "q4_k"):
+        return "q5_k"
+    return descriptor
+
+
+def _position(site: Site, config: object) -> Position:
+    heads = getattr(config, "num_attention_heads", 1)
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    indices = (int(part) for part in site.name.split(".") if part.isdigit())
+    return Position(
+        block=next(indices, 0),
+        depth=getattr(config, "num_hidden_layers", 1),
+        heads_per_kv_head=heads // kv_heads,
+    )
 
 
 def _role(site: Site) -> str:
-    """Families without a row name their layers as one with a row does, or as Phi-3 does."""
-    paths = {path: role for family in FAMILIES for role, path in role_paths(family).items()}
-    paths["self_attn.qkv_proj"] = "attention_qkv"
-    named = (role for path, role in paths.items() if site.name.endswith(f".{path}"))
-    return site.role or next(named, "")
+    """Return the layer's role, or "" if it has none.
+
+    A family without a row is taken to name its layers as one with a row does, or as Phi-3 does.
+    """
+    if site.role:
+        return site.role
+    roles = {path: role for family in FAMILIES for role, path in role_paths(family).items()}
+    roles["self_attn.qkv_proj"] = "attention_qkv"
+    for path, role in roles.items():
+        if site.name.endswith(f".{path}"):
+            return role
+    return ""

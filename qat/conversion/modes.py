@@ -1,4 +1,4 @@
-"""Finding a model's quantized layers, and switching how they run."""
+"""Finds a model's quantized layers, and switches how they run."""
 
 import copy
 from collections.abc import Iterator
@@ -15,11 +15,15 @@ from qat.layers.ranges import Observer
 
 
 def quantizers(model: nn.Module) -> list[Quantizer]:
+    """Return every `Quantizer` in a model. A layer has one for each of its weights."""
     return [module for module in model.modules() if isinstance(module, Quantizer)]
 
 
 def quantized_layers(model: nn.Module) -> dict[str, QuantizedLayer]:
-    return {name: m for name, m in model.named_modules() if isinstance(m, QuantizedLayer)}
+    """Return a model's quantized layers by name."""
+    return {
+        name: module for name, module in model.named_modules() if isinstance(module, QuantizedLayer)
+    }
 
 
 def set_fastforward(module: nn.Module, value: bool = True) -> None:
@@ -45,15 +49,18 @@ def set_low_bit_products(model: nn.Module, value: bool = True) -> None:
 
     Args:
         model: A prepared model, or a part of one. A layer that gets new formats forgets this.
-        value: Whether to.
+        value: Whether the mode is on.
 
     Raises:
         ValueError: No layer has formats and widths that such a product takes.
     """
     layers = [
-        m for m in model.modules() if isinstance(m, Projection) and m.quantizer.stored is None
+        module
+        for module in model.modules()
+        if isinstance(module, Projection)
+        and module.quantizer.stored is None
+        and low_bit.suits(module.spec, module.weight)
     ]
-    layers = [layer for layer in layers if low_bit.suits(layer.spec, layer.weight)]
     if value and not layers:
         raise ValueError(
             "low-bit products need weights and inputs both in fp8, fp8:tensor, mxfp8 or nvfp4, in "
@@ -64,25 +71,34 @@ def set_low_bit_products(model: nn.Module, value: bool = True) -> None:
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval and fast-forward mode, undone on leaving."""
-    modes = {module: module.training for module in model.modules()}
-    slow = [quantizer for quantizer in quantizers(model) if not quantizer.fastforward]
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode, and give each module its earlier mode back on leaving."""
+    was_training = {module: module.training for module in model.modules()}
     model.eval()
-    for quantizer in slow:
-        set_fastforward(quantizer)
     try:
         yield
     finally:
-        for module, training in modes.items():
+        for module, training in was_training.items():
             module.training = training
-        for quantizer in slow:
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval and fast-forward mode, and undo both on leaving."""
+    switched = [quantizer for quantizer in quantizers(model) if not quantizer.fastforward]
+    for quantizer in switched:
+        set_fastforward(quantizer)
+    try:
+        with eval_mode(model):
+            yield
+    finally:
+        for quantizer in switched:
             set_fastforward(quantizer, False)
 
 
 @contextmanager
 def in_float(model: nn.Module) -> Iterator[None]:
-    """Switches the quantizers off, and keeps their state."""
+    """Switch the model's quantizers off until leaving. They keep their scales and other state."""
     specs = {quantizer: quantizer.spec for quantizer in quantizers(model)}
     try:
         for quantizer in specs:
@@ -94,23 +110,25 @@ def in_float(model: nn.Module) -> Iterator[None]:
 
 
 def sharing_copy(model: nn.Module) -> nn.Module:
-    """A copy of the modules alone, to convert while the original stays in float."""
+    """Copy the modules but share the parameters, to convert while the original stays in float."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 def check_prepared(model: nn.Module) -> None:
+    """Refuse a model that has no quantized layer."""
     if not quantizers(model):
         raise ValueError("this model has no quantized layer; call qat.prepare first")
 
 
 def check_merged(model: nn.Module) -> None:
+    """Refuse a model whose adapters have not been merged into its weights."""
     if any(quantizer.adapter is not None for quantizer in quantizers(model)):
         raise ValueError("this model has adapters in training; call qat.merge_adapters first")
 
 
 def tensor_scaled(model: nn.Module) -> dict[str, Observer]:
-    """The modules that quantize an activation under a tensor scale."""
-    found: dict[str, Observer] = {}
+    """Return, by name, the observers that quantize an activation under a tensor scale."""
+    observers: dict[str, Observer] = {}
     for name, module in model.named_modules():
         if isinstance(module, Quantizer):
             qtypes = [module.spec.input, module.spec.output]
@@ -119,5 +137,5 @@ def tensor_scaled(model: nn.Module) -> dict[str, Observer]:
         else:
             continue
         if any(qtype is not None and qtype.format.has_tensor_scale for qtype in qtypes):
-            found[name] = module
-    return found
+            observers[name] = module
+    return observers

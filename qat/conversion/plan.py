@@ -1,21 +1,26 @@
-"""`Plan`: which layers get which `LayerSpec`."""
+"""`Plan`, which says which layers get which `LayerSpec`, and the files that hold one."""
 
 import difflib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from qat.conversion.mixes import MIXES, mix_name
 from qat.conversion.presets import PRESETS
 from qat.layers import LayerSpec
+from qat.qtypes import QType
 from qat.qtypes.custom import register_all
 from qat.qtypes.descriptor import definitions
 from qat.utils.files import PathLike, check_version, read_settings, write_json
 
-FORMAT, VERSION = "qat-plan", 2  # version 1 defines no formats
+FORMAT = "qat-plan"
+VERSION = 2  # version 1 has no "formats"
+_SUFFIXES = (".yaml", ".yml", ".json")
+
+Rule = tuple[str, LayerSpec | None]
+"""A pattern, and the spec of the layers that it matches. None leaves them in float."""
 
 
 @dataclass(frozen=True, init=False)
@@ -28,44 +33,37 @@ class Plan:
     `@attention_out` and the like name a role in a known model family.
     """
 
-    rules: tuple[tuple[str, LayerSpec | None], ...]
+    rules: tuple[Rule, ...]
 
     def __init__(self, rules: Iterable[tuple[str, LayerSpec | str | None]]) -> None:
-        checked = []
-        for rule in rules.items() if isinstance(rules, Mapping) else rules:
-            if not isinstance(rule, tuple | list) or len(rule) != 2:
-                raise ValueError(f"a rule is a (pattern, LayerSpec or None) pair, not {rule!r}")
-            pattern, spec = rule
-            if not isinstance(pattern, str) or not pattern:
-                raise ValueError(f"a pattern is a layer's name or part of one, not {pattern!r}")
-            checked.append((pattern, preset(spec) if isinstance(spec, str) else spec))
-            if not isinstance(checked[-1][1], LayerSpec | None):
-                raise ValueError(f"rule {pattern!r} needs a LayerSpec, a preset or None: {spec!r}")
-        object.__setattr__(self, "rules", tuple(checked))
+        if isinstance(rules, Mapping):
+            rules = rules.items()
+        object.__setattr__(self, "rules", tuple(_checked_rule(rule) for rule in rules))
 
     def to_dict(self) -> dict[str, Any]:
-        rules = [{"match": p, "spec": spec and spec.to_dict()} for p, spec in self.rules]
-        own = definitions(qtype for _, spec in self.rules if spec for qtype in spec.qtypes)
-        newer = {"version": VERSION, "formats": own} if own else {}
-        return {"format": FORMAT, "version": 1, **newer, "rules": rules}
+        """Return the plan as plain data, with the definitions of the user's own formats."""
+        rules: list[dict[str, Any]] = []
+        qtypes: list[QType] = []
+        for pattern, spec in self.rules:
+            if spec is None:
+                rules.append({"match": pattern, "spec": None})
+            else:
+                rules.append({"match": pattern, "spec": spec.to_dict()})
+                qtypes.extend(spec.qtypes)
+        formats = definitions(qtypes)
+        return {"format": FORMAT, "version": VERSION, "formats": formats, "rules": rules}
 
     @classmethod
     def from_dict(cls, contents: object) -> "Plan":
-        """The inverse of `to_dict`. A plan that people write may leave out format and version."""
+        """Invert `to_dict`. A plan that people write may leave out everything but its rules."""
         if not isinstance(contents, dict) or not isinstance(contents.get("rules"), list):
             raise ValueError("a plan needs a list called 'rules'")
         check_version({"format": FORMAT, "version": 1, **contents}, FORMAT, VERSION, "this")
-        if unknown := contents.keys() - {"format", "version", "formats", "rules"}:
+        unknown = contents.keys() - {"format", "version", "formats", "rules"}
+        if unknown:
             raise ValueError(f"a plan has no setting {unknown.pop()!r}, only 'rules' and 'formats'")
         register_all(contents.get("formats", {}))
-        rules = []
-        for rule in contents["rules"]:
-            if not isinstance(rule, dict) or rule.keys() != {"match", "spec"}:
-                raise ValueError(f"each rule needs the keys 'match' and 'spec', not {rule!r}")
-            spec = rule["spec"]
-            plain = spec is None or isinstance(spec, str)
-            rules.append((rule["match"], spec if plain else LayerSpec.from_dict(spec)))
-        return cls(rules)
+        return cls([_rule_from_dict(rule) for rule in contents["rules"]])
 
     def save(self, path: PathLike) -> None:
         """Write the plan as JSON, which `prepare` and `--plan` read."""
@@ -73,8 +71,10 @@ class Plan:
 
 
 def preset(name: str) -> LayerSpec:
+    """Return the spec that `name` stands for. The error for an unknown one suggests others."""
     key = name.strip().lower()
-    if mix := mix_name(key):
+    mix = mix_name(key)
+    if mix is not None:
         raise ValueError(
             f"{name!r} is one of llama.cpp's mixes, which plan a whole language model and cannot "
             f"stand in a rule. For one format, write {{weight: {MIXES[mix].usual}}} or use a "
@@ -95,38 +95,40 @@ def resolve(plan: Plan | LayerSpec | PathLike) -> Plan | LayerSpec:
         return plan
     if not isinstance(plan, str | os.PathLike):
         raise ValueError(f"expected a Plan, a LayerSpec, a preset or a file, not {plan!r}")
-    if isinstance(plan, str) and Path(plan).suffix.lower() not in (".yaml", ".yml", ".json"):
+    if isinstance(plan, str) and Path(plan).suffix.lower() not in _SUFFIXES:
         return preset(plan)
     contents = read_settings(plan)
     try:
-        bare = isinstance(contents, dict) and not contents.keys() & {"rules", "format", "version"}
-        if not bare:
-            return Plan.from_dict(contents)
-        register_all(contents.pop("formats", {}))
-        return LayerSpec.from_dict(contents)
+        return _plan_or_spec(contents)
     except ValueError as error:
         raise ValueError(f"{plan}: {error}") from None
 
 
-def matches(pattern: str, name: str, role: str | None = None, *, to_end: bool = False) -> bool:
-    """Whether `pattern` matches; with `to_end`, whether it names the layer itself."""
-    parts = name.split(".")
-    wanted = pattern.removeprefix("^").split(".")
-    if wanted[-1].startswith("@"):
-        if role is None or not fnmatchcase(role, wanted.pop()[1:]):
-            return False
-    elif to_end and wanted[-1] == "*":
-        return False
-    starts = [0] if pattern.startswith("^") else range(len(parts))
-    ends = _ends(wanted, parts, set(starts))
-    return len(parts) in ends if to_end else bool(ends)
+def _plan_or_spec(contents: object) -> Plan | LayerSpec:
+    if not isinstance(contents, dict) or contents.keys() & {"rules", "format", "version"}:
+        return Plan.from_dict(contents)
+    register_all(contents.pop("formats", {}))
+    return LayerSpec.from_dict(contents)
 
 
-def _ends(wanted: Sequence[str], parts: Sequence[str], positions: set[int]) -> set[int]:
-    """Where in `parts` a match of `wanted` that starts at one of `positions` can end."""
-    for want in wanted:
-        if want == "*":
-            positions = set(range(min(positions, default=len(parts)) + 1, len(parts) + 1))
-        else:
-            positions = {i + 1 for i in positions if i < len(parts) and fnmatchcase(parts[i], want)}
-    return positions
+def _checked_rule(rule: object) -> Rule:
+    """Check a rule that a user gave, and look up the preset that it may name."""
+    if not isinstance(rule, tuple | list) or len(rule) != 2:
+        raise ValueError(f"a rule is a (pattern, LayerSpec or None) pair, not {rule!r}")
+    pattern, spec = rule
+    if not isinstance(pattern, str) or not pattern:
+        raise ValueError(f"a pattern is a layer's name or part of one, not {pattern!r}")
+    if isinstance(spec, str):
+        spec = preset(spec)
+    if not isinstance(spec, LayerSpec | None):
+        raise ValueError(f"rule {pattern!r} needs a LayerSpec, a preset or None: {spec!r}")
+    return pattern, spec
+
+
+def _rule_from_dict(rule: object) -> tuple[str, LayerSpec | str | None]:
+    if not isinstance(rule, dict) or rule.keys() != {"match", "spec"}:
+        raise ValueError(f"each rule needs the keys 'match' and 'spec', not {rule!r}")
+    spec = rule["spec"]
+    if not isinstance(spec, str | None):
+        spec = LayerSpec.from_dict(spec)
+    return rule["match"], spec

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from qat.conversion.calibration_files import check_model, check_names, read_ranking, read_ratios
 from qat.conversion.modes import quantized_layers
-from qat.conversion.prepare import as_patterns, check_patterns, report, site_matches, swap
-from qat.conversion.report import Report
+from qat.conversion.prepare import as_patterns, check_patterns, site_matches
+from qat.conversion.report import Report, report
+from qat.conversion.swapping import swap
 from qat.layers import LayerSpec, QConv2d, QLinear, QSLinear, SLinear
 from qat.layers.base import QuantizedLayer
 from qat.layers.embedding import QEmbedding
@@ -23,7 +24,7 @@ from qat.layers.linear import QConv1D
 from qat.layers.multihead import QMultiheadAttention
 from qat.qtypes import QType, fake_quantize
 from qat.qtypes.table import ALIASES
-from qat.structure.sites import Site, survey
+from qat.structure.sites import survey
 from qat.utils.files import PathLike
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,9 @@ def quant_func(
     Returns:
         A tensor like `x`.
     """
-    return fake_quantize(x, Q, backend="reference" if force_py else None)
+    if force_py:
+        return fake_quantize(x, Q, backend="reference")
+    return fake_quantize(x, Q)
 
 
 def quant_dequant_float(
@@ -89,12 +92,17 @@ def replace_linear(
     Raises:
         ValueError: A format is unknown, a pattern matches nothing, or there is no linear layer.
     """
-    patterns, sites = as_patterns(exclude_layers), survey(module)
+    patterns = as_patterns(exclude_layers)
+    sites = survey(module)
     check_patterns(patterns, sites)
-    left = {s.name: f"excluded by {p!r}" for s in sites for p in patterns if site_matches(p, s)}
-    formats = {s.name: w_Q for s in _sites(module, _LINEAR) if s.name not in left}
-    _convert(module, formats, in_Q, quant_grad)
-    return report(module, left)
+    excluded = {}
+    for site in sites:
+        for pattern in patterns:
+            if site_matches(pattern, site):
+                excluded[site.name] = f"excluded by {pattern!r}"
+    names = [name for name in _layer_names(module, _LINEAR) if name not in excluded]
+    _convert(module, dict.fromkeys(names, w_Q), in_Q, quant_grad)
+    return report(module, excluded)
 
 
 def replace_conv2d(
@@ -117,7 +125,7 @@ def replace_conv2d(
     Raises:
         ValueError: A format is unknown, or there is no convolution.
     """
-    _convert(module, {site.name: w_Q for site in _sites(module, (QConv2d,))}, in_Q, quant_grad)
+    _convert(module, dict.fromkeys(_layer_names(module, (QConv2d,)), w_Q), in_Q, quant_grad)
     return report(module, {})
 
 
@@ -161,8 +169,8 @@ def replace_sparse_linear(module: nn.Module, calibration_dict: Ratios = None) ->
     Raises:
         ValueError: A ratio is out of range, a name is unknown, or the file is another model's.
     """
-    specs = {name: LayerSpec(sparsity=r) for name, r in _ratios(module, calibration_dict).items()}
-    swap(module, survey(module), specs, SLinear)
+    ratios = _ratios(module, calibration_dict)
+    swap(module, {name: LayerSpec(sparsity=ratio) for name, ratio in ratios.items()}, SLinear)
     return report(module, {})
 
 
@@ -192,17 +200,20 @@ def replace_linear_mixfp(
     Raises:
         ValueError: `ratio` is out of range, or the ranking is missing or another model's.
     """
-    w_Q, high_Q = QType(w_Q), QType(high_Q)
+    w_Q = QType(w_Q)
+    high_Q = QType(high_Q)
     if not 0 <= ratio <= 1:
         raise ValueError(f"ratio must lie between 0 and 1, not {ratio}")
-    formats = {site.name: w_Q for site in _sites(module, _LINEAR)}
-    if errors is not None or ratio > 0:
-        errors = _default_ranking(w_Q) if errors is None else errors
+    formats = dict.fromkeys(_layer_names(module, _LINEAR), w_Q)
+    if errors is None and ratio > 0:
+        errors = _default_ranking(w_Q)
+    if errors is not None:
         ranking = read_ranking(errors)
         check_model(errors, module)
         check_names([name for name, _ in ranking], formats)
-        count = int(ratio * len(ranking))
-        formats.update({name: high_Q for name, _ in ranking[len(ranking) - count :]})
+        narrow_count = len(ranking) - int(ratio * len(ranking))
+        for name, _ in ranking[narrow_count:]:
+            formats[name] = high_Q
     _convert(module, formats, None, quant_grad)
     return report(module, {})
 
@@ -218,7 +229,9 @@ def assign_qparams(module: nn.Module, w_Q: QType | str, in_Q: QType | str | None
     Raises:
         ValueError: A format is unknown, or no layer is quantized.
     """
-    w_Q, in_Q = QType(w_Q), None if in_Q is None else QType(in_Q)
+    w_Q = QType(w_Q)
+    if in_Q is not None:
+        in_Q = QType(in_Q)
     layers = [layer for layer in quantized_layers(module).values() if type(layer) is not SLinear]
     if not layers:
         raise ValueError("this model has no quantized layer; call replace_linear or prepare first")
@@ -228,11 +241,12 @@ def assign_qparams(module: nn.Module, w_Q: QType | str, in_Q: QType | str | None
             layer.assign_input_qparams(in_Q)
 
 
-def _sites(module: nn.Module, kinds: tuple[type, ...]) -> list[Site]:
-    sites = [site for site in survey(module) if site.becomes(*kinds)]
-    if not sites:
+def _layer_names(module: nn.Module, kinds: tuple[type, ...]) -> list[str]:
+    """Return the names of the layers that would become one of `kinds`. There must be some."""
+    names = [site.name for site in survey(module) if site.becomes(*kinds)]
+    if not names:
         raise ValueError(f"this model has no {kinds[0].__name__.lstrip('Q')} layer to replace")
-    return sites
+    return names
 
 
 def _convert(
@@ -243,22 +257,26 @@ def _convert(
     ratios: Mapping[str, float | str] | None = None,
     linear_class: type[QLinear] | None = None,
 ) -> None:
+    """Give each layer in `formats` that weight format, and keep what else it had been given."""
     if isinstance(quant_grad, str):
         quant_grad = QType(quant_grad)  # a wrong name must raise before any layer has changed
-    before, specs, follows = quantized_layers(module), {}, {}
+    converted = quantized_layers(module)
+    specs = {}
+    follows = {}
     for name, w_Q in formats.items():
-        old: QuantizedLayer | None = before.get(name)
-        if old is None or type(old) is SLinear:
-            spec, follows[name] = old.spec if old is not None else LayerSpec(), {"input"}
-        else:
-            spec, follows[name] = old.spec, set(old.follows) - {"grad"}
+        spec, following = _present_settings(converted.get(name))
         spec = replace(spec, weight=QType(w_Q), grad=None, dx_grad=None, dw_grad=None)
         if in_Q is not None:
-            spec, follows[name] = replace(spec, input=QType(in_Q)), follows[name] - {"input"}
-        specs[name] = spec if ratios is None else replace(spec, sparsity=ratios[name], threshold=0)
-    layers = swap(module, survey(module), specs, linear_class)
+            spec = replace(spec, input=QType(in_Q))
+            following -= {"input"}
+        if ratios is not None:
+            spec = replace(spec, sparsity=ratios[name], threshold=0)
+        specs[name] = spec
+        follows[name] = following
+
+    layers = swap(module, specs, linear_class)
     for name, spec in specs.items():
-        layers[name].configure(spec, frozenset(follows[name]))
+        layers[name].configure(spec, follows[name])
         layers[name].set_quant_grad(quant_grad)
     if quant_grad is True and all(layers[name].spec.grad is None for name in specs):
         logger.warning(
@@ -267,19 +285,37 @@ def _convert(
         )
 
 
-def _ratios(module: nn.Module, given: Ratios) -> dict[str, float | str]:
-    ratios: dict[str, float | str] = {site.name: 0.0 for site in _sites(module, _LINEAR)}
-    chosen = {} if given is None else read_ratios(given)
-    check_model(given, module)
-    check_names(chosen, ratios)
-    return ratios | chosen
+def _present_settings(layer: QuantizedLayer | None) -> tuple[LayerSpec, frozenset[str]]:
+    """Return a layer's spec, and the operands that are to go on following another's format.
+
+    The inputs of a layer that is not quantized yet follow its weights.
+    """
+    if layer is None:
+        return LayerSpec(), frozenset({"input"})
+    if type(layer) is SLinear:
+        return layer.spec, frozenset({"input"})
+    return layer.spec, layer.follows - {"grad"}
+
+
+def _ratios(module: nn.Module, calibration: Ratios) -> dict[str, float | str]:
+    """Return the sparsity of every linear layer. It is 0 where the calibration gives none."""
+    ratios: dict[str, float | str] = dict.fromkeys(_layer_names(module, _LINEAR), 0.0)
+    if calibration is None:
+        return ratios
+    calibrated = read_ratios(calibration)
+    check_model(calibration, module)
+    check_names(calibrated, ratios)
+    return ratios | calibrated
 
 
 def _default_ranking(qtype: QType) -> Path:
+    """Find the ranking where `quant_cy` keeps it, under any of the format's names."""
     base, colon, options = qtype.desc.partition(":")
-    names = [base, *(alias for alias, name in ALIASES.items() if name == base)]
+    aliases = [alias for alias, name in ALIASES.items() if name == base]
     paths = [
-        Path(f"mix_fp/mixfp_err_{n}{colon}{options}{s}") for s in (".json", ".pt") for n in names
+        Path(f"mix_fp/mixfp_err_{name}{colon}{options}{suffix}")
+        for suffix in (".json", ".pt")
+        for name in (base, *aliases)
     ]
     for path in paths:
         if path.is_file():

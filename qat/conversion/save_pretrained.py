@@ -1,27 +1,43 @@
-"""A prepared model's `save_pretrained`, which records its formats in the config."""
+"""A prepared model's `save_pretrained`, which records the model's manifest in its config."""
 
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NotRequired
 
 from torch import nn
 
+from qat.conversion.description import Manifest, describe
 from qat.conversion.modes import check_merged
 from qat.layers.packed import is_packed
 from qat.structure.stacks import outermost_pretrained
-from qat.utils.files import PathLike, check_version, read_settings
+from qat.utils.files import MAX_RECORD_BYTES, PathLike, check_version, read_settings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-FORMAT, VERSION = "qat-prepared", 1
+FORMAT = "qat-prepared"
+VERSION = 1
+
+
+class PreparedManifest(Manifest):
+    """The `quantization_config` in the `config.json` that a prepared model saves."""
+
+    format: str
+    version: int
+    source: str | None
+    """The folder or hub name of the float model that it was made from."""
+    revision: NotRequired[str | None]
+    """That model's commit on the hub."""
+    adapter_base: NotRequired[str]
+    """A unique id, if it is the base of a LoRA adapter."""
 
 
 def keep_formats_in_saves(model: nn.Module) -> None:
-    """Transformers has no hook there, so the outermost of its models gets a method of its own."""
+    """Make `save_pretrained` of the outermost transformers model in `model` keep its formats."""
     pretrained = outermost_pretrained(model)
     if pretrained is not None:
+        # Transformers has no hook for saving, so the instance gets a method of its own.
         vars(pretrained)["save_pretrained"] = partial(save_pretrained, pretrained)
 
 
@@ -37,27 +53,44 @@ def save_prepared(
 
     The tensors keep their names in memory, under which `Trainer` loads its checkpoints.
     """
-    from qat.conversion.manifest import describe  # which imports the walker, as that does us
-
     check_merged(model)
     if is_packed(model):
         raise ValueError("a packed model has no master weights to save; use qat.export")
-    source = model.config.name_or_path
-    source = (prepared_manifest(source) or {"source": source})["source"] if source else None
-    manifest = {"format": FORMAT, "version": VERSION, "source": source, **describe(model)}
-    model.config.quantization_config = {"quant_method": FORMAT, **manifest, **entries}
+    source, revision = _float_source(model)
+    model.config.quantization_config = {
+        "quant_method": FORMAT,
+        "format": FORMAT,
+        "version": VERSION,
+        "source": source,
+        "revision": revision,
+        **describe(model),
+        **entries,
+    }
+    kwargs["save_original_format"] = False
     try:
-        type(model).save_pretrained(model, *args, **kwargs | {"save_original_format": False})
+        type(model).save_pretrained(model, *args, **kwargs)
     finally:
         del model.config.quantization_config
 
 
-def prepared_manifest(folder: PathLike) -> dict[str, Any] | None:
-    """What `save_pretrained` has recorded, if a prepared model wrote this folder."""
-    if not (path := Path(folder, "config.json")).is_file():
+def prepared_manifest(folder: PathLike) -> PreparedManifest | None:
+    """Return the manifest in `folder`, if a prepared model's `save_pretrained` wrote it."""
+    path = Path(folder, "config.json")
+    if not path.is_file():
         return None
-    manifest: dict[str, Any] = read_settings(path, 2**28).get("quantization_config") or {}
+    manifest: Any = read_settings(path, MAX_RECORD_BYTES).get("quantization_config") or {}
     if manifest.get("quant_method") != FORMAT:
         return None
     check_version(manifest, FORMAT, VERSION, path)
     return manifest
+
+
+def _float_source(model: "PreTrainedModel") -> tuple[str | None, str | None]:
+    """Return the name and the commit of the float model, also through an earlier checkpoint."""
+    name = model.config.name_or_path
+    if not name:
+        return None, None
+    checkpoint = prepared_manifest(name)
+    if checkpoint is not None:
+        return checkpoint["source"], checkpoint.get("revision")
+    return name, getattr(model.config, "_commit_hash", None)

@@ -75,6 +75,7 @@ def test_a_pattern_that_matches_nothing_raises_before_any_change(pattern):
 def test_plans_survive_files(tmp_path):
     plan = Plan([("lm_head", None), ("*", LayerSpec("nvfp4", sparsity="2:4", dw_input="none"))])
     plan.save(tmp_path / "plan.json")
+    assert plan.to_dict()["version"] == 2
     (tmp_path / "plan.yaml").write_text(
         "rules:\n- {match: lm_head, spec: null}\n"
         "- {match: '*', spec: {weight: nvfp4, sparsity: 2:4, dw_input: none}}"
@@ -212,6 +213,20 @@ def test_a_layer_that_the_model_never_calls_is_found():
     mlp.forward = lambda x: mlp.down_proj(x @ mlp.up_proj.weight.T * mlp.gate_proj(x))
     with pytest.raises(ValueError, match=r"mlp\.up_proj and never calls it"):
         check_quantizers_run(net, tiny.ids())
+
+
+def test_skipped_blocks_are_not_expected_to_run(caplog):
+    net = tiny.model()
+    qat.prepare(net, W4A4)
+    first, second = net.model.layers
+    second.forward = lambda hidden, *args, **kwargs: hidden
+    check_quantizers_run(net, tiny.ids(), skip=[second])
+    assert not caplog.records
+    check_quantizers_run(net, tiny.ids())
+    assert "never reaches 7 layers" in caplog.text
+    first.mlp.forward = lambda x: x @ first.mlp.up_proj.weight[:64].T
+    with pytest.raises(ValueError, match=r"mlp\.up_proj and never calls it"):
+        check_quantizers_run(net, tiny.ids(), skip=[second])
 
 
 @pytest.mark.filterwarnings("ignore")
