@@ -1,1 +1,1 @@
-"""Faster building blocks, swapped into a model by declarative policies."""
+"""Swaps faster norms, attention and MLPs into a model, by policies that can be undone."""
