@@ -1,1 +1,1 @@
-"""What lets other libraries work with our models."""
+"""Lets transformers, TRL and PEFT open, train and save our models."""

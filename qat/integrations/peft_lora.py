@@ -1,4 +1,4 @@
-"""PEFT's LoRA, rounded together with its base weight, so that merging it changes no bit."""
+"""Rounds PEFT's LoRA together with its base weight, so that merging the two changes no bit."""
 
 import logging
 from collections.abc import Iterator
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_MARK = "_rounds_with_adapter"
-_PLAIN = (
+_MARK = "_rounds_with_adapter"  # an attribute of the quantized layers of an adapter's base
+_PLAIN_LORA = (
     "plain LoRA in fp32, on linear layers: no DoRA, lora_bias, modules_to_save or trainable tokens"
 )
 
@@ -35,18 +35,20 @@ class RoundedLora(lora.Linear):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.disable_adapters or self.merged:
             return super().forward(x, *args, **kwargs)
-        if not _is_plain(self) or kwargs.get("adapter_names") is not None:
-            raise ValueError(f"a layer that is rounded with its adapter takes {_PLAIN}")
+        if not _is_plain_lora(self) or kwargs.get("adapter_names") is not None:
+            raise ValueError(f"a layer that is rounded with its adapter takes {_PLAIN_LORA}")
         weight = self.base_layer.weight
-        adapted = {"weight": (weight + _update(self)).to(weight.dtype)}
+        adapted = {"weight": (weight + _weight_update(self)).to(weight.dtype)}
         result: Tensor = functional_call(self.base_layer, adapted, (x,), tie_weights=False)
         return result
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         """Merge as `forward` adds. PEFT's safe merge would round BA to the base's dtype first."""
-        if safe_merge and not all(self.get_delta_weight(n).isfinite().all() for n in self.lora_A):
-            raise ValueError("the adapter holds values that are not finite")
-        super().merge(False, adapter_names)
+        if safe_merge:
+            for adapter in self.lora_A:
+                if not self.get_delta_weight(adapter).isfinite().all():
+                    raise ValueError("the adapter holds values that are not finite")
+        super().merge(safe_merge=False, adapter_names=adapter_names)
 
 
 def round_with_future_adapters(model: nn.Module) -> None:
@@ -59,7 +61,10 @@ def round_with_future_adapters(model: nn.Module) -> None:
 
 @cache
 def _watch_new_layers() -> None:
-    """PEFT has no hook for the layers that it makes, but torch reports each new submodule."""
+    """Make each LoRA layer that PEFT builds around a marked layer a `RoundedLora`, from now on.
+
+    PEFT has no hook for the layers that it makes, but torch reports each new submodule.
+    """
 
     def choose_class(module: nn.Module, name: str, child: nn.Module | None) -> None:
         if type(module) is lora.Linear and name == "base_layer" and hasattr(child, _MARK):
@@ -76,6 +81,7 @@ def keep_base_in_saves(model: Any, base: Path, identity: str) -> None:
 def _save_with_base(
     model: Any, base: Path, identity: str, save_directory: PathLike, *args: Any, **kwargs: Any
 ) -> None:
+    """Save the adapter, with its base in a subfolder. `identity` is the base's `base_id`."""
     folder = Path(save_directory, adapter_base.FOLDER).resolve()
     if kwargs.get("is_main_process", True) and adapter_base.base_id(folder) != identity:
         if adapter_base.base_id(base) == identity:
@@ -89,23 +95,31 @@ def _save_with_base(
 
 
 def check_adapters(model: nn.Module) -> None:
-    """Refuse what cannot be merged exactly."""
+    """Refuse a PEFT model whose adapters cannot be merged exactly."""
     for name, module in model.named_modules():
-        if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper) and not _is_plain(module):
-            raise ValueError(f"{name} cannot be merged exactly. That takes {_PLAIN}")
-    dropouts = (d for layer in _layers(model).values() for d in layer.lora_dropout.values())
+        is_from_peft = isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
+        if is_from_peft and not _is_plain_lora(module):
+            raise ValueError(f"{name} cannot be merged exactly. That takes {_PLAIN_LORA}")
+    layers = _lora_layers(model).values()
+    dropouts = [dropout for layer in layers for dropout in layer.lora_dropout.values()]
     if any(isinstance(dropout, nn.Dropout) for dropout in dropouts):
         logger.warning("lora_dropout ends when quantization starts: the sum has a single input.")
 
 
 def has_learned(model: nn.Module) -> bool:
-    return any(b.weight.any() for layer in _layers(model).values() for b in layer.lora_B.values())
+    """Return whether any LoRA changes its layer. The matrices B start as zeros."""
+    layers = _lora_layers(model).values()
+    return any(b.weight.any() for layer in layers for b in layer.lora_B.values())
 
 
 @contextmanager
 def without_adapters(model: "PreTrainedModel") -> Iterator[dict[str, lora.Linear]]:
-    """Inside, the model has its own layers under their own names. They may be swapped."""
-    layers = _layers(model)
+    """Take the LoRA layers out of the model until leaving, and yield them by name.
+
+    Meanwhile the base layers are under their own names, and may be swapped. A LoRA whose base
+    layer is quantized afterwards becomes a `RoundedLora`.
+    """
+    layers = _lora_layers(model)
     for name, layer in layers.items():
         model.set_submodule(name, layer.base_layer)
     try:
@@ -120,23 +134,25 @@ def without_adapters(model: "PreTrainedModel") -> Iterator[dict[str, lora.Linear
 
 @torch.no_grad()
 def add_updates(layers: dict[str, lora.Linear], sign: int) -> None:
+    """Add each layer's BA to its base weight, or subtract it if `sign` is -1."""
     for layer in layers.values():
-        layer.base_layer.weight.add_(_update(layer), alpha=sign)
+        layer.base_layer.weight.add_(_weight_update(layer), alpha=sign)
 
 
-def _layers(model: nn.Module) -> dict[str, lora.Linear]:
-    return {name: m for name, m in model.named_modules() if isinstance(m, lora.Linear)}
+def _lora_layers(model: nn.Module) -> dict[str, lora.Linear]:
+    return {
+        name: module for name, module in model.named_modules() if isinstance(module, lora.Linear)
+    }
 
 
-def _is_plain(layer: object) -> bool:
-    return (
-        isinstance(layer, lora.Linear)
-        and not (layer.lora_variant or any(layer.lora_bias.values()))
-        and all(p.dtype == torch.float32 for p in layer.lora_A.parameters())
-    )
+def _is_plain_lora(layer: object) -> bool:
+    if not isinstance(layer, lora.Linear) or layer.lora_variant or any(layer.lora_bias.values()):
+        return False
+    return all(parameter.dtype == torch.float32 for parameter in layer.lora_A.parameters())
 
 
-def _update(layer: lora.Linear) -> Any:
-    """As PEFT's merge computes it."""
+def _weight_update(layer: lora.Linear) -> Any:
+    """Return BA, summed over the active adapters, exactly as PEFT's merge computes it."""
+    adapters = [adapter for adapter in layer.active_adapters if adapter in layer.lora_A]
     with torch.autocast(layer.base_layer.weight.device.type, enabled=False):
-        return sum(layer.get_delta_weight(n) for n in layer.active_adapters if n in layer.lora_A)
+        return sum(layer.get_delta_weight(adapter) for adapter in adapters)

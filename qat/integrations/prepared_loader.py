@@ -4,6 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
 from transformers.quantizers.auto import (
     HfQuantizer,
     QuantizationConfigMixin,
@@ -13,6 +14,7 @@ from transformers.quantizers.auto import (
 
 from qat.conversion.manifest import restore
 from qat.conversion.save_pretrained import FORMAT, VERSION
+from qat.integrations.loading import expect_keys
 from qat.storage.adapter_base import base_id
 from qat.storage.prepared import RANGES, fill_ranges
 from qat.utils.files import check_version
@@ -24,34 +26,47 @@ if TYPE_CHECKING:
 
 @register_quantization_config(FORMAT)
 class PreparedConfig(QuantizationConfigMixin):
+    """Holds the manifest, which is the `quantization_config` of such a checkpoint."""
+
     def __init__(self, **manifest: object) -> None:
         self.__dict__.update(manifest)
 
 
 @register_quantizer(FORMAT)
 class PreparedLoader(HfQuantizer):
-    """It leaves no trace: the result is a model as `prepare` makes them, and trains like one."""
+    """Converts the layers before transformers loads the weights, and adds the scales afterwards.
 
-    requires_calibration = is_trainable = True
+    It leaves no trace: the result is a model as `prepare` makes them, and trains like one.
+    """
+
+    requires_calibration = True  # so that transformers never applies it to a float checkpoint
+    is_trainable = True
 
     def is_serializable(self, *_: object, **__: object) -> bool:
         return True
 
     def _process_model_before_weight_loading(self, model: "PreTrainedModel", **kwargs: Any) -> None:
-        self.files, self.manifest = kwargs["checkpoint_files"], self.quantization_config.to_dict()
-        check_version(self.manifest, FORMAT, VERSION, Path(self.files[0]).with_name("config.json"))
+        self.files = [Path(file) for file in kwargs["checkpoint_files"]]
+        self.folder = self.files[0].parent
+        self.manifest = self.quantization_config.to_dict()
+        check_version(self.manifest, FORMAT, VERSION, self.folder / "config.json")
         restore(model, self.manifest)
-        # Where transformers has a model list the keys that it need not warn of.
-        ignored = model._keys_to_ignore_on_load_unexpected or ()
-        model._keys_to_ignore_on_load_unexpected = {*ignored, RANGES.pattern}
+        expect_keys(model, [RANGES.pattern])
 
     def _process_model_after_weight_loading(self, model: "PreTrainedModel", **_: object) -> None:
-        stored = {k: tensor for file in self.files for k, tensor in read_tensors(file).items()}
+        stored: dict[str, Tensor] = {}
+        for file in self.files:
+            stored |= read_tensors(file)
         fill_ranges(model, stored, self.manifest)
+
         self.remove_quantization_config(model)
-        for config in filter(None, (getattr(m, "config", None) for m in model.modules())):
-            getattr(config, "__dict__", {}).pop("_is_quantized", None)
-        if base_id(Path(self.files[0]).parent) is not None and find_spec("peft"):
+        for module in model.modules():
+            config = getattr(module, "config", None)
+            if hasattr(config, "__dict__"):
+                vars(config).pop("_is_quantized", None)
+
+        is_adapter_base = base_id(self.folder) is not None
+        if is_adapter_base and find_spec("peft"):
             from qat.integrations.peft_lora import round_with_future_adapters
 
             round_with_future_adapters(model)

@@ -1,8 +1,10 @@
-"""Lets `from_pretrained` open packed and prepared checkpoints once `qat` is imported.
+"""Extends transformers' `from_pretrained` once `qat` is imported.
+
+It then opens packed and prepared checkpoints, and records which files each model came from.
 
 `import qat` must not load transformers, which takes seconds, and transformers has no entry point
-for plug-ins. So an import hook registers the loaders when transformers loads its own table of
-quantizers. It touches no other import.
+for plug-ins. So an import hook loads each of our extensions right after the module of transformers
+that it extends. The hook touches no other import.
 """
 
 import importlib.util
@@ -11,37 +13,48 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_TABLE = "transformers.quantizers.auto"
-_LOADERS = ("qat.integrations.packed_loader", "qat.integrations.prepared_loader")
+# For each module of transformers, those of ours that extend it as they are imported.
+_EXTENSIONS = {
+    "transformers.quantizers.auto": (
+        "qat.integrations.packed_loader",
+        "qat.integrations.prepared_loader",
+    ),
+    "transformers.modeling_utils": ("qat.integrations.source_recorder",),
+}
 
 
 def install() -> None:
-    if _TABLE in sys.modules:
-        _register()
-    elif not any(isinstance(finder, _Watcher) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Watcher())
+    """Extend the modules that are loaded already, and watch for the others."""
+    is_watching = any(isinstance(finder, _ImportWatcher) for finder in sys.meta_path)
+    if not is_watching and not all(name in sys.modules for name in _EXTENSIONS):
+        sys.meta_path.insert(0, _ImportWatcher())
+    for name in _EXTENSIONS:
+        if name in sys.modules:
+            _import_extensions(name)
 
 
-def _register() -> None:
-    for loader in _LOADERS:
-        if loader not in sys.modules:  # else that import may be what brought us here
-            importlib.import_module(loader)
+def _import_extensions(name: str) -> None:
+    for extension in _EXTENSIONS[name]:
+        if extension not in sys.modules:  # else that import may be what brought us here
+            importlib.import_module(extension)
 
 
-class _Watcher:
+class _ImportWatcher:
+    """An entry of `sys.meta_path` that has our extensions follow the modules that they extend."""
+
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name != _TABLE:
+        if name not in _EXTENSIONS:
             return None
-        sys.meta_path.remove(self)
+        sys.meta_path.remove(self)  # the other finders do the finding
         try:
             spec: Any = importlib.util.find_spec(name)
         finally:
             sys.meta_path.insert(0, self)
         execute = spec.loader.exec_module
 
-        def execute_and_register(module: ModuleType) -> None:
+        def execute_and_extend(module: ModuleType) -> None:
             execute(module)
-            _register()
+            _import_extensions(name)
 
-        spec.loader.exec_module = execute_and_register
+        spec.loader.exec_module = execute_and_extend
         return spec

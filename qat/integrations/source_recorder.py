@@ -23,7 +23,9 @@ def _from_pretrained(
     cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
 ) -> Any:
     result = _original(cls, pretrained_model_name_or_path, *args, **kwargs)
-    model = result[0] if isinstance(result, tuple) else result  # with `output_loading_info`
+    model = result
+    if isinstance(result, tuple):  # with `output_loading_info`
+        model = result[0]
     name = model.config.name_or_path
     if pretrained_model_name_or_path is not None and name == str(pretrained_model_name_or_path):
         place = _opened_place(name, kwargs)
@@ -33,14 +35,20 @@ def _from_pretrained(
 
 
 def _opened_place(name: str, options: dict[str, Any]) -> Place | None:
+    """Return where `from_pretrained`, called with these options, found the model's config."""
     file = Path(options.get("subfolder") or "", CONFIG)
     if Path(name).exists():
         config = Path(name).absolute() / file
-        return Place(name, config.parent) if config.is_file() else None
+        if not config.is_file():
+            return None
+        return Place(name, config.parent)
+    revision = options.get("revision")
     # An auto class hands on a revision that it has resolved to a commit already.
-    revision = getattr(options.get("revision"), "resolved", options.get("revision"))
+    revision = getattr(revision, "resolved", revision)
     cached = try_to_load_from_cache(name, file.as_posix(), options.get("cache_dir"), revision)
-    return cached_place(name, Path(cached)) if isinstance(cached, str) else None
+    if not isinstance(cached, str):
+        return None
+    return cached_place(name, Path(cached))
 
 
 PreTrainedModel.from_pretrained = classmethod(_from_pretrained)

@@ -1,1 +1,1 @@
-"""Where weights are kept: pretrained folders, our own formats, and the stores that load a block."""
+"""Opens and saves models: pretrained checkpoints, their side files, and our own formats."""

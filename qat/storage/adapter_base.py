@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 FOLDER = "quantized-base"
-_ID = "adapter_base"  # in the manifest
 
 
 def base_id(folder: Path) -> str | None:
@@ -24,16 +23,17 @@ def base_id(folder: Path) -> str | None:
     manifest = prepared_manifest(folder)
     if manifest is None:
         return None
-    if _ID in manifest:
-        return str(manifest[_ID])
-    # The first bases had no id, and are known by their folder's name alone.
-    return "" if folder.name == FOLDER else None
+    if "adapter_base" in manifest:
+        return str(manifest["adapter_base"])
+    if folder.name == FOLDER:  # the first bases had no id, and are known by this name alone
+        return ""
+    return None
 
 
 def write_base(model: "PreTrainedModel", folder: Path, identity: str) -> None:
-    """Write new files, so that links to an earlier base in `folder` keep their contents."""
+    """Save `model` as a base, in new files: links to an earlier base there keep their contents."""
     with staged(folder) as draft:
-        save_prepared(model, {_ID: identity}, draft)
+        save_prepared(model, {"adapter_base": identity}, draft)
 
 
 def link_base(source: Path, folder: Path) -> None:

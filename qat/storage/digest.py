@@ -1,4 +1,4 @@
-"""A hash of the files that decide what a model does."""
+"""Hashes the files that decide what a model does."""
 
 import hashlib
 import json
@@ -15,18 +15,20 @@ _READERS = 4  # hashing releases the GIL, and one thread is slower than a good d
 
 
 def source_digest(base: Place, adapter: Adapter | None) -> str:
-    """It does not depend on where the folders lie, nor on what else they hold."""
-    parts: list[object] = [
-        _contents(base, [base.folder / known.CONFIG, *weight_files(base.folder)])
-    ]
+    """Hash a model and its adapter, whatever else their folders hold and wherever those lie."""
+    base_files = [base.folder / known.CONFIG, *weight_files(base.folder)]
+    parts: list[object] = [_file_hashes(base, base_files)]
     if adapter is not None:
         settings = adapter.settings | {"base_model_name_or_path": None}
-        parts += [settings, _contents(adapter.place, [adapter.file])]
+        parts += [settings, _file_hashes(adapter.place, [adapter.file])]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-def _contents(place: Place, main_files: list[Path]) -> str | dict[str, str]:
-    """A commit stands for all of its files, however many of them have been downloaded."""
+def _file_hashes(place: Place, main_files: list[Path]) -> str | dict[str, str]:
+    """Return the hash of each main file, and of each side file but cards and licences.
+
+    On the hub, the commit stands for all files, however many of them have been downloaded.
+    """
     if place.commit is not None:
         return place.commit
     files = {path.relative_to(place.folder).as_posix(): path for path in main_files}

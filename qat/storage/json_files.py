@@ -1,4 +1,4 @@
-"""A source's JSON files: reading them strictly, and changing no more of them than we must."""
+"""Reads a source's JSON files strictly, and changes no more of them than we must."""
 
 import json
 import re
@@ -6,16 +6,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from qat.storage.errors import HUB_NAME
+
 Json = dict[str, Any]
 
 _LOCAL_PATH = re.compile(r"(/[\w.-]+/|~/|\.\.?/|[A-Za-z]:[\\/])[^\n<>{}]+")
-_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-_ABOUT_FILES = re.compile(r".*_(file|path|dir|folder)")
-_ABOUT_TOKENS = re.compile(r".*(tokens?|tokens_decoder|template|prompts|label2id|id2label)")
+_KEY_OF_A_FILE = re.compile(r".*_(file|path|dir|folder)")
+# A token, a template or a label may look like a path.
+_KEY_OF_TEXT = re.compile(r".*(tokens?|tokens_decoder|template|prompts|label2id|id2label)")
 
 
 def read_json(path: Path, kind: type = dict) -> Any:
-    """The contents of `path`, which must be of that `kind`. The error names the file."""
+    """Return the contents of `path`, which must be of that `kind`. The error names the file."""
     try:
         contents = json.loads(path.read_bytes().decode("utf-8"))
     except (ValueError, RecursionError) as error:
@@ -26,11 +28,12 @@ def read_json(path: Path, kind: type = dict) -> Any:
 
 
 def encoded(contents: object) -> bytes:
+    """Return `contents` as the bytes of a JSON file, indented as transformers does it."""
     return (json.dumps(contents, indent=2, ensure_ascii=False) + "\n").encode()
 
 
 def patched(stored: Json, before: Mapping[str, Any], after: Mapping[str, Any]) -> Json:
-    """`stored` with the changes that lead from `before` to `after`.
+    """Return `stored` with the changes that lead from `before` to `after`.
 
     Args:
         stored: A file's contents.
@@ -41,8 +44,8 @@ def patched(stored: Json, before: Mapping[str, Any], after: Mapping[str, Any]) -
     for key, value in after.items():
         if key in before and before[key] == value:
             continue
-        sides = (stored.get(key), before.get(key), value)
-        if all(isinstance(side, dict) for side in sides):
+        versions = (stored.get(key), before.get(key), value)
+        if all(isinstance(version, dict) for version in versions):
             result[key] = patched(stored[key], before[key], value)
         else:
             result[key] = value
@@ -57,7 +60,7 @@ def without_local_paths(settings: Json, has_own_code: bool = False) -> Json:
     has_own_code = has_own_code or "auto_map" in settings
     kept: Json = {}
     for key, value in settings.items():
-        if _ABOUT_TOKENS.fullmatch(key):
+        if _KEY_OF_TEXT.fullmatch(key):
             kept[key] = value
         elif isinstance(value, dict):
             kept[key] = without_local_paths(value, has_own_code)
@@ -70,8 +73,9 @@ def _is_local_path(key: str, value: str, has_own_code: bool) -> bool:
     if key == "_name_or_path":  # "runs/a" cannot be told from a name on the hub
         return bool(value)
     if key.endswith("name_or_path"):
-        return bool(value) and (Path(value).exists() or not _HUB_NAME.fullmatch(value))
+        return bool(value) and (Path(value).exists() or not HUB_NAME.fullmatch(value))
     if key.endswith("_file") and "/" in value and "://" not in value:
         return True
-    is_candidate = _ABOUT_FILES.fullmatch(key) or not has_own_code
-    return bool(is_candidate and _LOCAL_PATH.fullmatch(value))
+    if has_own_code and not _KEY_OF_A_FILE.fullmatch(key):
+        return False
+    return bool(_LOCAL_PATH.fullmatch(value))

@@ -1,4 +1,4 @@
-"""The kinds of file that belong to a model, beside its weights and its `config.json`.
+"""Lists the side files of a model: what belongs to it beside its weights and `config.json`.
 
 A model's folder may also hold a user's data, scripts and secrets. So a file counts only if a
 library gives it that very name, or if another file that counts refers to it.
@@ -11,9 +11,11 @@ from pathlib import Path, PurePosixPath
 
 from qat.storage.json_files import read_json
 
-CONFIG, GENERATION = "config.json", "generation_config.json"
+CONFIG = "config.json"
+GENERATION = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 
+# Each of these expressions matches the paths of one kind of file within a model's folder.
 VOCABULARY = re.compile(
     r"tokenizer(\.\d+(\.\d+)*)?\.json|tokenizer\.model(\.v\d+)?|tekken\.json|tiktoken\.model"
     r"|vocab\.(json|txt)|merges\.txt|bpe\.codes|dict\.txt|prophetnet\.tokenizer"
@@ -47,25 +49,25 @@ _OTHER = re.compile(
 _KINDS = (TOKENIZER, PROCESSOR, LICENCE, CARD, _OTHER)
 _SUBFOLDER = re.compile(r"additional_chat_templates|custom_generate|1_Pooling|\w+_tokenizer")
 
-_WITH_AUTO_MAP = (
+_FILES_WITH_AUTO_MAP = (
     CONFIG,
     TOKENIZER_CONFIG,
     "preprocessor_config.json",
     "video_preprocessor_config.json",
     "processor_config.json",
 )
-_IN_A_MODULE = (CONFIG, "model.safetensors", "pytorch_model.bin")
+_SENTENCE_MODULE_FILES = (CONFIG, "model.safetensors", "pytorch_model.bin")
 
 
 def has_known_name(name: str) -> bool:
-    """Whether a file counts by its path within the model's folder alone."""
+    """Return whether a file counts by its path within the model's folder alone."""
     return any(kind.fullmatch(name) for kind in _KINDS)
 
 
 def known_files(folder: Path) -> dict[str, Path]:
-    """The files in `folder` that count, by their paths within it."""
+    """Return the files in `folder` that count, by their paths within it."""
     paths = list(folder.iterdir())
-    for subfolder in list(paths):
+    for subfolder in folder.iterdir():
         if _SUBFOLDER.fullmatch(subfolder.name) and subfolder.is_dir():
             paths += subfolder.iterdir()
     names = {path.relative_to(folder).as_posix() for path in paths}
@@ -74,20 +76,28 @@ def known_files(folder: Path) -> dict[str, Path]:
 
 
 def referenced_names(folder: Path) -> set[str]:
-    """The files that the configs, the code and the card in `folder` name. Some may not exist."""
+    """Return the files that the configs, code and card in `folder` name. Some may not exist."""
     names = set(_linked_licence(folder))
     classes: list[str] = []
-    for name in _WITH_AUTO_MAP:
+    for name in _FILES_WITH_AUTO_MAP:
         if (folder / name).is_file():
             classes += _auto_classes(read_json(folder / name))
     for module in _sentence_modules(folder):
         classes.append(str(module.get("type")))
         if module.get("path"):
-            names.update(f"{module['path']}/{name}" for name in _IN_A_MODULE)
+            names.update(f"{module['path']}/{name}" for name in _SENTENCE_MODULE_FILES)
 
     # "owner/repository--module.Class" names code that lies in another repository.
     modules = [name.rpartition(".")[0] for name in classes if "--" not in name]
-    pending = [f"{module.replace('.', '/')}.py" for module in modules]
+    code_files = [f"{module.replace('.', '/')}.py" for module in modules]
+    names |= _with_dependencies(folder, code_files)
+    return set(filter(_stays_inside, names))
+
+
+def _with_dependencies(folder: Path, code_files: list[str]) -> set[str]:
+    """Return these Python files, and all that they need, directly or through other code."""
+    names = set()
+    pending = list(code_files)
     while pending:
         name = pending.pop()
         if name in names or not _stays_inside(name):
@@ -95,20 +105,23 @@ def referenced_names(folder: Path) -> set[str]:
         names.add(name)
         if name.endswith(".py") and (folder / name).is_file():
             pending += _needed_by_code(folder, name)
-    return set(filter(_stays_inside, names))
+    return names
 
 
 def _stays_inside(name: str) -> bool:
+    """Return whether a relative path leads neither out of its folder nor to a hidden file."""
     path = PurePosixPath(name.replace("\\", "/"))
     return not path.is_absolute() and not any(part.startswith(".") for part in path.parts)
 
 
 def _auto_classes(settings: object) -> Iterator[str]:
-    """The classes in every `auto_map`, nested configs included."""
+    """Yield the classes in every `auto_map`, nested configs included."""
     if not isinstance(settings, dict):
         return
     auto_map = settings.get("auto_map") or {}
-    entries = auto_map.values() if isinstance(auto_map, dict) else [auto_map]
+    entries = [auto_map]  # older tokenizers give their one entry bare
+    if isinstance(auto_map, dict):
+        entries = list(auto_map.values())
     for entry in entries:
         if isinstance(entry, list):  # a tokenizer's slow and fast class
             yield from filter(None, entry)
@@ -119,7 +132,7 @@ def _auto_classes(settings: object) -> Iterator[str]:
 
 
 def _sentence_modules(folder: Path) -> list[dict[str, object]]:
-    """The modules that sentence-transformers runs, in order."""
+    """Return the modules that sentence-transformers runs, in order."""
     path = folder / "modules.json"
     if not path.is_file():
         return []
@@ -130,7 +143,7 @@ def _sentence_modules(folder: Path) -> list[dict[str, object]]:
 
 
 def _linked_licence(folder: Path) -> list[str]:
-    """The file that the card's front matter gives as `license_link`."""
+    """Return the file that the card's front matter gives as `license_link`, if it gives one."""
     if not (folder / "README.md").is_file():
         return []
     card = (folder / "README.md").read_text(encoding="utf-8", errors="replace")
@@ -138,7 +151,7 @@ def _linked_licence(folder: Path) -> list[str]:
 
 
 def _needed_by_code(folder: Path, name: str) -> Iterator[str]:
-    """What a Python file imports from beside it, and the vocabularies that it declares."""
+    """Yield what a Python file imports from beside it, and the vocabularies that it declares."""
     try:
         tree = ast.parse((folder / name).read_bytes())
     except (SyntaxError, ValueError) as error:
@@ -151,7 +164,8 @@ def _needed_by_code(folder: Path, name: str) -> Iterator[str]:
                 yield f"{imported}.py"
                 yield str(imported / "__init__.py")
         elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Dict):
-            is_vocabulary = ast.unparse(node.targets[0]).lower() == "vocab_files_names"
+            if ast.unparse(node.targets[0]).lower() != "vocab_files_names":
+                continue
             for value in node.value.values:
-                if is_vocabulary and isinstance(value, ast.Constant):
+                if isinstance(value, ast.Constant):
                     yield str(value.value)

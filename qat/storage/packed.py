@@ -1,12 +1,14 @@
-"""Reading a packed export."""
+"""Reads a packed export: the codes and scales of quantized weights, beside the float tensors."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NotRequired, TypedDict, cast
 
 import torch
 from torch import Tensor, nn
 
+from qat.conversion.manifest import Manifest
 from qat.layers.base import QuantizedLayer
 from qat.layers.packed import PackedWeight, hold_packed
 from qat.qtypes import PackedTensor, QType
@@ -17,13 +19,44 @@ from qat.utils.scratch import Scratch
 from qat.utils.shards import read_shards, shard_files
 from qat.utils.tensors import read_metadata
 
-FORMAT, VERSION = "qat-packed", 2  # version 1 is one file, with only the model's own names in it
+FORMAT = "qat-packed"
+VERSION = 2  # version 1 is one file, with only the model's own names in it
+_UPCAST_BYTES_IN_MEMORY = 2**28  # further upcast tensors go to disk
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+class PackedEntry(TypedDict):
+    """Describes one packed weight, which is a stack of matrices if it belongs to experts."""
+
+    shape: list[int]
+    """The parameter's shape."""
+    matrix: list[int]
+    """The shape of each matrix."""
+    parts: dict[str, str]
+    """The dtype of each of its tensors, such as the codes and the scales."""
+
+
+class PackedManifest(Manifest):
+    """The JSON in the header of each weight file of a packed export."""
+
+    format: str
+    version: int
+    packed: dict[str, PackedEntry]
+    """The packed weights, by the names of their parameters."""
+    ties: dict[str, str]
+    """The stored name for each further name of a tensor."""
+    widen: list[str]
+    """The fp32 tensors that are stored in a narrower dtype, which holds them exactly."""
+    renamed: NotRequired[dict[str, str]]
+    """The model's name for each tensor that is stored under its source's."""
+    origin: NotRequired[dict[str, Any]]
+    """What `Origin.record` gave."""
+
+
+def read_manifest(folder: Path) -> PackedManifest:
+    """Read an export's manifest, and register the number formats that it defines."""
     path = shard_files(folder)[0]
     try:
-        manifest: dict[str, Any] = json.loads(read_metadata(path).get("qat", "{}"))
+        manifest: PackedManifest = json.loads(read_metadata(path).get("qat", "{}"))
     except json.JSONDecodeError as error:
         raise ValueError(f"{path} is missing, truncated or damaged: {error}") from None
     check_version(manifest, FORMAT, VERSION, path)
@@ -31,45 +64,57 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def fill(model: nn.Module, folder: Path, manifest: dict[str, Any], mapped: bool = False) -> None:
-    """Give the file's weights to a model whose layers are converted already."""
+def unused_names(manifest: PackedManifest) -> set[str]:
+    """Return the names of the stored tensors that the model's class does not load."""
+    return set(manifest.get("origin", {}).get("unused", ()))
+
+
+def fill(model: nn.Module, folder: Path, manifest: PackedManifest, mapped: bool = False) -> None:
+    """Give an export's weights to a model whose layers are converted already.
+
+    With `mapped`, the tensors stay in their files.
+    """
     tensors = read_state(folder, manifest)
-    paths = {module: name for name, module in model.named_modules()}
+    module_names = {module: name for name, module in model.named_modules()}
     for key, entry in manifest["packed"].items():
         layer_name, _, name = key.rpartition(".")
         layer = cast(QuantizedLayer, model.get_submodule(layer_name))
         quantizer = layer.quantizers()[name]
-        hold_packed(
-            layer, name, stored_weight(tensors, paths[quantizer], entry, quantizer.spec.weight)
-        )
-    skeleton.fill(
-        model,
-        {k: t for k, t in tensors.items() if k not in manifest["ties"]},
-        manifest["ties"],
-        mapped,
-    )
+        weight = stored_weight(tensors, module_names[quantizer], entry, quantizer.spec.weight)
+        hold_packed(layer, name, weight)
+    ties = manifest["ties"]
+    distinct = {name: tensor for name, tensor in tensors.items() if name not in ties}
+    skeleton.fill(model, distinct, ties, mapped)
 
 
-def read_state(folder: Path, manifest: dict[str, Any]) -> dict[str, Tensor]:
-    """By the model's names, and without what its class does not load."""
-    unused, renamed = set(manifest.get("origin", {}).get("unused", ())), manifest.get("renamed", {})
-    tensors = {renamed.get(k, k): t for k, t in read_shards(folder).items() if k not in unused}
-    scratch = Scratch(2**28)
-    tensors |= {name: scratch.keep(tensors[name].float()) for name in manifest["widen"]}
-    return tensors | {alias: tensors[source] for alias, source in manifest["ties"].items()}
+def read_state(folder: Path, manifest: PackedManifest) -> dict[str, Tensor]:
+    """Return the tensors that the model loads, under its own names and in its own dtypes."""
+    unused = unused_names(manifest)
+    renamed = manifest.get("renamed", {})
+    tensors = {
+        renamed.get(name, name): tensor
+        for name, tensor in read_shards(folder).items()
+        if name not in unused
+    }
+    scratch = Scratch(_UPCAST_BYTES_IN_MEMORY)
+    for name in manifest["widen"]:
+        tensors[name] = scratch.keep(tensors[name].float())
+    for alias, stored_name in manifest["ties"].items():
+        tensors[alias] = tensors[stored_name]
+    return tensors
 
 
 def stored_weight(
-    tensors: dict[str, Tensor], owner: str, entry: dict[str, Any], qtype: QType | None
+    tensors: Mapping[str, Tensor], quantizer_name: str, entry: PackedEntry, qtype: QType | None
 ) -> PackedWeight:
+    """Assemble a packed weight from the tensors that are stored under its quantizer's name."""
     assert qtype is not None
-    parts = {
-        k: tensors[f"{owner}.stored.{k}"].view(getattr(torch, t)) for k, t in entry["parts"].items()
+    stacks = {
+        part: tensors[f"{quantizer_name}.stored.{part}"].view(getattr(torch, dtype))
+        for part, dtype in entry["parts"].items()
     }
-    matrices = [
-        PackedTensor(
-            qtype, tuple(entry["matrix"]), torch.float32, -1, dict(zip(parts, row, strict=True))
-        )
-        for row in zip(*parts.values(), strict=True)
-    ]
+    matrices = []
+    for matrix_parts in zip(*stacks.values(), strict=True):  # a stack has a row for each matrix
+        parts = dict(zip(stacks, matrix_parts, strict=True))
+        matrices.append(PackedTensor(qtype, tuple(entry["matrix"]), torch.float32, -1, parts))
     return PackedWeight(matrices, entry["shape"])

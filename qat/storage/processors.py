@@ -1,4 +1,4 @@
-"""Opening the tokenizer or processor of a model's source."""
+"""Opens the tokenizer or processor of a model's source."""
 
 import shutil
 import tempfile
@@ -12,7 +12,8 @@ from qat.storage.errors import explaining
 from qat.storage.json_files import read_json
 from qat.storage.places import Place
 from qat.storage.provenance import source_files, source_of
-from qat.storage.side_files import check_readable, copy_files
+from qat.storage.side_files import check_readable
+from qat.storage.tokenizer_files import write_files
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -21,20 +22,23 @@ if TYPE_CHECKING:
 def load_processor(
     name: str, auto_class: str = "AutoTokenizer", trust_remote_code: bool = False
 ) -> "PreTrainedTokenizerBase":
-    """The one in the folder `name`, or the latest of that name on the hub."""
+    """Open the tokenizer or processor in the folder `name`, or that name's latest on the hub."""
     with explaining(name, _noun(auto_class)):
-        files = known.known_files(Path(name)) if Path(name).is_dir() else {}
+        files = {}
+        if Path(name).is_dir():
+            files = known.known_files(Path(name))
         return _open(name, files, auto_class, {"trust_remote_code": trust_remote_code})
 
 
 def source_processor(
     places: Sequence[Place], auto_class: str = "AutoTokenizer", trust_remote_code: bool = False
 ) -> "PreTrainedTokenizerBase":
-    """That of a source at its revision. An adapter's own files come before those of its base."""
-    base, options = places[0], {"trust_remote_code": trust_remote_code}
+    """Open a source's tokenizer or processor. An adapter's files come before those of its base."""
+    base = places[0]
+    options = {"trust_remote_code": trust_remote_code}
     files = source_files(places, follow_links=True)
     base_files = base.files()
-    if all(base_files.get(name) == files[name] for name in filter(_is_read, files)):
+    if all(base_files.get(name) == path for name, path in _processor_files(files).items()):
         with explaining(base.address, _noun(auto_class)):
             return _open(base.address, files, auto_class, options | base.hub_options())
 
@@ -42,7 +46,7 @@ def source_processor(
     folder = Path(tempfile.mkdtemp())
     try:
         with explaining(places[-1].address, _noun(auto_class)):
-            copy_files(files | {known.CONFIG: base.folder / known.CONFIG}, folder)
+            write_files(files | {known.CONFIG: base.folder / known.CONFIG}, folder)
             processor = _open(str(folder), files, auto_class, options)
     except BaseException:
         shutil.rmtree(folder)
@@ -54,11 +58,12 @@ def source_processor(
 
 
 def own_tokenizer(model: "PreTrainedModel") -> "PreTrainedTokenizerBase | None":
-    """The tokenizer of the model's source. None if it has none, or one whose code may not run."""
+    """Open the tokenizer of the model's source, unless it has none or its code may not run."""
     places = source_of(model)
     files = source_files(places, follow_links=True)
-    settings = read_json(files[known.TOKENIZER_CONFIG]) if known.TOKENIZER_CONFIG in files else {}
-    has_code = "auto_map" in settings
+    config_file = files.get(known.TOKENIZER_CONFIG)
+    has_code = config_file is not None and "auto_map" in read_json(config_file)
+    # The user has trusted the source's code if the model itself runs some.
     is_trusted = type(model).__module__.startswith("transformers_modules.")
     if has_code and not is_trusted:
         return None
@@ -70,15 +75,17 @@ def own_tokenizer(model: "PreTrainedModel") -> "PreTrainedTokenizerBase | None":
 def _open(
     address: str, files: Mapping[str, Path], auto_class: str, options: Mapping[str, Any]
 ) -> "PreTrainedTokenizerBase":
+    """Open a processor through transformers. If one of its `files` is broken, name that one."""
     import transformers
 
-    check_readable({name: path for name, path in files.items() if _is_read(name)})
+    files = _processor_files(files)
+    check_readable(files)
     try:
         processor = getattr(transformers, auto_class).from_pretrained(address, **options)
     except Exception:
         # Its errors name no file. Vocabularies are large, so they are parsed only now.
         for name, path in files.items():
-            if _is_read(name) and name.endswith(".json"):
+            if name.endswith(".json"):
                 read_json(path)
         raise
     if auto_class == "AutoTokenizer" and not processor("a", add_special_tokens=False)["input_ids"]:
@@ -86,8 +93,13 @@ def _open(
     return processor
 
 
-def _is_read(name: str) -> bool:
-    return bool(known.TOKENIZER.fullmatch(name) or known.PROCESSOR.fullmatch(name))
+def _processor_files(files: Mapping[str, Path]) -> dict[str, Path]:
+    """Return those side files that a tokenizer or a processor reads."""
+    return {
+        name: path
+        for name, path in files.items()
+        if known.TOKENIZER.fullmatch(name) or known.PROCESSOR.fullmatch(name)
+    }
 
 
 def _noun(auto_class: str) -> str:

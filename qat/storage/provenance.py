@@ -1,4 +1,4 @@
-"""Which files a model in memory was opened from.
+"""Tells which files a model in memory was opened from.
 
 A model's `name_or_path` does not say at which revision it was opened, from which cache, or with
 which adapter. So whoever opens one records that on the model.
@@ -16,16 +16,19 @@ from qat.storage.prepared import prepared_base
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-_WAY_OUT = 'set model.config.name_or_path to the folder with its files, or to "" to go without'
+_ADVICE = 'set model.config.name_or_path to the folder with its files, or to "" to go without'
 
 
 def is_transformers_model(model: object) -> bool:
+    """Return whether `model` is one of transformers', without importing that library."""
     return hasattr(type(model), "base_model_prefix")
 
 
 def source_of(model: "PreTrainedModel") -> list[Place]:
-    """The place of the model's config and weights, and then that of each thing on top of them:
-    an adapter or a `Trainer`'s checkpoint. The list is empty if no source is known.
+    """Return the places that a model was opened from, or none if they are not known.
+
+    The first holds its config and weights. Each further one holds something on top of them: an
+    adapter, or a `Trainer`'s checkpoint.
 
     Raises:
         ValueError: The source has gone, or its revision cannot be told.
@@ -39,32 +42,35 @@ def source_of(model: "PreTrainedModel") -> list[Place]:
         if len(places) > 1:
             raise ValueError(
                 f"the cache holds {len(places)} revisions of {name}, and the model does not say "
-                f"which it is; import qat before you open it, or {_WAY_OUT}"
+                f"which it is; import qat before you open it, or {_ADVICE}"
             )
     for place in places:
         if not place.folder.is_dir():
-            raise ValueError(f"the model's source {place.folder} is gone; {_WAY_OUT}")
+            raise ValueError(f"the model's source {place.folder} is gone; {_ADVICE}")
     if len(places) == 1:
         return _under_checkpoint(places[0]) + places
     return places
 
 
 def source_files(places: Sequence[Place], follow_links: bool = False) -> dict[str, Path]:
-    """The known side files of a source. A later place's replace an earlier one's.
+    """Return the known side files of a source. A later place's replace an earlier one's.
 
     Links that lead out of a folder may be followed to read a model, but not to publish one.
     """
     files: dict[str, Path] = {}
     for index, place in enumerate(places):
-        own = place.files() if follow_links else place.own_files()
+        new_files = place.files() if follow_links else place.own_files()
         if index > 0:
-            own = _beside_the_base(own, place)
-            files = {name: path for name, path in files.items() if not _is_replaced(name, own)}
-        files |= own
+            new_files = _beside_the_base(new_files, place)
+            files = {
+                name: path for name, path in files.items() if not _is_replaced(name, new_files)
+            }
+        files |= new_files
     return dict(sorted(files.items()))
 
 
 def _places_at(name: str, commit: str | None) -> list[Place]:
+    """Return the places called `name`, without the hub's other commits if one is given."""
     places = places_named(name)
     if commit is None:
         return places
@@ -72,11 +78,12 @@ def _places_at(name: str, commit: str | None) -> list[Place]:
 
 
 def _under_checkpoint(place: Place) -> list[Place]:
-    """What a prepared model's `save_pretrained`, or an adapter on top of that, was made from."""
+    """Return the places beneath a prepared checkpoint or its adapter; none for anything else."""
     base = prepared_base(place.folder)
     if base is None:
         return []
-    manifest = prepared_manifest(base) or {}
+    manifest = prepared_manifest(base)
+    assert manifest is not None
     originals = _places_at(manifest.get("source") or "", manifest.get("revision"))
     if len(originals) != 1 or prepared_base(originals[0].folder):
         originals = []  # a checkpoint is a whole model, and must open wherever it is taken
@@ -86,7 +93,7 @@ def _under_checkpoint(place: Place) -> list[Place]:
 
 
 def _beside_the_base(files: dict[str, Path], place: Place) -> dict[str, Path]:
-    """An adapter's licence and card do not replace those of its base."""
+    """Rename an adapter's licence and card, so that they do not replace those of its base."""
     renamed: dict[str, Path] = {}
     for name, path in files.items():
         if known.CARD.fullmatch(name) and place.commit is None:
@@ -99,7 +106,10 @@ def _beside_the_base(files: dict[str, Path], place: Place) -> dict[str, Path]:
 
 
 def _is_replaced(name: str, later: dict[str, Path]) -> bool:
-    """Files of two tokenizers must not be mixed, nor two sets of templates."""
+    """Return whether an earlier place's file must go, given the files of a `later` place.
+
+    Files of two tokenizers must not be mixed, nor two sets of templates.
+    """
     if known.TOKENIZER.fullmatch(name) and any(map(known.VOCABULARY.fullmatch, later)):
         return True
     is_template = known.TEMPLATE.fullmatch(name) or name == "chat_template.json"

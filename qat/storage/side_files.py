@@ -1,6 +1,5 @@
-"""What lies beside a model's weights: its configs, tokenizer, templates, code and licence."""
+"""Writes what lies beside a model's weights: configs, tokenizer, templates, code and licence."""
 
-import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -13,19 +12,22 @@ from qat.storage.json_files import encoded, read_json, without_local_paths
 from qat.storage.places import Place, is_hub_blob
 from qat.storage.prepared import prepared_base
 from qat.storage.provenance import is_transformers_model, source_files, source_of
-from qat.storage.tokenizer_files import Files, with_tokenizer, write_files
+from qat.storage.tokenizer_files import Files, json_of, with_tokenizer, write_files
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
+_ABSOLUTE_PATH = re.compile(r"(?<![\w:/.])(?:/[\w.-]*\w){2,}")
+_SYSTEM_FOLDERS = ("usr", "bin", "dev", "etc", "proc")  # paths in these say nothing of the user
+
 
 def side_files(
     model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase | None" = None
 ) -> dict[str, Path]:
-    """The files that `write_side_files` copies unchanged, by their names in the folder."""
-    files = _carried(source_of(model), tokenizer)
+    """Return the files that `write_side_files` copies unchanged, by their names in the folder."""
+    files = _files_to_carry(source_of(model), tokenizer)
     files.pop(known.GENERATION, None)
     return {name: path for name, path in files.items() if isinstance(path, Path)}
 
@@ -55,30 +57,19 @@ def write_side_files(
     Raises:
         ValueError: The source has gone, or one of its side files is broken.
     """
-    places = source_of(model) if source is None else source
-    files = _carried(places, tokenizer)
+    places = source
+    if places is None:
+        places = source_of(model)
+    files = _files_to_carry(places, tokenizer)
     if is_transformers_model(model):
-        stored = places[0].folder / known.CONFIG if places else None
-        changes = dict(config_changes or {})
-        files = config_files(model.config, stored, changes) | files
-        if model.can_generate():
-            stored = source_files(places, follow_links=True).get(known.GENERATION)
-            files[known.GENERATION] = generation_file(model.generation_config, stored)
+        files = _with_configs(files, model, places, config_changes or {})
     folder.mkdir(parents=True, exist_ok=True)
-    if replacing and any(map(known.VOCABULARY.fullmatch, files)):
-        for name, path in known.known_files(folder).items():
-            if known.TOKENIZER.fullmatch(name) and name not in files:
-                path.unlink()
+    if replacing:
+        _remove_earlier_tokenizer(folder, files)
     write_files(files, folder)
 
     if places:
-        names = " and ".join(place.name for place in places)
-        logger.info("Carried over from %s: %s.", names, ", ".join(sorted(files)))
-        if prepared_base(places[0].folder):
-            logger.warning(
-                "The model that this checkpoint was made from cannot be found here, so its licence "
-                "and its unused tensors are not among them."
-            )
+        _log_carried(places, files)
     elif source is None and is_transformers_model(model) and model.config.name_or_path:
         logger.warning(
             "The model was not opened from files that this machine has. If %s has a licence or "
@@ -87,16 +78,8 @@ def write_side_files(
         )
 
 
-def local_folder(model: "PreTrainedModel") -> Path | None:
-    """The folder of the model's source: an adapter's or a checkpoint's, if that has a tokenizer."""
-    places = source_of(model)
-    for place in reversed(places[1:]):
-        if any(map(known.VOCABULARY.fullmatch, place.files())):
-            return place.folder
-    return places[0].folder if places else None
-
-
 def copy_files(files: Mapping[str, Path], folder: Path) -> None:
+    """Copy each file to its name in `folder`, without writing through a link that is there."""
     write_files(files, folder)
 
 
@@ -114,7 +97,8 @@ def check_readable(files: Mapping[str, Path]) -> None:
                 raise ValueError(f"{path} is not UTF-8 text; mend or remove it") from None
 
 
-def _carried(places: Sequence[Place], tokenizer: "PreTrainedTokenizerBase | None") -> Files:
+def _files_to_carry(places: Sequence[Place], tokenizer: "PreTrainedTokenizerBase | None") -> Files:
+    """Return the source's side files, with `tokenizer` if given, and without any local path."""
     originals = source_files(places)
     files: Files = dict(originals)
     if tokenizer is not None:
@@ -123,18 +107,48 @@ def _carried(places: Sequence[Place], tokenizer: "PreTrainedTokenizerBase | None
 
     for name, contents in list(files.items()):
         if _holds_settings(name):
-            stored = read_json(contents) if isinstance(contents, Path) else json.loads(contents)
+            stored = json_of(contents)
             settings = without_local_paths(stored)
             if settings != stored:
                 files[name] = encoded(settings)
-        elif (
-            known.CARD.fullmatch(name)
-            and isinstance(contents, Path)
-            and _names_local_files(contents)
-        ):
-            logger.info("%s names files of this machine, so it is not carried over.", contents)
+    for name, path in originals.items():
+        if known.CARD.fullmatch(name) and _names_local_files(path):
+            logger.info("%s names files of this machine, so it is not carried over.", path)
             del files[name]
     return files
+
+
+def _with_configs(
+    files: Files, model: "PreTrainedModel", places: Sequence[Place], changes: Mapping[str, Any]
+) -> Files:
+    """Add the model's config and generation config to `files`."""
+    source_config = None
+    if places:
+        source_config = places[0].folder / known.CONFIG
+    files = config_files(model.config, source_config, changes) | files
+    if model.can_generate():
+        source_generation = source_files(places, follow_links=True).get(known.GENERATION)
+        files[known.GENERATION] = generation_file(model.generation_config, source_generation)
+    return files
+
+
+def _remove_earlier_tokenizer(folder: Path, files: Files) -> None:
+    """If `files` hold a tokenizer, remove the files of another that they would not replace."""
+    if not any(map(known.VOCABULARY.fullmatch, files)):
+        return
+    for name, path in known.known_files(folder).items():
+        if known.TOKENIZER.fullmatch(name) and name not in files:
+            path.unlink()
+
+
+def _log_carried(places: Sequence[Place], files: Files) -> None:
+    names = " and ".join(place.name for place in places)
+    logger.info("Carried over from %s: %s.", names, ", ".join(sorted(files)))
+    if prepared_base(places[0].folder):
+        logger.warning(
+            "The model that this checkpoint was made from cannot be found here, so its licence "
+            "and its unused tensors are not among them."
+        )
 
 
 def _holds_settings(name: str) -> bool:
@@ -142,12 +156,9 @@ def _holds_settings(name: str) -> bool:
 
 
 def _names_local_files(card: Path) -> bool:
-    """Whether a card has a path in it, as the ones that trainers write do."""
+    """Return whether a card has a path in it, as the ones that trainers write do."""
     if is_hub_blob(card):  # it is published already
         return False
     text = card.read_bytes().decode("utf-8", errors="replace")
-    for path in map(Path, re.findall(r"(?<![\w:/.])(?:/[\w.-]*\w){2,}", text)):
-        is_the_systems = path.parts[1] in ("usr", "bin", "dev", "etc", "proc")
-        if not is_the_systems and path.exists():
-            return True
-    return False
+    paths = [Path(match) for match in _ABSOLUTE_PATH.findall(text)]
+    return any(path.parts[1] not in _SYSTEM_FOLDERS and path.exists() for path in paths)

@@ -118,6 +118,13 @@ def test_a_template_alone_goes_with_the_bases_tokenizer(model_folder, tmp_path):
         Pretrained(str(tmp_path)).processor("AutoTokenizer")
 
 
+def test_merging_leaves_the_random_state_alone(model_folder, tmp_path):
+    train(model_folder, lora(), tmp_path, 400)
+    state = torch.get_rng_state()
+    Pretrained(str(tmp_path)).open()
+    tiny.same(torch.get_rng_state(), state)
+
+
 def test_a_classifiers_new_head(model_folder, tmp_path):
     auto = transformers.AutoModelForSequenceClassification
     expected = train(model_folder, lora(task_type="SEQ_CLS"), tmp_path, auto=auto, num_labels=5)

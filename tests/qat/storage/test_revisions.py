@@ -2,6 +2,8 @@
 
 import hashlib
 import shutil
+import subprocess
+import sys
 
 import huggingface_hub
 import peft
@@ -11,7 +13,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import qat
-import qat.integrations.source_recorder
 import tiny
 from qat.storage.pretrained import Pretrained
 from qat.storage.processors import own_tokenizer
@@ -85,6 +86,27 @@ def test_from_pretrained_in_another_cache(cache, tmp_path):
     shutil.rmtree(cache / "snapshots" / COMMITS["v1"])
     model = Auto.from_pretrained(NAME, revision="v1", cache_dir=tmp_path / "other")
     check_export(model, "v1", tmp_path)
+
+
+def test_importing_qat_before_transformers_records_the_revision(cache, tmp_path):
+    code = (
+        "import sys, qat\n"
+        "assert 'transformers' not in sys.modules\n"
+        "from transformers import LlamaForCausalLM as Llama\n"
+        "model = Llama.from_pretrained(sys.argv[1], revision='v1', cache_dir=sys.argv[2])\n"
+        "qat.save(model, sys.argv[3])"
+    )
+    arguments = [NAME, tmp_path / "hub", tmp_path / "saved"]
+    subprocess.run([sys.executable, "-c", code, *arguments], check=True)
+    assert (tmp_path / "saved/LICENSE").read_text() == "v1"
+
+
+def test_a_trainers_checkpoint_remembers_the_revision(cache, tmp_path):
+    model = Auto.from_pretrained(NAME, revision="v1")
+    qat.prepare(model, qat.LayerSpec("int8"))
+    model.save_pretrained(tmp_path / "first")
+    Auto.from_pretrained(tmp_path / "first").save_pretrained(tmp_path / "second")
+    check_export(qat.load(tmp_path / "second"), "v1", tmp_path)
 
 
 def test_an_adapter_gets_the_revision_of_its_base(cache, tmp_path):

@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 import qat
-import qat.integrations.source_recorder
 import tiny
 from qat.storage.pretrained import Pretrained
 from qat.storage.side_files import write_side_files

@@ -127,3 +127,25 @@ def test_a_pickled_checkpoint(tmp_path):
     net.config.save_pretrained(tmp_path)
     torch.save(net.state_dict(), tmp_path / "pytorch_model.bin")
     same(tiny.logits(Pretrained(str(tmp_path)).open()), tiny.logits(net))
+
+
+def test_random_weights_follow_their_seed_and_leave_the_random_state_alone(model_folder):
+    source = Pretrained(str(model_folder))
+    torch.manual_seed(3)
+    expected = transformers.AutoModelForCausalLM.from_config(source.config)
+    torch.manual_seed(4)
+    state = torch.get_rng_state()
+    source.randomise(3)
+    same(source.open().state_dict(), expected.state_dict())
+    same(torch.get_rng_state(), state)
+
+
+def test_a_source_is_read_once_however_often_it_is_opened(tmp_path):
+    tiny.model().save_pretrained(tmp_path)
+    source = Pretrained(str(tmp_path))
+    first = source.open()
+    for file in list(tmp_path.iterdir()):
+        file.unlink()
+    assert all(parameter.is_meta for parameter in source.meta_model().parameters())
+    for old, new in zip(first.parameters(), source.open().parameters(), strict=True):
+        assert old is not new and old.data_ptr() == new.data_ptr()
