@@ -1,11 +1,11 @@
-// From a packed tensor's streams to its values, as the reference's `unpack` gives them.
+// Decodes a packed tensor's streams to the values that the reference's `unpack` gives.
 #pragma once
 
 #include <vector>
 
 #include "tiles.h"
 
-// As in codes.py. Filled by cpu.py.
+// One array of numbers in a packed tensor, like `Stream` in codes.py. cpu.py fills it.
 struct Stream {
   const uint8_t* data;  // null if there is none
   int64_t bytes, dtype;
@@ -24,7 +24,7 @@ __attribute__((noinline)) inline Words last_words(const uint8_t* at, const uint8
   return words;
 }
 
-// Zeros stand for what lies past `end`.
+// Loads a vector of words, with zeros for the bytes that lie past `end`.
 INLINE Words words_at(const uint8_t* at, const uint8_t* end) {
   Words words;
   if (__builtin_expect(end - at < int64_t(sizeof words), 0)) return last_words(at, end);
@@ -148,7 +148,7 @@ class Decoder {
     return shared && c.codes.bits == 4 && c.layout.cols % 8 == 0 && kLanes >= 8;
   }
 
-  // The products of such rows with one token. Each word's scale is applied once, to its sum.
+  // Multiplies rows of such words by one token. Each word's scale is applied once, to its sum.
   void multiply(int64_t row, int64_t rows, const std::vector<Octets>& x, float* y) {
     const int64_t words = l_.cols / 8, span = read_scales(row, rows);
     const bool shifted = is_shifted(), has_zero = c_.zero.data;
@@ -191,7 +191,7 @@ class Decoder {
     return span;
   }
 
-  // A NaN stays.
+  // Clamps to [-top, top], and leaves a NaN as it is.
   static INLINE Floats saturated(Floats x, float top) { return greater(splat(-top), lesser(splat(top), x)); }
 
   // Fills numbers_[into] with the product of the streams. Returns how many values share an entry.

@@ -25,8 +25,8 @@ constexpr int partner(int i) { return i ^ (kLanes > 4 ? 4 : 1); }
 
 constexpr int kLine = 16;  // the fp32 values of a cache line
 
-// The blocks follow each other in memory. Those of one line are `Short`: loops over so few values
-// would take a third of the instructions.
+// Quantizes blocks that follow each other in memory. Blocks of one cache line are `Short`: loops
+// over so few values would take a third of the instructions.
 template <class In, class Out, class R, bool Short>
 bool along_rows(Buffer source, Buffer target, const Job& job, const Span& span) {
   const auto* from = reinterpret_cast<const typename In::Scalar*>(source.address) + span.start;
@@ -84,7 +84,7 @@ bool along_rows(Buffer source, Buffer target, const Job& job, const Span& span) 
   return true;
 }
 
-// The blocks stand side by side, and are walked a row at a time.
+// Quantizes blocks that stand side by side, walking them a row at a time.
 template <class In, class Out, class R>
 bool down_columns(Buffer source, Buffer target, const Job& job, const Span& span) {
   const auto* from = reinterpret_cast<const typename In::Scalar*>(source.address) + span.start;
@@ -126,7 +126,7 @@ bool down_columns(Buffer source, Buffer target, const Job& job, const Span& span
   return true;
 }
 
-// Null if there is none for this job.
+// Returns the `Direct` function for this job, or null if it needs the general way.
 inline Direct direct_function(Buffer source, Buffer target, const Job& job, const Layout& layout) {
   const Format& f = job.format;
   const bool columns = layout.block_cols == 1;

@@ -11,7 +11,7 @@ struct Search {
   int64_t count, trials;
 };
 
-// For the tiles from `begin` to `end`.
+// Finds the best factor for each block of the tiles from `begin` to `end`.
 inline void best_factors(const Search& s, const Job& job, int64_t begin, int64_t end) {
   const int64_t size = job.size;
   const TileQuantizer quantize(job);
@@ -36,13 +36,14 @@ inline void best_factors(const Search& s, const Job& job, int64_t begin, int64_t
   }
 }
 
+// The arguments of the reference's `round_panel`: `wanted` is its `targets`, `pulls` its `feedback`.
 struct Panel {
   float *wanted, *rounded;
   const float *pulls, *step, *zero, *levels;
   int64_t columns, rows, level_count;
 
   Floats nearest(Floats x) const {
-    Ints low{};  // of the levels that are still in the running
+    Ints low{};  // the first of the levels that are still in the running
     for (int64_t count = level_count; count > 1; count -= count / 2) {
       const Ints middle = low + int32_t(count / 2);
       low = x > (gather(levels, middle - 1) + gather(levels, middle)) * 0.5f ? middle : low;
@@ -51,8 +52,8 @@ struct Panel {
   }
 };
 
-// For the vectors of rows from `begin` to `end`. A few go together, since each column waits for the
-// one before.
+// Rounds the vectors of rows from `begin` to `end`. A few go together, since each column waits for
+// the one before.
 inline void round_panel(const Panel& p, int64_t begin, int64_t end) {
   constexpr int kTogether = 4;
   const std::unique_ptr<Floats[]> moves(new Floats[kTogether * p.columns]);

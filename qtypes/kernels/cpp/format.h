@@ -19,7 +19,7 @@ struct Listed {
   float values[256];
 };
 
-// Filled by cpu.py.
+// A number format. `_format_struct` in cpu.py packs these fields in this order.
 struct Format {
   int32_t quantizes;  // 0: rotate only
   Rule rule;          // only `scales_of` asks for it; all else goes by the next three

@@ -50,7 +50,7 @@ void for_each_tile(Buffer source, const Buffer* target, const Layout& layout, in
   walk<RowTiles>(source, target, layout, signs, threads, fs...);
 }
 
-// Completes `job`. The result must outlive it.
+// Fills in the rest of `job`. It then points into the returned offsets, which must outlive it.
 std::vector<uint32_t> set_up(Job& job, const Layout& layout, float top) {
   std::vector<uint32_t> offsets(layout.block_size());
   for (size_t k = 0; job.format.stochastic && k < offsets.size(); ++k) {
@@ -69,7 +69,7 @@ void quantize(Buffer source, Buffer target, const Layout& layout, Job job, int s
                 [&](const Span& span) { return direct && direct(source, target, job, span); });
 }
 
-// The largest finite magnitude.
+// Returns the tensor's largest finite magnitude.
 float largest(Buffer source, const Layout& layout, int signs, int threads) {
   std::atomic<int32_t> result{0};
   auto fold = [](Ints so_far, Floats x) {
@@ -150,7 +150,7 @@ void multiply(const Coded& coded, const float* x, float* y, int64_t tokens, int 
   });
 }
 
-// Copies a struct that cpu.py has packed. Returns false with an error set if it is another.
+// Copies a struct that cpu.py has packed. Returns false with an error set if its size differs.
 template <class T> bool take(T& target, const char* bytes, Py_ssize_t size) {
   if (size == sizeof target) return std::memcpy(&target, bytes, sizeof target);
   return PyErr_Format(PyExc_RuntimeError, "the CPU kernel is out of date; reinstall qat-toolkit");

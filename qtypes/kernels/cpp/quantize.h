@@ -3,7 +3,7 @@
 
 #include "rounders.h"
 
-// As reference.py does it, operation for operation.
+// Rounds a tile of any values as reference.py does, operation for operation.
 template <Grid G, bool Stochastic>
 void round_with_care(Floats* __restrict tile, const Job& job, const Place& place,
                      const Ranges& ranges, const Scales& scales) {

@@ -23,7 +23,7 @@ template <bool Divide> struct FloatToEven : Rounder<Divide> {
   }
 };
 
-// Without a sign bit, the spacing is the same throughout.
+// Rounds to an element without a sign bit, whose spacing is the same throughout.
 template <bool Divide> struct IntegerToEven : Rounder<Divide> {
   using Rounder<Divide>::Rounder;
   INLINE Floats operator()(Floats x, Floats step, Floats inverse, Words) const {
@@ -48,7 +48,7 @@ template <bool Divide> struct FloatAtRandom : Rounder<Divide> {
   }
 };
 
-// Its elements are evenly spaced, so the spacing folds into the scales, once for several vectors.
+// `hifx` elements are evenly spaced, so the spacing folds into the scales, once for several vectors.
 struct HiFloat : Rounder<false> {
   using Rounder::Rounder;
   INLINE Floats operator()(Floats x, Floats step, Floats inverse, Words) const {

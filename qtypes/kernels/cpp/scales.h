@@ -7,12 +7,12 @@
 
 struct Job {
   Format format;
-  int64_t size;  // of a block
+  int64_t size;  // the number of values in a block
   const float *whole_range, *block_ranges;
-  const uint32_t* offsets;  // of a block's values from its first, for the noise
+  const uint32_t* offsets;  // how far each value lies from its block's first, for the noise
   uint32_t keys[2];
   float top;   // the output type's largest value
-  float gain;  // NVFP4's tensor scale
+  float gain;  // NVFP4's global scale
 };
 
 struct Ranges {
@@ -24,7 +24,7 @@ struct Scales {
   Floats step, inverse, shift;  // the last is the zero point or the offset, if there is one
 };
 
-// The ranges that were given, or else the `largest` magnitudes.
+// Returns the job's block ranges if it has any, or else the measured `largest` magnitudes.
 INLINE Ranges ranges_from(Ints largest, const Job& job, int64_t first_block, int lanes) {
   Ranges r{(Floats)largest, Floats{}, Ints{}};
   if (job.block_ranges) {

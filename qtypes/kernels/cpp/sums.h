@@ -5,7 +5,7 @@
 
 inline int ceil_log2(int64_t count) { return count <= 1 ? 0 : 64 - __builtin_clzll(count - 1); }
 
-// Of the terms first, first + stride, ... below `count`.
+// Returns the folded sum of the terms first, first + stride, ... below `count`.
 template <class Term> Floats folded_from(int64_t first, int64_t stride, int64_t count, const Term& term) {
   auto at = [&](int n) FLATTENED { return first + n * stride < count ? term(first + n * stride) : Floats{}; };
   if (8 * stride >= count) return ((at(0) + at(4)) + (at(2) + at(6))) + ((at(1) + at(5)) + (at(3) + at(7)));

@@ -7,7 +7,7 @@
 
 #include "simd.h"
 
-// As in blocks.py.
+// How a tensor divides into blocks, like `Layout` in blocks.py.
 struct Layout {
   int64_t batch, rows, cols, block_rows, block_cols;
 
@@ -21,7 +21,7 @@ struct Layout {
 // Where a tile's blocks lie in the tensor.
 struct Place {
   int64_t first_block;  // in the order of the scales
-  int lanes;            // that hold a block
+  int lanes;            // how many lanes hold a block
   int64_t start[kLanes];
 
   Words starts() const {
@@ -33,7 +33,7 @@ struct Place {
 
 // Tiles of whole, one-dimensional blocks that adjoin in memory.
 struct Span {
-  int items;  // 0 if the item at hand is not like that
+  int items;  // 0 if the current item is not such a tile
   int tiles;
   int64_t first_block, start, cols;
   int64_t next;  // where the work goes on, to prefetch
@@ -124,7 +124,7 @@ class RowTiles {
   int64_t items() const { return (l_.batch * down_ * across_ + kLanes - 1) / kLanes; }
   const Place& place(int) const { return place_; }
 
-  // From the item at hand, over at most `items`.
+  // Returns the span that starts at the current item and covers at most `items`.
   Span span(int64_t items) const {
     const int64_t values = kLanes * l_.block_cols;
     if (!whole_ || l_.block_rows > 1) return {};
