@@ -1,4 +1,7 @@
-"""Choosing who quantizes a tensor: the reference, the C++ kernel or the Triton kernels."""
+"""The choice of backend for a tensor: the reference, the C++ kernel or the Triton kernels.
+
+A backend is a module with the functions of `reference.py`, and gives the same bits as it does.
+"""
 
 import importlib
 import logging
@@ -12,16 +15,23 @@ from qat.qtypes.kernels import cpu
 logger = logging.getLogger(__name__)
 
 BACKENDS = ("reference", "cpu", "triton")
+_DEFAULT_BACKENDS = {"cpu": "cpu", "cuda": "triton"}  # by device type
 
 
 @cache
 def backend_for(device: str, requested: str | None) -> ModuleType:
-    """An automatic choice may fall back, and says so once. A requested backend raises."""
-    name = requested or {"cpu": "cpu", "cuda": "triton"}.get(device, "reference")
+    """Return the `requested` backend, or else the fastest one for this type of device.
+
+    A requested backend that cannot run raises ValueError. An automatic choice falls back to the
+    reference instead, and logs that once.
+    """
+    name = requested or _DEFAULT_BACKENDS.get(device, "reference")
     if name == "reference":
         return reference
     try:
-        return _cpu(device) if name == "cpu" else _triton(device)
+        if name == "cpu":
+            return _load_cpu_backend(device)
+        return _load_triton_backend(device)
     except ValueError as error:
         if requested:
             raise
@@ -29,7 +39,7 @@ def backend_for(device: str, requested: str | None) -> ModuleType:
         return reference
 
 
-def _cpu(device: str) -> ModuleType:
+def _load_cpu_backend(device: str) -> ModuleType:
     if device != "cpu":
         raise ValueError(f"the 'cpu' backend cannot quantize a tensor on {device}")
     if cpu.extension() is None:
@@ -37,8 +47,9 @@ def _cpu(device: str) -> ModuleType:
     return cpu
 
 
-def _triton(device: str) -> ModuleType:
-    if device != "cuda" and not (device == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
+def _load_triton_backend(device: str) -> ModuleType:
+    interpreted = device == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if device != "cuda" and not interpreted:
         raise ValueError(f"the 'triton' backend needs a CUDA tensor, not one on {device}")
     try:
         return importlib.import_module("qat.qtypes.kernels.triton")

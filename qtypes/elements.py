@@ -9,11 +9,23 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
+_CPU = torch.device("cpu")
+_NORMAL_FLOAT_QUANTILE = 0.9677083  # the quantile that NormalFloat maps to 1
+
+# The largest finite value, by (exponent, mantissa), of the standard types that spend their
+# highest codes on NaN or infinity.
+_STANDARD_HIGHEST = {
+    (4, 3): 448.0,
+    (5, 2): 57344.0,
+    (5, 10): 65504.0,
+    (8, 7): torch.finfo(torch.bfloat16).max,
+}
+
 
 class Grid(IntEnum):
     """How an element's values are spaced and how a tie is broken. The kernels share the numbers."""
 
-    EVEN = 0
+    EVEN = 0  # ties go to the even neighbour
     AWAY = 1  # ties go away from zero
     UP = 2  # trunc(x + (0.5 - lowest)) + lowest, with that sum's fp32 rounding, as in llama.cpp
     TAPERED = 3  # HiFloat8: the mantissa shrinks as the exponent grows; ties go away from zero
@@ -22,7 +34,10 @@ class Grid(IntEnum):
 
 @dataclass(frozen=True)
 class Element:
-    """A floating-point grid. Integers are the case where every value is subnormal."""
+    """The values that a code can take, described as a floating-point grid.
+
+    An integer is the case in which every value is subnormal.
+    """
 
     bits: int
     mantissa: int  # a binade holds 2**mantissa values
@@ -31,69 +46,90 @@ class Element:
     highest: float
     grid: Grid = Grid.EVEN
     sign_bit: bool = True  # codes are sign and magnitude, or else count up from `lowest`
-    listed: tuple[float, ...] = ()
+    listed: tuple[float, ...] = ()  # the ascending levels of a `Grid.LISTED` element
 
 
 def minifloat(exponent: int, mantissa: int) -> Element:
-    """A float with subnormals. With no exponent bits: a sign and `mantissa` integer bits."""
+    """Return a float with subnormals. With no exponent bits, it is a sign and an integer."""
     bits = 1 + exponent + mantissa
     if exponent == 0:
-        top = 2.0**mantissa - 1
-        return Element(bits, mantissa - 1, mantissa - 1, -top, top)
+        highest = 2.0**mantissa - 1
+        return Element(bits, mantissa - 1, mantissa - 1, -highest, highest)
     bias = 2 ** (exponent - 1) - 1
-    top = 2.0 ** (2**exponent - 1 - bias) * (2 - 2.0**-mantissa)
-    top = _STANDARD_TOPS.get((exponent, mantissa), top)
-    return Element(bits, mantissa, 1 - bias, -top, top)
+    highest = 2.0 ** (2**exponent - 1 - bias) * (2 - 2.0**-mantissa)
+    highest = _STANDARD_HIGHEST.get((exponent, mantissa), highest)
+    return Element(bits, mantissa, 1 - bias, -highest, highest)
 
 
 def integer(bits: int, *, symmetric: bool = False, grid: Grid = Grid.EVEN) -> Element:
-    """A signed integer; a symmetric one leaves its most negative code unused."""
-    half = 2.0 ** (bits - 1)
-    return Element(bits, bits - 1, bits - 1, -half + symmetric, half - 1, grid, sign_bit=False)
+    """Return a signed integer. A symmetric one leaves its most negative value unused."""
+    highest = 2.0 ** (bits - 1) - 1
+    lowest = -highest - 1
+    if symmetric:
+        lowest += 1
+    return Element(bits, bits - 1, bits - 1, lowest, highest, grid, sign_bit=False)
 
 
 def unsigned(bits: int) -> Element:
+    """Return an unsigned integer."""
     return Element(bits, bits, bits, 0.0, 2.0**bits - 1, sign_bit=False)
 
 
-def listing(values: Iterable[float]) -> Element:
-    """Any levels, rounded to fp32."""
-    ascending = tuple(
-        torch.tensor(list(values), dtype=torch.float32, device="cpu").unique().tolist()
+def from_levels(values: Iterable[float]) -> Element:
+    """Return the element whose levels are `values`, rounded to fp32 and without repeats."""
+    as_fp32 = torch.tensor(list(values), dtype=torch.float32, device="cpu")
+    ascending = tuple(as_fp32.unique().tolist())
+    return Element(
+        bits=(len(ascending) - 1).bit_length(),
+        mantissa=0,
+        emin=0,
+        lowest=ascending[0],
+        highest=ascending[-1],
+        grid=Grid.LISTED,
+        sign_bit=False,
+        listed=ascending,
     )
-    bits = (len(ascending) - 1).bit_length()
-    return Element(bits, 0, 0, ascending[0], ascending[-1], Grid.LISTED, False, ascending)
 
 
 def scale_float(exponent: int, mantissa: int) -> Element:
-    """A minifloat for scales. Its highest code is left for NaN, and only E4M3 and E5M2 keep their
-    sign bit."""
+    """Return a minifloat in which to store scales.
+
+    Its highest code is left for NaN. Only E4M3 and E5M2 spend a bit on the sign.
+    """
     element = minifloat(exponent, mantissa)
-    if (exponent, mantissa) in _STANDARD_TOPS:
+    if (exponent, mantissa) in _STANDARD_HIGHEST:
         return element
-    top = levels(element)[-2].item()
-    return replace(element, bits=exponent + mantissa, lowest=-top, highest=top)
+    highest = levels(element)[-2].item()
+    return replace(element, bits=exponent + mantissa, lowest=-highest, highest=highest)
 
 
 def hifloat(bits: int) -> Element:
-    """The sign and 1.(bits - 2) fixed-point magnitude of the `hifx` formats."""
-    top = 2 - 2.0 ** (2 - bits)
-    return Element(bits, bits - 2, 0, -top, top, Grid.AWAY)
+    """Return the element of the `hifx` formats: a sign and a 1.(bits - 2) fixed-point magnitude."""
+    highest = 2 - 2.0 ** (2 - bits)
+    return Element(bits, bits - 2, 0, -highest, highest, Grid.AWAY)
 
 
-# These standard types spend their highest codes on NaN or infinity.
-_STANDARD_TOPS = {
-    (4, 3): 448.0,
-    (5, 2): 57344.0,
-    (5, 10): 65504.0,
-    (8, 7): torch.finfo(torch.bfloat16).max,
-}
+def normal_float(bits: int) -> Element:
+    """Return NormalFloat with `bits` bits, built from normal quantiles in the way that NF4 is."""
+    quantile = NormalDist().inv_cdf
+    outermost = quantile(_NORMAL_FLOAT_QUANTILE)
+    positives = 2 ** (bits - 1)
+    values = []
+    for sign, count in ((1, positives), (-1, positives - 1)):
+        for step in range(count + 1):
+            probability = 0.5 + (_NORMAL_FLOAT_QUANTILE - 0.5) * step / count
+            values.append(sign * quantile(probability) / outermost + 0.0)  # -0 becomes +0
+    return from_levels(values)
 
-E2M1, E4M3, E5M2 = minifloat(2, 1), minifloat(4, 3), minifloat(5, 2)
-FP16, BF16 = minifloat(5, 10), minifloat(8, 7)
-E6M2 = Element(8, 2, -48, -49152.0, 49152.0)
-MXINT8 = Element(8, 6, 0, -2.0, 127 / 64, sign_bit=False)
-HIF8 = Element(8, 3, -22, -32768.0, 32768.0, Grid.TAPERED)
+
+E2M1 = minifloat(2, 1)
+E4M3 = minifloat(4, 3)
+E5M2 = minifloat(5, 2)
+FP16 = minifloat(5, 10)
+BF16 = minifloat(8, 7)
+E6M2 = Element(bits=8, mantissa=2, emin=-48, lowest=-49152.0, highest=49152.0)
+MXINT8 = Element(bits=8, mantissa=6, emin=0, lowest=-2.0, highest=127 / 64, sign_bit=False)
+HIF8 = Element(bits=8, mantissa=3, emin=-22, lowest=-32768.0, highest=32768.0, grid=Grid.TAPERED)
 
 # The quantiles of a normal distribution that QLoRA (Dettmers et al., 2023) defines.
 NF4_LEVELS = (
@@ -102,24 +138,14 @@ NF4_LEVELS = (
     0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
-NF4 = listing(NF4_LEVELS)
-IQ4 = listing((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
-_OUTERMOST = 0.9677083  # the quantile that NormalFloat maps to 1
-_CPU = torch.device("cpu")
-
-
-def normal_float(bits: int) -> Element:
-    """NF4's construction, for another number of bits."""
-    quantile, half = NormalDist().inv_cdf, 2 ** (bits - 1)
-    return listing(
-        sign * quantile(0.5 + (_OUTERMOST - 0.5) * step / count) / quantile(_OUTERMOST) + 0.0
-        for sign, count in ((1, half), (-1, half - 1))
-        for step in range(count + 1)
-    )
+NF4 = from_levels(NF4_LEVELS)
+# The levels of llama.cpp's IQ4_NL and IQ4_XS.
+IQ4 = from_levels((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 
 
 def power_of_two(exponent: Tensor) -> Tensor:
-    """2**exponent in fp32, exactly, for int32 exponents from -127 to 127."""
+    """Return 2**exponent in fp32, exactly, for int32 exponents from -127 to 127."""
+    # 2**-127 is subnormal: it is the mantissa's highest bit.
     return ((exponent + 127) << 23).clamp(min=1 << 22).view(torch.float32)
 
 
@@ -141,30 +167,41 @@ def round_to(x: Tensor, element: Element, noise: Tensor | None = None) -> Tensor
         per_binade = power_of_two(_tapered_mantissa(exponent))
     # Every factor is a normal power of two, so that this is exact up to bf16's range.
     steps = magnitude * power_of_two(1 - exponent) * (per_binade / 2)
-    if noise is None and element.grid is Grid.EVEN:
+    if noise is not None:
+        floor = steps.floor()
+        steps = floor + (steps - floor > noise)
+    elif element.grid is Grid.EVEN:
         steps = steps.round()
     else:
-        whole = steps.floor()
-        steps = whole + (steps - whole >= 0.5 if noise is None else steps - whole > noise)
+        floor = steps.floor()
+        steps = floor + (steps - floor >= 0.5)
     rounded = (steps / per_binade * power_of_two(exponent)).copysign(x)
-    return rounded if element.sign_bit else rounded + 0.0  # integers have no negative zero
+    if element.sign_bit:
+        return rounded
+    return rounded + 0.0  # integers have no negative zero
 
 
 def _tapered_mantissa(exponent: Tensor) -> Tensor:
-    size = exponent.abs()
-    return (size <= 3).int() + (size <= 7).int() + (size <= 15).int()
+    """Return HiFloat8's mantissa bits at each exponent: 3 near zero, and none far from it."""
+    distance = exponent.abs()
+    return (distance <= 3).int() + (distance <= 7).int() + (distance <= 15).int()
 
 
 def _round_to_table(x: Tensor, table: Tensor, noise: Tensor | None) -> Tensor:
+    """Round values that lie within an ascending table to one of their two neighbours in it."""
     index = torch.bucketize(x.contiguous(), table[1:-1], right=True)
     below, above = table[index], table[index + 1]
-    up = x > (below + above) / 2 if noise is None else (x - below) / (above - below) > noise
-    return torch.where(up, above, below)
+    if noise is None:
+        return torch.where(x > (below + above) / 2, above, below)
+    return torch.where((x - below) / (above - below) > noise, above, below)
 
 
 @cache
 def levels(element: Element, device: torch.device = _CPU) -> Tensor:
-    """The ascending values (magnitudes, with a sign bit) that codes 0, 1, ... stand for."""
+    """Return the ascending values that the codes 0, 1, ... stand for.
+
+    For an element with a sign bit, these are only the magnitudes.
+    """
     if device != _CPU:
         return levels(element).to(device)
     if element.grid is Grid.LISTED:
@@ -173,24 +210,28 @@ def levels(element: Element, device: torch.device = _CPU) -> Tensor:
     if not element.sign_bit:
         count = round((element.highest - element.lowest) / step) + 1
         return element.lowest + step * torch.arange(count, dtype=torch.float32, device="cpu")
-    size = 2**element.mantissa
-    values = [step * i for i in range(size)]
+
+    per_binade = 2**element.mantissa
+    values = [step * i for i in range(per_binade)]  # the subnormals
     for exponent in range(element.emin, 128):
-        values += [2.0**exponent * (1 + i / size) for i in range(size)]
+        values += [2.0**exponent * (1 + i / per_binade) for i in range(per_binade)]
         if values[-1] >= element.highest:
             break
+    # Rounding removes what lies past `highest`, and what a tapered grid lacks.
     return round_to(torch.tensor(values, dtype=torch.float32, device="cpu"), element).unique()
 
 
 @cache
-def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
-    """Made once, since a copy from the host waits for the device."""
-    with torch.inference_mode(False):
-        return torch.tensor(values, dtype=torch.float32, device=device)
+def signed_levels(element: Element, device: torch.device = _CPU) -> Tensor:
+    """Return all the values of `element` in ascending order, the negative ones included."""
+    values = levels(element, device)
+    if not element.sign_bit:
+        return values
+    return torch.cat((-values[1:].flip(0), values))
 
 
 @cache
-def signed_levels(element: Element, device: torch.device = _CPU) -> Tensor:
-    """All of its values, ascending."""
-    values = levels(element, device)
-    return torch.cat((-values[1:].flip(0), values)) if element.sign_bit else values
+def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Return `values` as an fp32 tensor, made once because an upload waits for the device."""
+    with torch.inference_mode(False):  # the cached tensor may later be used in training
+        return torch.tensor(values, dtype=torch.float32, device=device)

@@ -1,4 +1,4 @@
-"""Tensors stored at their format's true size."""
+"""`pack` and `PackedTensor`, which store a quantized tensor at its format's true size."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,10 @@ from torch import Tensor
 
 from qat.qtypes import noise, reference
 from qat.qtypes.backends import backend_for
-from qat.qtypes.blocks import Layout, layout_of, runs
+from qat.qtypes.blocks import Layout, layout_of, layout_of_runs
 from qat.qtypes.codes import Scaling, Stream, code_values, pack_bits, to_codes
 from qat.qtypes.descriptor import QType
-from qat.qtypes.elements import levels
+from qat.qtypes.elements import Element, levels
 from qat.qtypes.ops import check_operand, is_watched, tensor_range
 
 
@@ -22,33 +22,40 @@ class PackedTensor:
     shape: tuple[int, ...]
     dtype: torch.dtype
     dim: int
+    """The axis along which the blocks run."""
     parts: dict[str, Tensor]
-    """`codes` in the tensor's order; `scales`, `zeros` and doubling bits in the blocks' order."""
+    """The stored arrays. `codes` is in the tensor's order; the rule's own parts, such as `scales`,
+    `zeros` and doubling bits, are in the blocks' order."""
 
     @property
     def nbytes(self) -> int:
+        """The size of all the parts together."""
         return sum(part.nbytes for part in self.parts.values())
 
     def unpack(self) -> Tensor:
-        """The values that `fake_quantize` gives."""
+        """Return the values that `fake_quantize` gives."""
         if self.qtype.format.element is None:
             return self.parts["values"].clone()
         codes = self.parts["codes"]
-        kernels = (
-            reference
-            if is_watched(codes) or not codes.numel()
-            else backend_for(codes.device.type, None)
-        )
-        values: Tensor = kernels.unpack(*self.streams(), self.dtype)
-        return values.view(self.shape)
+        if is_watched(codes) or codes.numel() == 0:
+            # A tracer can follow only plain torch, and a kernel needs some memory to point at.
+            unpack = reference.unpack
+        else:
+            unpack = backend_for(codes.device.type, None).unpack
+        elements, scaling, layout = self.streams()
+        return unpack(elements, scaling, layout, self.dtype).view(self.shape)
 
     def streams(self) -> tuple[Stream, Scaling, Layout]:
-        """What the kernels read."""
-        fmt, codes = self.qtype.format, self.parts["codes"]
+        """Return the elements, their scaling and their layout, as the kernels read them."""
+        fmt = self.qtype.format
         assert fmt.element is not None
-        layout = layout_of(self.shape, fmt, self.dim)
-        if fmt.elementwise:  # any blocks serve
-            layout = runs(self.shape, -1, max((1, *self.shape[-1:])))
+        if fmt.elementwise:
+            # Any blocks give the same values, so make each row one block.
+            row_length = max((1, *self.shape[-1:]))
+            layout = layout_of_runs(self.shape, -1, row_length)
+        else:
+            layout = layout_of(self.shape, fmt, self.dim)
+        codes = self.parts["codes"]
         elements = Stream(codes, code_values(fmt.element, codes.device))
         return elements, fmt.rule.streams(self.parts, fmt), layout
 
@@ -67,7 +74,7 @@ def pack(
         x: A floating-point tensor.
         qtype: A format, or its descriptor.
         dim: The axis along which blocks run; by default the last, or that of `QType.dim`.
-        whole_range: Replaces the measured range behind a tensor scale.
+        whole_range: Replaces the measured range (usually the amax) behind a tensor scale.
         block_ranges: Replace the measured ranges of the blocks.
 
     Returns:
@@ -76,25 +83,38 @@ def pack(
     Raises:
         ValueError: The format is unknown, or has no way to store a NaN that `x` holds.
     """
-    dim = getattr(qtype, "axis", -1) if dim is None else dim
+    if dim is None:
+        dim = getattr(qtype, "axis", -1)
     check_operand(x, dim)
-    qtype, x = QType(qtype), x.detach()
+    x = x.detach()
+    qtype = QType(qtype)
     fmt = qtype.format
     if fmt.element is None:
         return PackedTensor(qtype, tuple(x.shape), x.dtype, dim, {"values": x.clone()})
+
     if not fmt.has_tensor_scale:
         whole_range = None
     elif whole_range is None:
         whole_range = tensor_range(x, qtype)
-    seed = noise.new_seed(x.device) if fmt.stochastic else None
+    seed = None
+    if fmt.stochastic:
+        seed = noise.new_seed(x.device)
     elements, scales, broken = reference.encode(x, fmt, dim, whole_range, block_ranges, seed)
 
+    # A NaN is stored in the block's scale or, where blocks have no scales, in the element.
     if not fmt.elementwise:
         scales = scales._replace(stored=scales.stored.masked_fill(broken, torch.nan))
     elif broken.any():
-        if len(levels(fmt.element)) == 1 << (fmt.element.bits - fmt.element.sign_bit):
+        if not _has_code_for_nan(fmt.element):
             raise ValueError(f"{qtype} has no code for the NaN or infinity in this tensor")
         elements = elements.masked_fill(broken, torch.nan)
+
     codes = to_codes(layout_of(x.shape, fmt, dim).join(elements, x.shape), fmt.element)
     parts = {"codes": pack_bits(codes, fmt.element.bits), **fmt.rule.store(scales, fmt)}
     return PackedTensor(qtype, tuple(x.shape), x.dtype, dim, parts)
+
+
+def _has_code_for_nan(element: Element) -> bool:
+    """Return whether the levels of `element` leave a code unused."""
+    magnitude_bits = element.bits - int(element.sign_bit)
+    return len(levels(element)) != 1 << magnitude_bits

@@ -1,4 +1,7 @@
-"""The quantizer in plain torch: the specification of every kernel, and their fallback."""
+"""The quantizer in plain torch: the specification of every kernel, and their fallback.
+
+`scales.py` explains the words *range* and `tensor_amax`.
+"""
 
 import math
 from collections.abc import Callable
@@ -21,177 +24,234 @@ class Encoded(NamedTuple):
 
     elements: Tensor
     scales: Scales
-    broken: Tensor  # blocks that held a NaN or an infinity
+    broken: Tensor  # true for the blocks that held a NaN or an infinity
 
 
 def to_fp32(x: Tensor) -> Tensor:
-    """`x` in fp32, with finite fp64 values kept finite."""
+    """Convert `x` to fp32, keeping finite fp64 values finite."""
     if x.dtype == torch.float64:
         x = torch.where(x.isfinite(), x.clamp(-FP32_MAX, FP32_MAX), x)
     return x.float()
 
 
+def zero_non_finite(x: Tensor) -> Tensor:
+    """Replace each NaN and infinity with 0."""
+    return x.nan_to_num(0.0, 0.0, 0.0)
+
+
 def tensor_range(x: Tensor, fmt: Format, dim: int = -1, rotate: bool = False) -> Tensor:
-    """The range of all the finite values of `x`."""
-    x = hadamard.rotate(x, dim) if rotate else to_fp32(x)
-    finite = x.nan_to_num(0.0, 0.0, 0.0).flatten()
-    return fmt.rule.ranges(finite if finite.numel() else x.new_zeros(1), fmt)
+    """Return the range of all the finite values of `x`, after any rotation along `dim`."""
+    if rotate:
+        x = hadamard.rotate(x, dim)
+    finite = zero_non_finite(to_fp32(x)).flatten()
+    if finite.numel() == 0:
+        finite = finite.new_zeros(1)
+    return fmt.rule.ranges(finite, fmt)
 
 
 def matrix_ranges(stack: Tensor, fmt: Format) -> Tensor:
-    """`tensor_range` of each matrix of a stack."""
-    return fmt.rule.ranges(to_fp32(stack).nan_to_num(0.0, 0.0, 0.0).flatten(1), fmt)
+    """Return the `tensor_range` of each matrix of a stack, one in each row."""
+    return fmt.rule.ranges(zero_non_finite(to_fp32(stack)).flatten(1), fmt)
 
 
 def encode(
     x: Tensor,
     fmt: Format,
     dim: int,
-    whole_range: Tensor | None = None,
+    tensor_amax: Tensor | None = None,
     block_ranges: Tensor | None = None,
     seed: Tensor | None = None,
 ) -> Encoded:
-    """Choose scales and elements. Ranges that are given replace the measured ones."""
+    """Split `x` into blocks along `dim`, choose their scales and round their elements.
+
+    A format with a tensor scale needs `tensor_amax`. `block_ranges` replace the ranges that would
+    be measured, and a `seed` makes the rounding stochastic.
+    """
     layout = layout_of(x.shape, fmt, dim)
     blocks = layout.split(to_fp32(x))
     broken = ~blocks.isfinite().all(-1, keepdim=True)
-    blocks = blocks.nan_to_num(0.0, 0.0, 0.0)
+    blocks = zero_non_finite(blocks)
     if fmt.span == "tensor":
-        assert whole_range is not None
-        ranges = whole_range
+        assert tensor_amax is not None
+        ranges = tensor_amax
     elif block_ranges is not None:
         ranges = block_ranges.reshape(*layout.counts, -1)
         broken = broken | ~ranges.isfinite().all(-1, keepdim=True)
-        ranges = ranges.nan_to_num(0.0, 0.0, 0.0)
+        ranges = zero_non_finite(ranges)
     else:
         ranges = fmt.rule.ranges(blocks, fmt)
 
-    scales = fmt.rule.choose(blocks, ranges, fmt, whole_range)
-    dither = None if seed is None else layout.split(noise.uniform(x.shape, seed))
+    scales = fmt.rule.choose(blocks, ranges, fmt, tensor_amax)
+    dither = None
+    if seed is not None:
+        dither = layout.split(noise.uniform(x.shape, seed))
     return Encoded(fmt.rule.encode(blocks, scales, fmt, dither), scales, broken)
 
 
 def decode(encoded: Encoded, fmt: Format, dtype: torch.dtype) -> Tensor:
-    """The blocks' values in `dtype`: saturated, and NaN throughout a broken block."""
+    """Return the blocks' values, saturated to `dtype`. A broken block is NaN throughout."""
     values = fmt.rule.decode(encoded.elements, encoded.scales)
-    return _saturated(values.masked_fill_(encoded.broken, torch.nan), dtype)
+    return _saturate(values.masked_fill_(encoded.broken, torch.nan), dtype)
 
 
-def by_matrix(quantize_one: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Lets a backend's `quantize` take a stack, with a row of `whole_range` for each."""
+def matrix_axis(stack_dim: int) -> int:
+    """Return the axis of one matrix that is the axis `stack_dim` of a stack of matrices."""
+    return stack_dim % 3 - 1
+
+
+def accepts_stacks(quantize_one: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Let a backend's `quantize` take a stack of matrices with a row of `tensor_amax` for each."""
 
     @wraps(quantize_one)
-    def quantize_all(
+    def quantize_stack(
         x: Tensor,
         fmt: Format,
         dim: int,
-        whole: Tensor | None,
-        blocks: Tensor | None,
+        tensor_amax: Tensor | None,
+        block_ranges: Tensor | None,
         seed: Tensor | None,
-        *rest: object,
+        rotate: bool,
+        dtype: torch.dtype,
     ) -> Tensor:
-        if whole is None or whole.ndim < 2:
-            return quantize_one(x, fmt, dim, whole, blocks, seed, *rest)
-        parts = []
+        if tensor_amax is None or tensor_amax.ndim < 2:
+            return quantize_one(x, fmt, dim, tensor_amax, block_ranges, seed, rotate, dtype)
+        axis = matrix_axis(dim)
+        quantized = []
         for index, matrix in enumerate(x):
-            own = None if blocks is None else blocks.reshape(len(x), -1)[index]
-            keys = None if seed is None else noise.advanced(seed, index * matrix.numel())
-            parts.append(quantize_one(matrix, fmt, dim % 3 - 1, whole[index], own, keys, *rest))
-        return torch.stack(parts)
+            amax = tensor_amax[index]
+            ranges = None
+            if block_ranges is not None:
+                ranges = block_ranges.reshape(len(x), -1)[index]
+            matrix_seed = None
+            if seed is not None:  # the noise follows a value's position in the stack
+                matrix_seed = noise.advanced(seed, index * matrix.numel())
+            quantized.append(
+                quantize_one(matrix, fmt, axis, amax, ranges, matrix_seed, rotate, dtype)
+            )
+        return torch.stack(quantized)
 
-    return quantize_all
+    return quantize_stack
 
 
-@by_matrix
+@accepts_stacks
 def quantize(
     x: Tensor,
     fmt: Format,
     dim: int,
-    whole_range: Tensor | None,
+    tensor_amax: Tensor | None,
     block_ranges: Tensor | None,
     seed: Tensor | None,
     rotate: bool,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Quantize and dequantize."""
+    """Rotate `x` if asked, quantize it as `encode` does, and dequantize it to `dtype`."""
     if rotate:
         x = hadamard.rotate(x, dim)
     if fmt.element is None:
         return x.to(dtype, copy=True, memory_format=torch.contiguous_format)
-    encoded = encode(x, fmt, dim, whole_range, block_ranges, seed)
+    encoded = encode(x, fmt, dim, tensor_amax, block_ranges, seed)
     return layout_of(x.shape, fmt, dim).join(decode(encoded, fmt, dtype), x.shape)
 
 
 def keep_mask(x: Tensor, drop: int) -> Tensor:
-    """False at the `drop` smallest magnitudes along the last axis; among equals, at the first."""
+    """Return a mask that is False at the `drop` smallest magnitudes along the last axis.
+
+    Among equal magnitudes, the first are dropped.
+    """
     smallest = x.abs().argsort(dim=-1, stable=True)[..., :drop]
     return x.new_ones(x.shape, dtype=torch.bool).scatter_(-1, smallest, False)
 
 
 def unpack(codes: Stream, scaling: Scaling, layout: Layout, dtype: torch.dtype) -> Tensor:
-    """The values of a packed tensor, as [batch, rows, cols]."""
-    shape, size = layout[:3], layout.block_rows * layout.block_cols
+    """Return the values of a packed tensor, as [batch, rows, cols]."""
 
-    def spread(stream: Stream) -> Tensor:
-        if (count := stream.per_block) == 0:
+    def read_for_blocks(stream: Stream) -> Tensor:
+        """Decode a stream of the scaling, in a shape that broadcasts over the blocks' values."""
+        per_block = stream.per_block
+        if per_block == 0:
             return stream.read(1)
-        values = stream.read(math.prod(layout.counts) * count).view(*layout.counts, count)
-        return values.repeat_interleave(size // count, -1) if count > 1 else values
+        numbers = stream.read(math.prod(layout.counts) * per_block).view(*layout.counts, per_block)
+        if per_block == 1:
+            return numbers
+        return numbers.repeat_interleave(layout.block_size // per_block, -1)
 
-    values = layout.split(codes.read(math.prod(shape)))
+    values = layout.split(codes.read(math.prod(layout.shape)))
     if scaling.zero is not None:
-        values = values - spread(scaling.zero)
-    values = values * reduce(torch.mul, map(spread, scaling.factors))
+        values = values - read_for_blocks(scaling.zero)
+    values = values * reduce(torch.mul, map(read_for_blocks, scaling.factors))
     if scaling.offsets:
-        values -= reduce(torch.mul, map(spread, scaling.offsets))
-    return layout.join(_saturated(values, dtype), shape)
+        values -= reduce(torch.mul, map(read_for_blocks, scaling.offsets))
+    return layout.join(_saturate(values, dtype), layout.shape)
 
 
 def best_factors(
     blocks: Tensor,
     importance: Tensor,
     fmt: Format,
-    whole: Tensor | None,
+    tensor_amax: Tensor | None,
     ranges: Tensor,
     factors: Tensor,
 ) -> Tensor:
-    """For each row of finite `blocks`, the first of `factors` on its range with the least weighted
-    squared error. The format has one level, and rounds to nearest."""
+    """Find, for each block, the factor on its range that gives the least weighted squared error.
+
+    Args:
+        blocks: [count, block size], finite.
+        importance: The weight of each value's squared error, in the same shape.
+        fmt: A format of one level that rounds to nearest.
+        tensor_amax: The range behind the tensor scale, if the format has one.
+        ranges: [count, range width], the blocks' measured ranges.
+        factors: The candidates. Of two that are equally good, the earlier wins.
+
+    Returns:
+        The best factors, as [count, 1].
+    """
     best = factors[:1].expand(len(blocks), 1)
-    least = torch.full_like(best, torch.inf)
+    least_error = torch.full_like(best, torch.inf)
     for factor in factors:
-        scales = fmt.rule.choose(blocks, ranges * factor, fmt, whole)
+        scales = fmt.rule.choose(blocks, ranges * factor, fmt, tensor_amax)
         values = fmt.rule.decode(fmt.rule.encode(blocks, scales, fmt), scales)
-        cost = folded_sum((_saturated(values, blocks.dtype) - blocks).square() * importance)
-        best, least = (
-            torch.where(cost < least, factor, best),
-            torch.where(cost < least, cost, least),
-        )
+        error = folded_sum((_saturate(values, blocks.dtype) - blocks).square() * importance)
+        is_better = error < least_error
+        best = torch.where(is_better, factor, best)
+        least_error = torch.where(is_better, error, least_error)
     return best
 
 
 def round_panel(
-    wanted: Tensor,
+    targets: Tensor,
     rounded: Tensor,
-    pulls: Tensor,
+    feedback: Tensor,
     step: Tensor,
     zero: Tensor | None,
     levels: Tensor,
 ) -> None:
-    """GPTQ's inner loop, in place. A row here is one of the weight's columns.
+    """Run GPTQ's inner loop over a panel of the weight's columns, changing two arguments in place.
 
-    Row j of `rounded` moves to the point (level - zero) * step that is nearest to row j of
-    `wanted`, and each later row k of `wanted` makes up for `pulls[k, j]` of that move.
+    The panel is transposed: index j selects one of the weight's columns. In turn, `rounded[j]`
+    moves to the grid point (level - zero) * step that is nearest to `targets[j]`, and each later
+    `targets[k]` makes up for `feedback[k, j]` of that move.
+
+    Args:
+        targets: [columns, rows], the values to be rounded. Changed in place.
+        rounded: [columns, rows], the values before this pass. Changed in place.
+        feedback: [columns, columns]. Only the part below the diagonal counts.
+        step: [columns, rows], each value's scale.
+        zero: [columns, rows], each value's zero point, if the format has any.
+        levels: The element's values, ascending.
     """
-    borders = (levels[:-1] + levels[1:]) * 0.5
-    for j, x in enumerate(wanted):
-        scaled = torch.where(step[j] == 0, 0.0, x / step[j])
-        found = levels[torch.bucketize(scaled if zero is None else scaled + zero[j], borders)]
-        found = (found if zero is None else found - zero[j]) * step[j]
-        wanted[j + 1 :] += pulls[j + 1 :, j, None] * (rounded[j] - found)
-        rounded[j] = found
+    midpoints = (levels[:-1] + levels[1:]) * 0.5
+    for j, target in enumerate(targets):
+        scaled = torch.where(step[j] == 0, 0.0, target / step[j])
+        if zero is None:
+            nearest = levels[torch.bucketize(scaled, midpoints)]
+        else:
+            nearest = levels[torch.bucketize(scaled + zero[j], midpoints)] - zero[j]
+        nearest = nearest * step[j]
+        targets[j + 1 :] += feedback[j + 1 :, j, None] * (rounded[j] - nearest)
+        rounded[j] = nearest
 
 
-def _saturated(values: Tensor, dtype: torch.dtype) -> Tensor:
-    top = min(torch.finfo(dtype).max, FP32_MAX)
-    return values.clamp_(-top, top).to(dtype)
+def _saturate(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Clamp fp32 `values` in place to the finite range of `dtype`, and convert them to it."""
+    limit = min(torch.finfo(dtype).max, FP32_MAX)
+    return values.clamp_(-limit, limit).to(dtype)

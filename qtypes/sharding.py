@@ -1,4 +1,4 @@
-"""Running the quantizer on a DTensor, with the results that the whole tensor would give."""
+"""Running the quantizer on a DTensor, with the results that the unsharded tensor would give."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,35 +7,51 @@ from torch import Tensor
 
 
 def is_sharded(x: Tensor) -> bool:
+    """Return whether `x` is a DTensor, without importing `torch.distributed`."""
     return type(x) is not Tensor and hasattr(x, "device_mesh")
 
 
 def locally(x: Any, spans: Mapping[int, int], function: Callable[..., Tensor]) -> Tensor:
-    """`function` on each process's part of `x`. Differentiable if `function` is.
+    """Apply `function` to each rank's shard of `x`. This is differentiable if `function` is.
 
-    `spans` says how many neighbours along each axis it needs together; a split that would part
-    them is gathered first. `function` also gets `part`, which cuts a tensor with an entry for each
-    block as `x` is cut.
+    Args:
+        x: A DTensor on a one-dimensional mesh.
+        spans: By axis, how many neighbouring values `function` needs together. If the shards
+            would split such a group, `x` is gathered first.
+        function: It is called as `function(shard, shard_blocks)`. `shard_blocks` takes a tensor
+            with an entry for each block of `x`, and returns the entries of this rank's shard.
+
+    Returns:
+        A DTensor that is sharded as `x` is.
     """
     from torch.distributed.tensor import DTensor, Replicate
 
-    mesh, (placement,) = x.device_mesh, x.placements
+    mesh = x.device_mesh
+    (placement,) = x.placements
     spans = {dim % x.ndim: span for dim, span in spans.items()}
-    axis = placement.dim % x.ndim if placement.is_shard() else None
-    whole = axis is None or x.shape[axis] % (mesh.size() * spans.get(axis, 1))
-    kept = [Replicate() if whole else placement]
+    stays_sharded = False
+    if placement.is_shard():
+        axis = placement.dim % x.ndim
+        stays_sharded = x.shape[axis] % (mesh.size() * spans.get(axis, 1)) == 0
+    working_placement = placement if stays_sharded else Replicate()
 
-    def part(blocks: Tensor) -> Tensor:
-        return blocks if whole else blocks.chunk(mesh.size(), axis)[mesh.get_local_rank()]  # type: ignore[arg-type]
+    def shard_blocks(blocks: Tensor) -> Tensor:
+        if not stays_sharded:
+            return blocks
+        return blocks.chunk(mesh.size(), axis)[mesh.get_local_rank()]
 
-    result = DTensor.from_local(function(x.redistribute(mesh, kept).to_local(), part), mesh, kept)
-    return result if axis is None else result.redistribute(mesh, [placement])
+    shard = x.redistribute(mesh, [working_placement]).to_local()
+    result = DTensor.from_local(function(shard, shard_blocks), mesh, [working_placement])
+    if placement.is_shard():
+        return result.redistribute(mesh, [placement])
+    return result
 
 
-def largest_of_parts(x: Any, function: Callable[[Tensor], Tensor]) -> Tensor:
+def max_over_shards(x: Any, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply `function` to each rank's shard of the DTensor `x`, and all-reduce the maximum."""
     from torch.distributed.tensor import DTensor, Partial
 
     if not x.placements[0].is_shard():
         return function(x.full_tensor())
-    found = DTensor.from_local(function(x.to_local()), x.device_mesh, [Partial("max")])
-    return found.full_tensor()
+    local_result = function(x.to_local())
+    return DTensor.from_local(local_result, x.device_mesh, [Partial("max")]).full_tensor()

@@ -8,25 +8,43 @@ from qat.qtypes.elements import power_of_two
 
 
 def folded_sum(x: Tensor) -> Tensor:
-    """Pads to a power of two, and adds the second half to the first until one value is left."""
-    x = F.pad(x, (0, (1 << (x.shape[-1] - 1).bit_length()) - x.shape[-1]))
+    """Sum `x` in a fixed order, which the kernels repeat.
+
+    The axis is padded to a power of two, and its second half is added to the first until one
+    value is left.
+    """
+    length = x.shape[-1]
+    x = F.pad(x, (0, next_power_of_two(length) - length))
     while x.shape[-1] > 1:
-        x = torch.add(*x.chunk(2, -1))
+        first_half, second_half = x.chunk(2, -1)
+        x = first_half + second_half
     return x
 
 
 def mean_magnitude(x: Tensor) -> Tensor:
-    """Summed as 64-bit integers below the largest exponent, so in any order; and rounded once."""
-    count, spare = x.shape[-1], spare_bits(x.shape[-1])
+    """Return the mean of |x| for fp32 `x`, rounded once.
+
+    The mantissas are aligned to the largest exponent and summed as 64-bit integers, so the order
+    of the additions does not matter.
+    """
+    count = x.shape[-1]
+    spare = spare_bits(count)
     bits = x.abs().view(torch.int32)
-    exponent = (bits >> 23).clamp(min=1)
-    top = exponent.amax(-1, keepdim=True)
-    units = ((bits - ((exponent - 1) << 23)).long() << spare) >> (top - exponent).clamp(max=63)
-    total = units.sum(-1, keepdim=True)
-    mean = 2 * (total // count) + (total % count != 0)  # the last bit keeps it off a false tie
-    return mean.float() * 2.0 ** (-24 - spare) * power_of_two(top - 127)
+    exponent = (bits >> 23).clamp(min=1)  # subnormals have the spacing of the first binade
+    largest_exponent = exponent.amax(-1, keepdim=True)
+    mantissa = (bits - ((exponent - 1) << 23)).long()  # with the leading 1 of a normal number
+    aligned = (mantissa << spare) >> (largest_exponent - exponent).clamp(max=63)
+    total = aligned.sum(-1, keepdim=True)
+    # A sticky bit records a remainder, so that the conversion to fp32 meets no false tie.
+    mean = 2 * (total // count) + (total % count != 0)
+    return mean.float() * 2.0 ** (-24 - spare) * power_of_two(largest_exponent - 127)
 
 
 def spare_bits(count: int) -> int:
-    """How far `count` mantissas can be shifted up before their sum overflows."""
+    """Return how far `count` mantissas can be shifted up before their sum overflows."""
     return 38 - (count - 1).bit_length()
+
+
+def next_power_of_two(count: int) -> int:
+    """Return the least power of two that is at least `count`."""
+    return 1 << (count - 1).bit_length()

@@ -1,4 +1,4 @@
-"""The table of formats. A new format is a new row."""
+"""`Format`, and the table of the named formats. A new format is a new row."""
 
 from dataclasses import dataclass, replace
 
@@ -7,30 +7,45 @@ from qat.qtypes import rules, two_level
 from qat.qtypes.elements import Element, Grid
 from qat.qtypes.scales import ScaleRule
 
-_UNSCALED, _ABS_MAX = rules.Unscaled(), rules.AbsMax()
+_UNSCALED = rules.Unscaled()
+_ABS_MAX = rules.AbsMax()
 
 
 @dataclass(frozen=True)
 class Format:
-    """Everything that the quantizer needs to know."""
+    """Everything that the quantizer needs to know about a number format."""
 
-    element: Element | None  # None leaves values unchanged
+    element: Element | None
+    """The values that a code can take. With None, values are left unchanged."""
     rule: ScaleRule = _UNSCALED
-    span: str = "block"  # what shares a scale: "block", "row", "tensor", or "element" (no scale)
-    block: tuple[int, int] = (1, 1)  # (across, along) the caller's axis
-    divisor: float = 1.0  # where the block's range lands on the element's grid
+    """How a block's scale follows from its values."""
+    span: str = "block"
+    """What shares a scale: a "block", a "row" or the "tensor". With "element" there is no scale."""
+    block: tuple[int, int] = (1, 1)
+    """The size of a block (across, along) the caller's axis."""
+    divisor: float = 1.0
+    """The point on the element's grid to which the block's range is mapped."""
     scale_bits: int = 8
-    scale_type: str = "fp32"  # what a float scale is rounded to
-    exponent_rule: str = "floor"  # of a power of two: floor, ceil, even, nearest or rceil
-    tensor_top: float = 0.0  # NVFP4: where the tensor's range lands; 0 for no tensor scale
+    """The bits of a scale that is stored as a code. With two levels, they are a sub-block's."""
+    scale_type: str = "fp32"
+    """The type to which a float scale is rounded."""
+    exponent_rule: str = "floor"
+    """How a power-of-two scale is rounded: floor, ceil, even, nearest or rceil."""
+    tensor_top: float = 0.0
+    """The value to which NVFP4's global scale maps the tensor's amax, or 0 for no global scale."""
     four_over_six: bool = False
+    """Whether a block's amax is mapped to 4 instead of 6 where that gives less error."""
     stochastic: bool = False
-    scale_element: Element = el.E4M3  # what a minifloat scale is rounded to
-    lowest_exponent: int | None = None  # of a power of two, if its range is not centred on 1
-    inner: "Format | None" = None  # of the small blocks, in a format of two levels
+    """Whether elements are rounded stochastically."""
+    scale_element: Element = el.E4M3
+    """The element to which a minifloat scale is rounded."""
+    lowest_exponent: int | None = None
+    """The lowest exponent of a power-of-two scale, if its exponents are not centred on 0."""
+    inner: "Format | None" = None
+    """The format of the sub-blocks, if there are two levels of scales."""
 
     def __hash__(self) -> int:
-        """Of a few fields only, since the kernels look a format up at every call."""
+        """Hash only a few fields, since the kernels look a format up at every call."""
         return hash((self.block, self.divisor))
 
     @property
@@ -40,29 +55,50 @@ class Format:
 
     @property
     def has_tensor_scale(self) -> bool:
+        """Whether quantizing needs the range of the entire tensor."""
         return self.span == "tensor" or self.tensor_top > 0
 
 
 def microscaled(element: Element, block: int = 32, scale_bits: int = 8) -> Format:
+    """Return an OCP Microscaling format, in which each block has a power-of-two scale."""
     return Format(element, rules.PowerOfTwo(), block=(1, block), scale_bits=scale_bits)
 
 
 def with_minifloat_scale(fmt: Format, scale: Element, tensor_scale: bool) -> Format:
-    top = fmt.divisor * scale.highest if tensor_scale else 0.0
-    scales = {"scale_element": scale, "scale_bits": scale.bits, "scale_type": "fp32"}
-    return replace(fmt, rule=rules.Nvfp4(), tensor_top=top, **scales)  # type: ignore[arg-type]
+    """Return `fmt` with block scales of the minifloat `scale`, and a global scale if asked."""
+    tensor_top = 0.0
+    if tensor_scale:
+        tensor_top = fmt.divisor * scale.highest
+    return replace(
+        fmt,
+        rule=rules.Nvfp4(),
+        tensor_top=tensor_top,
+        scale_element=scale,
+        scale_bits=scale.bits,
+        scale_type="fp32",
+    )
 
 
 def two_levels(inner: Format, count: int, scale_bits: int) -> Format:
-    """`count` blocks go together, and each keeps `scale_bits` of its own."""
-    powers = isinstance(inner.rule, rules.PowerOfTwo)
-    rule = two_level.SharedExponent() if powers else two_level.SuperBlock()
-    block = 1, count * inner.block[1]
+    """Return the format whose block is `count` blocks of `inner`, each with `scale_bits` bits."""
+    rule: ScaleRule = two_level.SuperBlock()
+    if isinstance(inner.rule, rules.PowerOfTwo):
+        rule = two_level.SharedExponent()
+    block = (1, count * inner.block[1])
     return Format(inner.element, rule, block=block, scale_bits=scale_bits, inner=inner)
 
 
 def _per_row(element: Element, divisor: float, rule: ScaleRule = _ABS_MAX) -> Format:
-    return Format(element, rule, "row", divisor=divisor)
+    return Format(element, rule, span="row", divisor=divisor)
+
+
+def _hifloat(bits: int) -> Format:
+    scale_bits = 8 + 8 + 16  # the E6M2, and a doubling bit for each run of 8 and of 4
+    return Format(el.hifloat(bits), rules.HiFloat(), block=(1, 64), scale_bits=scale_bits)
+
+
+def _normal_float(element: Element) -> Format:
+    return Format(element, _ABS_MAX, block=(1, 64), scale_type="bf16")
 
 
 def _ggml(element: Element, divisor: float, block: int = 32) -> Format:
@@ -72,7 +108,7 @@ def _ggml(element: Element, divisor: float, block: int = 32) -> Format:
 def _affine(bits: int, block: int = 32, scale_type: str = "fp32") -> Format:
     element = el.unsigned(bits)
     return Format(
-        element, rules.Affine(), "block", (1, block), element.highest, scale_type=scale_type
+        element, rules.Affine(), block=(1, block), divisor=element.highest, scale_type=scale_type
     )
 
 
@@ -85,37 +121,34 @@ FORMATS: dict[str, Format] = {
     "mxint8": microscaled(el.MXINT8),
     "nvfp4": Format(el.E2M1, rules.Nvfp4(), block=(1, 16), divisor=6, tensor_top=6 * 448),
     "nvf4": Format(el.E2M1, rules.Nvfp4(), block=(1, 16), divisor=6),
-    **{
-        "hif4" if n == 4 else f"hifx{n}": Format(
-            el.hifloat(n), rules.HiFloat(), block=(1, 64), scale_bits=8 + 8 + 16
-        )
-        for n in range(2, 6)
-    },
+    "hifx2": _hifloat(2),
+    "hifx3": _hifloat(3),
+    "hif4": _hifloat(4),
+    "hifx5": _hifloat(5),
     # A scale, if asked for, maps the range to 15: the top of HiFloat8's most precise binades.
     "hif8": Format(el.HIF8, span="element", divisor=15),
     **{f"int{n}": _per_row(el.integer(n), 2 ** (n - 1) - 0.5) for n in range(2, 9)},
+    # These store signed codes, with a zero point on the same grid.
     **{f"uint{n}": _per_row(el.integer(n), 2**n - 1, rules.MinMax()) for n in range(2, 9)},
-    "int1": _per_row(el.listing((-1, 1)), 1, rules.AbsMean()),
+    "int1": _per_row(el.from_levels((-1, 1)), 1, rules.AbsMean()),
     "int8sym": _per_row(el.integer(8, symmetric=True), 127),
     "ternary": _per_row(el.integer(2, symmetric=True), 1, rules.AbsMean()),
     "fp8e4m3": _per_row(el.E4M3, el.E4M3.highest),
     "fp8e5m2": _per_row(el.E5M2, el.E5M2.highest),
-    "nf4": Format(el.NF4, _ABS_MAX, block=(1, 64), scale_type="bf16"),
-    **{
-        f"nf{n}": Format(el.normal_float(n), _ABS_MAX, block=(1, 64), scale_type="bf16")
-        for n in (2, 3)
-    },
+    "nf4": _normal_float(el.NF4),
+    "nf2": _normal_float(el.normal_float(2)),
+    "nf3": _normal_float(el.normal_float(3)),
     "q4_0": _ggml(el.integer(4, grid=Grid.UP), -8),
     "q5_0": _ggml(el.integer(5, grid=Grid.UP), -16),
     "q4_1": _affine(4, scale_type="fp16"),
     "q5_1": _affine(5, scale_type="fp16"),
     "iq4_nl": _ggml(el.IQ4, -127),
-    "iq4_xs": two_levels(_ggml(el.IQ4, -127), 8, 6),
-    "q2_k": two_levels(_affine(2, 16), 16, 4),
-    "q3_k": two_levels(_ggml(el.integer(3), -4, 16), 16, 6),
-    "q4_k": two_levels(_affine(4), 8, 6),
-    "q5_k": two_levels(_affine(5), 8, 6),
-    "q6_k": two_levels(_ggml(el.integer(6), -32, 16), 16, 8),
+    "iq4_xs": two_levels(_ggml(el.IQ4, -127), count=8, scale_bits=6),
+    "q2_k": two_levels(_affine(2, block=16), count=16, scale_bits=4),
+    "q3_k": two_levels(_ggml(el.integer(3), -4, block=16), count=16, scale_bits=6),
+    "q4_k": two_levels(_affine(4), count=8, scale_bits=6),
+    "q5_k": two_levels(_affine(5), count=8, scale_bits=6),
+    "q6_k": two_levels(_ggml(el.integer(6), -32, block=16), count=16, scale_bits=8),
     "q8_0": _ggml(el.integer(8, symmetric=True, grid=Grid.AWAY), 127),
     "bf16": Format(el.BF16, span="element"),
     "fp16": Format(el.FP16, span="element"),
@@ -123,7 +156,6 @@ FORMATS: dict[str, Format] = {
 }
 
 ALIASES = {"mxfp8": "mxfp8e4m3", "hifx4": "hif4", "fp8": "fp8e4m3", "fp32": "none"}
-
 
 DEFINITIONS: dict[str, dict[str, object]] = {}
 """The arguments behind the rows that `register_format` has added."""

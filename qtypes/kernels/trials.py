@@ -1,7 +1,10 @@
-"""Seeded arguments for each function of a backend, on which it must give the reference's bits."""
+"""Seeded test cases, on which each function of a backend must give the reference's bits.
+
+Each `for_NAME` builds the arguments of the backend's function NAME on the CPU, and `problem` makes
+the comparison. The Triton backend's self-check, `qat info --check` and the tests all use them.
+"""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,9 +12,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only  # its public twin needs another package
 
 from qat.qtypes import reference
-from qat.qtypes.blocks import layout_of, runs
+from qat.qtypes.blocks import layout_of, layout_of_runs
 from qat.qtypes.codes import Stream, code_values, pack_bits, to_codes
 from qat.qtypes.elements import constant, signed_levels
+from qat.qtypes.fitting import search_format
 from qat.qtypes.table import Format
 
 Arguments = tuple[Any, ...]
@@ -19,69 +23,93 @@ _CPU = torch.device("cpu")
 
 
 def values(size: int, dtype: torch.dtype = torch.float32, seed: int = 0) -> Tensor:
-    """A square whose rows differ widely in size, and whose first is zero."""
+    """Return a random square matrix whose first row is zero and whose others differ in scale."""
     generator = torch.Generator().manual_seed(seed)
     x = torch.randn(size, size, generator=generator, device="cpu", dtype=torch.float32)
     x[0] = 0
-    return (x * torch.logspace(-3, 3, size, device="cpu", dtype=torch.float32)[:, None]).to(dtype)
+    row_scales = torch.logspace(-3, 3, size, device="cpu", dtype=torch.float32)
+    return (x * row_scales[:, None]).to(dtype)
 
 
 def for_quantize(x: Tensor, fmt: Format, dim: int, rotate: bool, dtype: torch.dtype) -> Arguments:
+    """Return arguments that quantize a copy of `x` with one infinity in it."""
     x = x.clone()
     x[1, 1] = torch.inf
-    whole = reference.tensor_range(x, fmt, dim, rotate) if fmt.has_tensor_scale else None
-    seed = torch.tensor([1, 2], device="cpu") if fmt.stochastic else None
-    return x, fmt, dim, whole, None, seed, rotate, dtype
+    seed = None
+    if fmt.stochastic:
+        seed = torch.tensor([1, 2], device="cpu")
+    return x, fmt, dim, _tensor_amax(x, fmt, dim, rotate), None, seed, rotate, dtype
 
 
 def for_unpack(x: Tensor, fmt: Format, dtype: torch.dtype) -> Arguments:
+    """Return arguments that unpack `x`, which the reference alone has packed."""
     assert fmt.element is not None
-    whole = reference.tensor_range(x, fmt) if fmt.has_tensor_scale else None
-    elements, scales, _ = reference.encode(x, fmt, -1, whole)
+    elements, scales, _ = reference.encode(x, fmt, -1, _tensor_amax(x, fmt))
     layout = layout_of(x.shape, fmt, -1)
     codes = pack_bits(to_codes(layout.join(elements, x.shape), fmt.element), fmt.element.bits)
-    layout = runs(x.shape, -1, x.shape[-1]) if fmt.elementwise else layout
+    if fmt.elementwise:
+        layout = layout_of_runs(x.shape, -1, x.shape[-1])
     scaling = fmt.rule.streams({"codes": codes, **fmt.rule.store(scales, fmt)}, fmt)
     return Stream(codes, code_values(fmt.element, x.device)), scaling, layout, dtype
 
 
 def for_best_factors(x: Tensor, fmt: Format) -> Arguments:
-    fmt = fmt.inner or replace(fmt, stochastic=False)
+    """Return arguments that search the scales of `x` under random importances."""
+    fmt = search_format(fmt)
     blocks = layout_of(x.shape, fmt, -1).split(x.float()).flatten(0, 2).contiguous()
     importance = torch.rand(blocks.shape, generator=torch.Generator().manual_seed(1), device="cpu")
-    whole = reference.tensor_range(x, fmt) if fmt.has_tensor_scale else None
     factors = constant(tuple(fmt.rule.search_factors(fmt)), _CPU)
-    return blocks, importance, fmt, whole, fmt.rule.ranges(blocks, fmt), factors
+    return blocks, importance, fmt, _tensor_amax(x, fmt), fmt.rule.ranges(blocks, fmt), factors
 
 
 def for_round_panel(x: Tensor, fmt: Format, columns: int, has_zero: bool) -> Arguments:
+    """Return arguments that round the first `columns` of `x` under a random feedback matrix."""
     assert fmt.element is not None
-    wanted, generator = x.T[:columns].float().contiguous(), torch.Generator().manual_seed(1)
-    pulls = 0.1 * torch.randn(len(wanted), len(wanted), generator=generator, device="cpu")
-    step = (wanted.abs().amax(0) / fmt.element.highest).expand_as(wanted).contiguous()
-    zero = torch.full_like(step, 0.3) if has_zero else None
-    return wanted, wanted * 0.99, pulls, step, zero, signed_levels(fmt.element)
+    targets = x.T[:columns].float().contiguous()
+    generator = torch.Generator().manual_seed(1)
+    feedback = 0.1 * torch.randn(len(targets), len(targets), generator=generator, device="cpu")
+    step = (targets.abs().amax(0) / fmt.element.highest).expand_as(targets).contiguous()
+    zero = None
+    if has_zero:
+        zero = torch.full_like(step, 0.3)
+    return targets, targets * 0.99, feedback, step, zero, signed_levels(fmt.element)
 
 
 def moved(arguments: Arguments, device: torch.device) -> Arguments:
-    """Copies, since a function may write to them."""
-    result: Arguments = tree_map_only(Tensor, lambda t: t.to(device, copy=True), arguments)
-    return result
+    """Copy the tensors among `arguments` to `device`. A function may then write to them."""
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), arguments)
 
 
 def problem(
     run: Callable[..., object], name: str, arguments: Arguments, device: torch.device
 ) -> str | None:
-    """How `run` on the device differs from the reference's `name` on the CPU, if it does."""
+    """Compare `run` on `device` with the reference's function `name` on the CPU.
 
-    def result(function: Callable[..., object], place: torch.device) -> object:
-        given = moved(arguments, place)
-        found = function(*given)
-        return tree_map_only(Tensor, Tensor.cpu, given[:2] if found is None else found)
-
-    expected = result(getattr(reference, name), _CPU)
+    Returns:
+        One line on how they differ or why `run` failed, or None if they agree.
+    """
+    expected = _result_on_cpu(getattr(reference, name), arguments, _CPU)
     try:
-        torch.testing.assert_close(result(run, device), expected, rtol=0, atol=0, equal_nan=True)
+        actual = _result_on_cpu(run, arguments, device)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     except Exception as error:  # a mismatch, or any failure to compile or launch
-        return " ".join(str(error).split())[:200] or type(error).__name__
+        message = " ".join(str(error).split())
+        return message[:200] or type(error).__name__
     return None
+
+
+def _result_on_cpu(
+    function: Callable[..., object], arguments: Arguments, device: torch.device
+) -> object:
+    """Call `function` with copies of `arguments` on `device`, and bring its result to the CPU."""
+    copies = moved(arguments, device)
+    result = function(*copies)
+    if result is None:  # `round_panel` leaves its results in its first two arguments
+        result = copies[:2]
+    return tree_map_only(Tensor, Tensor.cpu, result)
+
+
+def _tensor_amax(x: Tensor, fmt: Format, dim: int = -1, rotate: bool = False) -> Tensor | None:
+    if not fmt.has_tensor_scale:
+        return None
+    return reference.tensor_range(x, fmt, dim, rotate)

@@ -1,6 +1,9 @@
-"""Launching the Triton kernels, with the reference's arguments. Nothing is checked."""
+"""The launchers of the Triton kernels, which take the arguments of `reference.py`'s functions.
 
-from contextlib import nullcontext
+They choose each kernel's grid and compile-time constants. Whether a kernel applies, and whether it
+gives the reference's bits, is for `triton.py` to check.
+"""
+
 from functools import lru_cache
 from typing import Any
 
@@ -11,202 +14,287 @@ from qat.qtypes import hadamard
 from qat.qtypes.blocks import Layout, kernel_layout
 from qat.qtypes.codes import Scaling, Stream
 from qat.qtypes.elements import levels
-from qat.qtypes.kernels.operands import check_streams, checked, ready
+from qat.qtypes.kernels.operands import check_streams, checked_ranges, prepare_operands
 from qat.qtypes.kernels.triton_kernel import quantize_kernel
 from qat.qtypes.kernels.triton_others import panel_kernel, select_kernel, unpack_kernel
 from qat.qtypes.rules import SCALE_TYPES, exponent_constants
-from qat.qtypes.sums import spare_bits
+from qat.qtypes.sums import next_power_of_two, spare_bits
 from qat.qtypes.table import FORMATS, Format
 
-OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}  # a fused multiply-add would round once
-_TILE = 2048
+# A fused multiply-add would round once where the reference rounds twice.
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+_TILE = 2048  # the values that one program aims to hold
+_PANEL_ROWS = 32  # the weight's rows that one program of `round_panel` holds
 
 
 def quantize(
     x: Tensor,
     fmt: Format,
     dim: int,
-    whole_range: Tensor | None,
+    tensor_amax: Tensor | None,
     block_ranges: Tensor | None,
     seed: Tensor | None,
     rotate: bool,
     dtype: torch.dtype,
 ) -> Tensor:
-    count = len(x) if whole_range is not None and whole_range.ndim == 2 else 1
-    x, fmt, layout, whole_range, block_ranges, rotate = ready(
-        x, fmt, dim, whole_range, block_ranges, rotate
+    """Compute `reference.quantize`, in one launch even for a stack of matrices."""
+    matrices = 1
+    if tensor_amax is not None and tensor_amax.ndim == 2:
+        matrices = len(x)
+    x, fmt, layout, tensor_amax, block_ranges, rotate = prepare_operands(
+        x, fmt, dim, tensor_amax, block_ranges, rotate
     )
     out = x.new_empty(x.shape, dtype=dtype)
-    tensors = x, out, whole_range, block_ranges, seed, _listed(fmt, x), None, None
-    _by_blocks(tensors, layout, count, _constants(fmt, layout, rotate, dtype))
+    _run_quantize_kernel(
+        x,
+        out,
+        layout,
+        _quantize_constants(fmt, layout, rotate, dtype),
+        matrices=matrices,
+        tensor_amax=tensor_amax,
+        block_ranges=block_ranges,
+        seed=seed,
+        listed_levels=_listed_levels(fmt, x),
+    )
     return out
 
 
 def tensor_range(x: Tensor, fmt: Format, dim: int = -1, rotate: bool = False) -> Tensor:
-    return _largest(x[None], dim, rotate)[0]
+    """Compute `reference.tensor_range` for a format whose range is the amax."""
+    return _amax_of_each(x[None], dim, rotate)[0]
 
 
 def matrix_ranges(stack: Tensor, fmt: Format) -> Tensor:
-    return _largest(stack, -1, False)
+    """Compute `reference.matrix_ranges` for a format whose range is the amax."""
+    return _amax_of_each(stack, -1, rotate=False)
 
 
 def best_factors(
     blocks: Tensor,
     importance: Tensor,
     fmt: Format,
-    whole: Tensor | None,
+    tensor_amax: Tensor | None,
     ranges: Tensor,
     factors: Tensor,
 ) -> Tensor:
-    count, size = blocks.shape
-    best, layout = blocks.new_empty(count, 1), Layout(1, count, size, 1, size)
-    whole = None if whole is None else checked(whole, 1, blocks)
-    tensors = (
+    """Compute `reference.best_factors`."""
+    if tensor_amax is not None:
+        tensor_amax = checked_ranges(tensor_amax, 1, blocks)
+    count, block_size = blocks.shape
+    layout = Layout(1, count, block_size, 1, block_size)
+    constants = _quantize_constants(fmt, layout, False, blocks.dtype) | {"TRIALS": len(factors)}
+    best = blocks.new_empty(count, 1)
+    _run_quantize_kernel(
         blocks,
         best,
-        whole,
-        ranges.contiguous(),
-        None,
-        _listed(fmt, blocks),
-        importance,
-        factors,
-    )
-    _by_blocks(
-        tensors, layout, 1, _constants(fmt, layout, False, blocks.dtype) | {"TRIALS": len(factors)}
+        layout,
+        constants,
+        tensor_amax=tensor_amax,
+        block_ranges=ranges.contiguous(),
+        listed_levels=_listed_levels(fmt, blocks),
+        importance=importance,
+        factors=factors,
     )
     return best
 
 
 def unpack(codes: Stream, scaling: Scaling, layout: Layout, dtype: torch.dtype) -> Tensor:
+    """Compute `reference.unpack`."""
     check_streams(codes, scaling, layout)
-    out, streams = codes.data.new_empty(layout[:3], dtype=dtype), (codes, *scaling.slots())
-    tensors = [t for s in streams for t in ((s.data.contiguous(), s.table) if s else (None, None))]
-    width = min(_padded(layout.cols), _TILE // 2)
+    data_and_tables: list[Tensor | None] = []
+    bits = []
+    per_block = []
+    for stream in (codes, *scaling.slots()):
+        if stream is None:
+            data_and_tables += [None, None]
+            bits.append(0)
+            per_block.append(0)
+        else:
+            data_and_tables += [stream.data.contiguous(), stream.table]
+            bits.append(stream.bits)
+            per_block.append(stream.per_block)
+
+    out = codes.data.new_empty(layout.shape, dtype=dtype)
+    width = min(next_power_of_two(layout.cols), _TILE // 2)
+    programs_per_row = (layout.cols + width - 1) // width
     run(
         unpack_kernel,
-        (layout.batch * layout.rows * -(-layout.cols // width),),
-        *(out, *tensors, layout.rows, layout.cols),
-        BITS=tuple(s.bits if s else 0 for s in streams),
-        EACH=tuple(s.per_block if s else 0 for s in streams),
+        (layout.batch * layout.rows * programs_per_row,),
+        out,
+        *data_and_tables,
+        layout.rows,
+        layout.cols,
+        BITS=tuple(bits),
+        PER_BLOCK=tuple(per_block),
         WIDTH=width,
         BLOCK_ROWS=layout.block_rows,
         BLOCK_COLS=layout.block_cols,
-        TOP=torch.finfo(dtype).max,
+        DTYPE_MAX=torch.finfo(dtype).max,
     )
     return out
 
 
 def keep_mask(x: Tensor, drop: int) -> Tensor:
-    keep, width = x.new_empty(x.shape, dtype=torch.uint8), x.shape[-1]
-    rows, size = x.numel() // width, _padded(width)
-    lanes = max(_TILE // size, 1)
-    run(
-        select_kernel,
-        (-(-rows // lanes),),
-        x.contiguous(),
-        keep,
-        rows,
-        width,
-        drop,
-        N=lanes,
-        S=size,
-    )
+    """Compute `reference.keep_mask`."""
+    width = x.shape[-1]
+    rows = x.numel() // width
+    padded_width = next_power_of_two(width)
+    lanes = max(_TILE // padded_width, 1)
+    grid = ((rows + lanes - 1) // lanes,)
+    keep = x.new_empty(x.shape, dtype=torch.uint8)
+    run(select_kernel, grid, x.contiguous(), keep, rows, width, drop, N=lanes, S=padded_width)
     return keep.view(torch.bool)
 
 
 def round_panel(
-    wanted: Tensor,
+    targets: Tensor,
     rounded: Tensor,
-    pulls: Tensor,
+    feedback: Tensor,
     step: Tensor,
     zero: Tensor | None,
     levels: Tensor,
 ) -> None:
-    (columns, rows), lanes = wanted.shape, 32
-    sizes = {"COLUMNS": columns, "P": _padded(columns), "N": lanes, "LEVELS": len(levels)}
-    tensors = wanted, rounded, pulls, step, zero, levels
+    """Run `reference.round_panel`."""
+    columns, rows = targets.shape
     run(
         panel_kernel,
-        (-(-rows // lanes),),
-        *tensors,
+        ((rows + _PANEL_ROWS - 1) // _PANEL_ROWS,),
+        targets,
+        rounded,
+        feedback,
+        step,
+        zero,
+        levels,
         rows,
-        **sizes,
+        COLUMNS=columns,
+        PADDED_COLUMNS=next_power_of_two(columns),
+        N=_PANEL_ROWS,
+        LEVELS=len(levels),
         BITS=(len(levels) - 1).bit_length(),
     )
 
 
 def run(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: object) -> None:
-    words = (
-        a.view(torch.int16) if getattr(a, "dtype", 0) == torch.bfloat16 else a for a in arguments
-    )
-    with torch.cuda.device(arguments[0].device) if arguments[0].is_cuda else nullcontext():
-        kernel[grid](*words, **constants, **OPTIONS)
+    """Launch `kernel` on the device of its first argument.
+
+    A bf16 tensor is passed as int16, because Triton's interpreter gets bf16 wrong.
+    """
+    passed = []
+    for argument in arguments:
+        if getattr(argument, "dtype", None) is torch.bfloat16:
+            argument = argument.view(torch.int16)
+        passed.append(argument)
+    if arguments[0].is_cuda:
+        with torch.cuda.device(arguments[0].device):
+            kernel[grid](*passed, **constants, **OPTIONS)
+    else:
+        kernel[grid](*passed, **constants, **OPTIONS)
 
 
-def _largest(stack: Tensor, dim: int, rotate: bool) -> Tensor:
-    largest = stack.new_zeros(len(stack), 1, dtype=torch.int32)
-    layout = kernel_layout(stack.shape[1:], FORMATS["none"], dim, rotate)[0]
-    settings = _constants(FORMATS["bf16"], layout, rotate, torch.float32) | {"LARGEST": True}
-    _by_blocks((stack.contiguous(), largest, *[None] * 6), layout, len(stack), settings)
-    return largest.view(torch.float32)
+def _amax_of_each(stack: Tensor, dim: int, rotate: bool) -> Tensor:
+    """Return the largest finite magnitude of each tensor of `stack`, as [len(stack), 1]."""
+    # Magnitudes are ordered as their bits are, so the kernel takes an atomic maximum of integers.
+    amax_bits = stack.new_zeros(len(stack), 1, dtype=torch.int32)
+    layout, _ = kernel_layout(stack.shape[1:], FORMATS["none"], dim, rotate)
+    # The kernel returns before it rounds, so any format serves for the constants.
+    constants = _quantize_constants(FORMATS["bf16"], layout, rotate, torch.float32)
+    constants = constants | {"AMAX_ONLY": True}
+    _run_quantize_kernel(stack.contiguous(), amax_bits, layout, constants, matrices=len(stack))
+    return amax_bits.view(torch.float32)
 
 
-def _by_blocks(
-    tensors: tuple[Any, ...], layout: Layout, matrices: int, settings: dict[str, Any]
+def _run_quantize_kernel(
+    source: Tensor,
+    target: Tensor,
+    layout: Layout,
+    constants: dict[str, Any],
+    *,
+    matrices: int = 1,
+    tensor_amax: Tensor | None = None,
+    block_ranges: Tensor | None = None,
+    seed: Tensor | None = None,
+    listed_levels: Tensor | None = None,
+    importance: Tensor | None = None,
+    factors: Tensor | None = None,
 ) -> None:
+    """Launch `quantize_kernel` over every block of `matrices` tensors, each of this `layout`."""
     batch, down, across = layout.counts
-    blocks, lanes = batch * down * across, settings["N"]
-    programs = batch * down * -(-across // lanes) if layout.block_cols == 1 else -(-blocks // lanes)
+    blocks = batch * down * across
+    lanes = constants["N"]
+    if layout.block_cols == 1:  # a program's blocks stand side by side, in one band of rows
+        programs = batch * down * ((across + lanes - 1) // lanes)
+    else:
+        programs = (blocks + lanes - 1) // lanes
     run(
         quantize_kernel,
         (programs, matrices),
-        *tensors,
+        source,
+        target,
+        tensor_amax,
+        block_ranges,
+        seed,
+        listed_levels,
+        importance,
+        factors,
         blocks,
         layout.rows,
         layout.cols,
-        **settings,
+        **constants,
     )
 
 
-def _listed(fmt: Format, like: Tensor) -> Tensor | None:
-    return levels(fmt.element, like.device) if fmt.element and fmt.element.listed else None
-
-
-def _padded(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+def _listed_levels(fmt: Format, x: Tensor) -> Tensor | None:
+    """Return the table of levels on the device of `x`, if the format's element needs one."""
+    if fmt.element is None or not fmt.element.listed:
+        return None
+    return levels(fmt.element, x.device)
 
 
 @lru_cache(maxsize=4096)
-def _constants(fmt: Format, layout: Layout, rotate: bool, dtype: torch.dtype) -> dict[str, Any]:
-    element, count = fmt.element, layout.block_rows * layout.block_cols
+def _quantize_constants(
+    fmt: Format, layout: Layout, rotate: bool, dtype: torch.dtype
+) -> dict[str, Any]:
+    """Return the compile-time arguments of `quantize_kernel`. They are cached: do not mutate."""
+    element = fmt.element
     assert element is not None
-    size = _padded(count)
-    # Blocks that run down the columns need enough of them side by side to fill a memory line.
-    lanes = max(_TILE // size, 32 if layout.block_cols == 1 and size <= 256 else 1)
+    padded_size = next_power_of_two(layout.block_size)
+    lanes = max(_TILE // padded_size, 1)
+    if layout.block_cols == 1 and padded_size <= 256:
+        # Blocks that run down the columns need enough of them side by side to fill a memory line.
+        lanes = max(lanes, 32)
+    exponents = exponent_constants(fmt)
     return {
+        # The tile and the job.
         "N": lanes,
-        "S": size,
+        "S": padded_size,
         "BLOCK_ROWS": layout.block_rows,
         "BLOCK_COLS": layout.block_cols,
-        "SIGNS": hadamard.SIGNS * rotate,
-        "LARGEST": False,
+        "SIGNS": hadamard.SIGNS if rotate else 0,
+        "AMAX_ONLY": False,
         "TRIALS": 1,
-        "TOP": torch.finfo(dtype).max,
+        "DTYPE_MAX": torch.finfo(dtype).max,
+        # The scale rule.
         "RULE": fmt.rule.kernel,
         "MEASURE": int(fmt.rule.measure(fmt)),
-        "SPARE": spare_bits(count),
+        "SPARE": spare_bits(layout.block_size),
         "HAS_OFFSET": fmt.rule.has_offset,
         "MULTIPLIES": fmt.rule.multiplies(fmt),
         "ELEMENTWISE": fmt.elementwise,
         "DIVISOR": float(fmt.divisor),
         "SCALE_TYPE": list(SCALE_TYPES).index(fmt.scale_type),
+        # Minifloat scales.
         "TENSOR_TOP": float(fmt.tensor_top),
         "FOUR_OVER_SIX": fmt.four_over_six,
         "SCALE_MANTISSA": fmt.scale_element.mantissa,
         "SCALE_EMIN": fmt.scale_element.emin,
-        "SCALE_TOP": fmt.scale_element.highest,
+        "SCALE_MAX": fmt.scale_element.highest,
+        # Power-of-two scales.
         "RCEIL": fmt.exponent_rule == "rceil",
-        **dict(zip(("CARRY", "OFFSET", "LEAST", "MOST"), exponent_constants(fmt), strict=True)),
+        "CARRY": exponents.carry,
+        "EXP_OFFSET": exponents.offset,
+        "EXP_MIN": exponents.lowest,
+        "EXP_MAX": exponents.highest,
+        # The element.
         "GRID": int(element.grid),
         "SIGN_BIT": element.sign_bit,
         "MANTISSA": element.mantissa,

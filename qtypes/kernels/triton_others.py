@@ -7,14 +7,15 @@ import triton.language as tl
 from qat.qtypes.kernels.triton_numbers import (
     INFINITY,
     bits_of,
+    level_index,
     load_float,
-    place_among,
     store_float,
 )
 
 
 @triton.jit
-def _read(data, table, index, mask, BITS: tl.constexpr):
+def _read_stream(data, table, index, mask, BITS: tl.constexpr):
+    """Return the numbers at `index` of a `Stream`. A code may straddle up to three bytes."""
     if table is None:
         values = load_float(data + index, mask)
     else:
@@ -29,24 +30,35 @@ def _read(data, table, index, mask, BITS: tl.constexpr):
 
 
 @triton.jit
-def _scale(
-    data, table, block, within, mask, BITS: tl.constexpr, EACH: tl.constexpr, SIZE: tl.constexpr
+def _read_scale(
+    data,
+    table,
+    block,
+    within,
+    mask,
+    BITS: tl.constexpr,
+    PER_BLOCK: tl.constexpr,
+    SIZE: tl.constexpr,
 ):
-    index = block * EACH
-    if EACH > 1:
-        index += within // (SIZE // EACH)
-    return _read(data, table, index, mask, BITS)
+    """Return a stream's number for the value at offset `within` of `block`, which holds SIZE."""
+    index = block * PER_BLOCK
+    if PER_BLOCK > 1:
+        index += within // (SIZE // PER_BLOCK)
+    return _read_stream(data, table, index, mask, BITS)
 
 
 @triton.jit
 def unpack_kernel(
     target, data0, table0, data1, table1, data2, table2, data3, table3, data4, table4,
     data5, table5, data6, table6, rows, cols,
-    BITS: tl.constexpr, EACH: tl.constexpr, WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLS: tl.constexpr, TOP: tl.constexpr,
+    BITS: tl.constexpr, PER_BLOCK: tl.constexpr, WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr, DTYPE_MAX: tl.constexpr,
 ):  # fmt: skip
-    """The streams are the codes, three factors, the zero points and two offsets. A program takes
-    WIDTH values of a row."""
+    """Compute `reference.unpack`. A program takes WIDTH values of one row.
+
+    Each stream is a pair of data and table. Stream 0 is the codes, 1 to 3 are the factors, 4 is
+    the zero points, and 5 and 6 are the offsets. BITS and PER_BLOCK have an entry for each.
+    """
     program, rows, cols = (
         tl.program_id(0).to(tl.int64),
         tl.cast(rows, tl.int64),
@@ -62,63 +74,75 @@ def unpack_kernel(
     within = row % BLOCK_ROWS * BLOCK_COLS + col % BLOCK_COLS
     size: tl.constexpr = BLOCK_ROWS * BLOCK_COLS
 
-    y = _read(data0, table0, line * cols + col, inside, BITS[0])
-    step = _scale(data1, table1, block, within, inside, BITS[1], EACH[1], size)
+    y = _read_stream(data0, table0, line * cols + col, inside, BITS[0])
+    step = _read_scale(data1, table1, block, within, inside, BITS[1], PER_BLOCK[1], size)
     if data2 is not None:
-        step *= _scale(data2, table2, block, within, inside, BITS[2], EACH[2], size)
+        step *= _read_scale(data2, table2, block, within, inside, BITS[2], PER_BLOCK[2], size)
     if data3 is not None:
-        step *= _scale(data3, table3, block, within, inside, BITS[3], EACH[3], size)
+        step *= _read_scale(data3, table3, block, within, inside, BITS[3], PER_BLOCK[3], size)
     if data4 is not None:
-        y -= _scale(data4, table4, block, within, inside, BITS[4], EACH[4], size)
+        y -= _read_scale(data4, table4, block, within, inside, BITS[4], PER_BLOCK[4], size)
     y *= step
     if data5 is not None:
-        offset = _scale(data5, table5, block, within, inside, BITS[5], EACH[5], size)
+        offset = _read_scale(data5, table5, block, within, inside, BITS[5], PER_BLOCK[5], size)
         if data6 is not None:
-            offset *= _scale(data6, table6, block, within, inside, BITS[6], EACH[6], size)
+            offset *= _read_scale(data6, table6, block, within, inside, BITS[6], PER_BLOCK[6], size)
         y -= offset
-    store_float(target + line * cols + col, y, y != y, inside, TOP)
+    store_float(target + line * cols + col, y, y != y, inside, DTYPE_MAX)
 
 
 @triton.jit
 def select_kernel(source, keep, rows, width, drop, N: tl.constexpr, S: tl.constexpr):
-    """Finds each row's cut bit by bit. A program takes N rows."""
+    """Compute `reference.keep_mask`. A program takes N rows, each padded to S values."""
     row, k = tl.program_id(0).to(tl.int64) * N + tl.arange(0, N)[:, None], tl.arange(0, S)[None, :]
     position, inside = row * width + k, (row < rows) & (k < width)
-    size = tl.minimum(bits_of(load_float(source + position, inside)) & 0x7FFFFFFF, INFINITY + 1)
-    size = tl.where(inside, size, 0x7FFFFFFF)
-    cut = tl.zeros((N, 1), tl.int32)
+    # The bits of |x| are ordered as the magnitudes are. All NaNs are equal, and padding is last.
+    magnitude = tl.minimum(
+        bits_of(load_float(source + position, inside)) & 0x7FFFFFFF, INFINITY + 1
+    )
+    magnitude = tl.where(inside, magnitude, 0x7FFFFFFF)
+    # Build, bit by bit, the largest threshold that has at most `drop` magnitudes below it.
+    threshold = tl.zeros((N, 1), tl.int32)
     for step in range(31):
-        candidate = cut | 1 << (30 - step)
-        cut = tl.where(
-            tl.sum((size < candidate).to(tl.int32), 1, keep_dims=True) <= drop, candidate, cut
+        candidate = threshold | 1 << (30 - step)
+        threshold = tl.where(
+            tl.sum((magnitude < candidate).to(tl.int32), 1, keep_dims=True) <= drop,
+            candidate,
+            threshold,
         )
-    left = drop - tl.sum((size < cut).to(tl.int32), 1, keep_dims=True)
-    kept = (size > cut) | ((size == cut) & (tl.cumsum((size == cut).to(tl.int32), 1) > left))
+    ties_to_drop = drop - tl.sum((magnitude < threshold).to(tl.int32), 1, keep_dims=True)
+    kept = (magnitude > threshold) | (
+        (magnitude == threshold)
+        & (tl.cumsum((magnitude == threshold).to(tl.int32), 1) > ties_to_drop)
+    )
     tl.store(keep + position, kept.to(tl.uint8), inside)
 
 
 @triton.jit
 def panel_kernel(
-    wanted, rounded, pulls, steps, zeros, levels, rows, COLUMNS: tl.constexpr,
-    P: tl.constexpr, N: tl.constexpr, LEVELS: tl.constexpr, BITS: tl.constexpr,
+    targets, rounded, feedback, steps, zeros, levels, rows, COLUMNS: tl.constexpr,
+    PADDED_COLUMNS: tl.constexpr, N: tl.constexpr, LEVELS: tl.constexpr, BITS: tl.constexpr,
 ):  # fmt: skip
-    """A program holds N of the weight's rows, across the panel's columns."""
-    row, k = tl.program_id(0).to(tl.int64) * N + tl.arange(0, N)[None, :], tl.arange(0, P)[:, None]
+    """Run `reference.round_panel`. A program holds N of the weight's rows, in every column."""
+    row, k = (
+        tl.program_id(0).to(tl.int64) * N + tl.arange(0, N)[None, :],
+        tl.arange(0, PADDED_COLUMNS)[:, None],
+    )
     rows = tl.cast(rows, tl.int64)
-    real = row < rows
-    tile = tl.load(wanted + k * rows + row, real & (k < COLUMNS), other=0.0)
+    is_row = row < rows
+    tile = tl.load(targets + k * rows + row, is_row & (k < COLUMNS), other=0.0)
     for j in range(COLUMNS):
-        x = tl.sum(tl.where(k == j, tile, 0.0), 0, keep_dims=True)
-        at = j * rows + row
-        step = tl.load(steps + at, real, other=0.0)
+        x = tl.sum(tl.where(k == j, tile, 0.0), 0, keep_dims=True)  # selects column j of the tile
+        position = j * rows + row
+        step = tl.load(steps + position, is_row, other=0.0)
         scaled = tl.where(step == 0, 0.0, tl.div_rn(x, tl.where(step == 0, 1.0, step)))
-        zero = 0.0 if zeros is None else tl.load(zeros + at, real, other=0.0)
-        found = (
-            tl.load(levels + place_among(scaled + zero, levels, LEVELS, BITS, True)) - zero
+        zero = 0.0 if zeros is None else tl.load(zeros + position, is_row, other=0.0)
+        nearest = (
+            tl.load(levels + level_index(scaled + zero, levels, LEVELS, BITS, True)) - zero
         ) * step
-        move = tl.load(rounded + at, real, other=0.0) - found
-        pull = tl.load(pulls + k * COLUMNS + j, k < COLUMNS, other=0.0)
-        tile = tl.where(k > j, tile + pull * move, tile)
+        move = tl.load(rounded + position, is_row, other=0.0) - nearest
+        coefficient = tl.load(feedback + k * COLUMNS + j, k < COLUMNS, other=0.0)
+        tile = tl.where(k > j, tile + coefficient * move, tile)
         tl.debug_barrier()  # every thread has read what the next line overwrites
-        tl.store(rounded + at, found, real)
-    tl.store(wanted + k * rows + row, tile, real & (k < COLUMNS))
+        tl.store(rounded + position, nearest, is_row)
+    tl.store(targets + k * rows + row, tile, is_row & (k < COLUMNS))
