@@ -32,14 +32,16 @@ def _no_format_stays():
     ],
 )
 def test_known_formats_can_be_put_together(known, parts):
-    x, mine = awkward("normal", (8, 256)), qat.register_format("mine", **parts)
+    x = awkward("normal", (8, 256))
+    custom = qat.register_format("mine", **parts)
     same(qat.fake_quantize(x, "Mine"), qat.fake_quantize(x, known))
-    assert mine.bits == qat.QType(known).bits
+    assert custom.bits == qat.QType(known).bits
 
 
 def test_levels_are_taken_as_given():
     qat.register_format("mine", levels=reversed(LEVELS), block=16, scale="fp32")
-    x, levels = awkward("normal", (9, 16)), torch.tensor(LEVELS)
+    x = awkward("normal", (9, 16))
+    levels = torch.tensor(LEVELS)
     scale = x.abs().amax(1, keepdim=True)
     nearest = levels[((x / scale)[..., None] - levels).abs().argmin(-1)]
     same(qat.fake_quantize(x, "mine"), nearest * scale)
@@ -57,25 +59,29 @@ def test_levels_are_taken_as_given():
     ],
 )
 def test_kernels_and_packing_agree_with_the_reference(parts):
-    mine = qat.register_format("mine", **parts)
+    custom = qat.register_format("mine", **parts)
     for kind in set(KINDS) - {"broken"}:
         x = awkward(kind, (5, 100)) / 2  # a scale must fit fp32
-        expected = qat.fake_quantize(x, mine, backend="reference")
+        expected = qat.fake_quantize(x, custom, backend="reference")
         assert expected.isfinite().all()
-        assert_same_bits(qat.fake_quantize(x, mine, backend="cpu"), expected)
-        same(qat.pack(x, mine).unpack(), expected)
+        assert_same_bits(qat.fake_quantize(x, custom, backend="cpu"), expected)
+        same(qat.pack(x, custom).unpack(), expected)
 
 
 @pytest.mark.parametrize("rules", [False, True])
 def test_what_is_stored_carries_the_definition(rules, run_settings, tmp_path):
-    spec, plan = {"weight": "mine", "kv": "other"}, tmp_path / "plan.json"
+    spec = {"weight": "mine", "kv": "other"}
+    plan = tmp_path / "plan.json"
     formats = {"mine": {"levels": LEVELS, "block": 16}, "other": {"element": "e3m3", "block": 8}}
-    rest = {"rules": [{"match": "layers", "spec": spec}]} if rules else spec
-    plan.write_text(json.dumps({"formats": formats, **rest}))
+    body = spec
+    if rules:
+        body = {"rules": [{"match": "layers", "spec": spec}]}
+    plan.write_text(json.dumps({"formats": formats, **body}))
     metrics = qat.train(**run_settings, plan=str(plan), export="packed")
     assert metrics["trained"]["kl"] < metrics["rounded"]["kl"]
     run = tmp_path / "run"
-    expected, pickled = tiny.logits(qat.load(run)), pickle.dumps(qat.QType("mine:sr"))
+    expected = tiny.logits(qat.load(run))
+    pickled = pickle.dumps(qat.QType("mine:sr"))
     qat.Plan([("layers", qat.LayerSpec("mineg32"))]).save(plan)
     for reopen, folder in (
         (qat.load, run),
@@ -121,5 +127,8 @@ def test_two_levels_of_exponents_follow_their_definition(off):
     powers = x.abs().amax(-1, keepdim=True).log2().floor()
     powers = powers.maximum(powers.amax(1, keepdim=True) - 3)
     step = 2 ** (powers - 2).clamp(min=-(off or 127))
-    found = qat.fake_quantize(x.flatten(1), "e0m3K6k2B4b8" + f"off{off}" * bool(off))
-    same(found.view_as(x), (x / step).round().clamp(-7, 7) * step)
+    desc = "e0m3K6k2B4b8"
+    if off is not None:
+        desc += f"off{off}"
+    actual = qat.fake_quantize(x.flatten(1), desc)
+    same(actual.view_as(x), (x / step).round().clamp(-7, 7) * step)

@@ -46,11 +46,11 @@ def test_every_code_point_and_tie(desc, backend):
     x = np.concatenate([points, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
     # Beside the largest value, each has the scale 1.
     pairs = torch.tensor(np.stack([x, np.full_like(x, points[-1])], 1))
-    found = qat.fake_quantize(pairs, desc, backend=backend)[:, 0]
-    same(found, torch.tensor(x.astype(kind).astype(np.float32)))
+    actual = qat.fake_quantize(pairs, desc, backend=backend)[:, 0]
+    same(actual, torch.tensor(x.astype(kind).astype(np.float32)))
     finite = np.isfinite(decoded)
-    ours = to_codes(torch.tensor(decoded[finite]), qat.QType(desc).format.element)
-    assert ours.tolist() == codes[finite].tolist()
+    actual_codes = to_codes(torch.tensor(decoded[finite]), qat.QType(desc).format.element)
+    assert actual_codes.tolist() == codes[finite].tolist()
 
 
 @pytest.mark.parametrize("desc", ["mxint8", "mxfp4_e2m1", "mxfp6_e3m2", "mxfp8_e5m2"])
@@ -60,8 +60,8 @@ def test_blocks_match_gfloat(desc):
     expected = [
         gfloat.quantize_block(info, row, gfloat.compute_scale_amax) for row in x.double().numpy()
     ]
-    found = qat.fake_quantize(x, desc.replace("_e2m1", "").replace("_", ""))
-    same(found, torch.tensor(np.array(expected)).float())
+    actual = qat.fake_quantize(x, desc.replace("_e2m1", "").replace("_", ""))
+    same(actual, torch.tensor(np.array(expected)).float())
 
 
 @pytest.mark.parametrize("rule", ["floor", "ceil", "rceil", "even"])
@@ -72,10 +72,10 @@ def test_scale_rules_match_torchao(desc, element, rule):
     from torchao.prototype.mx_formats.mx_tensor import MXTensor, ScaleCalculationMode
 
     x = awkward("normal", (64, 128))
-    theirs = MXTensor.to_mx(x, element, 32, ScaleCalculationMode[rule.upper()])
+    mx_tensor = MXTensor.to_mx(x, element, 32, ScaleCalculationMode[rule.upper()])
     same(
         qat.fake_quantize(x, f"{desc}:{rule}".removesuffix(":floor")),
-        theirs.dequantize(torch.float32),
+        mx_tensor.dequantize(torch.float32),
     )
 
 
@@ -87,19 +87,18 @@ def test_integers_match_compressed_tensors(bits, symmetric):
     x = awkward("normal", (32, 64)) + 0.5
     args = QuantizationArgs(num_bits=bits, symmetric=symmetric, strategy="channel")
     scale, zero = calculate_qparams(x.amin(1, keepdim=True), x.amax(1, keepdim=True), args)
-    same(
-        qat.fake_quantize(x, f"{'' if symmetric else 'u'}int{bits}"),
-        fake_quantize(x, scale, zero, args),
-    )
+    desc = f"int{bits}" if symmetric else f"uint{bits}"
+    same(qat.fake_quantize(x, desc), fake_quantize(x, scale, zero, args))
 
 
 @pytest.mark.parametrize("desc", ["q4_0", "q8_0"])
 @pytest.mark.parametrize("kind", ["normal", "ties"])
 def test_ggml_formats_match_gguf(desc, kind):
-    x, theirs = awkward(kind, (64, 64)), gguf.GGMLQuantizationType[desc.upper()]
+    x = awkward(kind, (64, 64))
+    ggml_type = gguf.GGMLQuantizationType[desc.upper()]
     same(
         qat.fake_quantize(x, desc),
-        torch.tensor(gguf.dequantize(gguf.quantize(x.numpy(), theirs), theirs)),
+        torch.tensor(gguf.dequantize(gguf.quantize(x.numpy(), ggml_type), ggml_type)),
     )
 
 
@@ -116,7 +115,8 @@ def test_fp8_rows_match_torch():
 
 
 def test_nf4_and_ternary_follow_their_definitions():
-    x, table = awkward("normal", (16, 64)), torch.tensor(elements.NF4_LEVELS)
+    x = awkward("normal", (16, 64))
+    table = torch.tensor(elements.NF4_LEVELS)
     scale = x.abs().amax(1, keepdim=True).bfloat16().float()
     same(
         qat.fake_quantize(x, "nf4"),

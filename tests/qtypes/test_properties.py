@@ -30,7 +30,22 @@ def seeded(function, *args, **kwargs):
 
 
 def axis(x, desc, pick):
-    return -1 - pick % max(min(x.ndim, 2 if qat.QType(desc).format.block[0] > 1 else 3), 1)
+    """Turn any number into an axis of `x` along which the format's blocks can run."""
+    choices = min(max(x.ndim, 1), 3)
+    if qat.QType(desc).format.block[0] > 1:  # tiles lie in the last two axes
+        choices = min(choices, 2)
+    return -1 - pick % choices
+
+
+def assert_cpu_quantizes_as_the_reference(x, fmt, dim, ranges, rotate, dtype):
+    amax = seed = None
+    if fmt.has_tensor_scale:
+        amax = reference.tensor_range(x, fmt, dim, rotate)
+        same(cpu.tensor_range(x, fmt, dim, rotate), amax)
+    if fmt.stochastic:
+        seed = torch.tensor([5, 6])
+    arguments = (x, fmt, dim, amax, ranges, seed, rotate, dtype)
+    assert_same_bits(cpu.quantize(*arguments), reference.quantize(*arguments))
 
 
 @pytest.mark.parametrize("desc", DESCRIPTORS)
@@ -38,7 +53,8 @@ def axis(x, desc, pick):
 @given(case=CASES, pick=st.integers(0, 2))
 def test_backends_and_packing_agree(desc, case, pick):
     x = awkward(*case)
-    dim, before = axis(x, desc, pick), x.clone()
+    before = x.clone()
+    dim = axis(x, desc, pick)
     expected = seeded(qat.fake_quantize, x, desc, dim, backend="reference")
     assert_same_bits(seeded(qat.fake_quantize, x, desc, dim, backend="cpu"), expected)
     same(x, before)
@@ -61,15 +77,10 @@ def test_every_build_with_threads_rotation_and_given_ranges(build, rotate, monke
     for desc in DESCRIPTORS:
         fmt = qat.QType(desc).format
         for dim in (0, -1):
-            whole = reference.tensor_range(x, fmt, dim, rotate) if fmt.has_tensor_scale else None
-            if whole is not None:
-                same(cpu.tensor_range(x, fmt, dim, rotate), whole)
             ranges = None
             if not rotate and not fmt.elementwise:
                 ranges = as_searched(x, fmt, dim)
-            seed = torch.tensor([5, 6]) if fmt.stochastic else None
-            arguments = (x, fmt, dim, whole, ranges, seed, rotate, torch.bfloat16)
-            assert_same_bits(cpu.quantize(*arguments), reference.quantize(*arguments))
+            assert_cpu_quantizes_as_the_reference(x, fmt, dim, ranges, rotate, torch.bfloat16)
 
 
 @pytest.mark.parametrize("build", cpu.builds())
@@ -79,16 +90,13 @@ def test_whole_blocks_with_and_without_a_few_awkward_ones(build, kind, monkeypat
     monkeypatch.setattr(cpu, "extension", lambda: cpu.builds()[build])
     x = awkward("ties", (128, 1088))
     x[:64] = awkward("normal", (64, 1088))
-    x[70:73], x[:, 1050:] = awkward(kind, (3, 1088)), awkward(kind, (128, 38))
+    x[70:73] = awkward(kind, (3, 1088))
+    x[:, 1050:] = awkward(kind, (128, 38))
     pairs = [(DTYPES[0], DTYPES[0]), (DTYPES[0], DTYPES[1]), (DTYPES[1], DTYPES[1])]
     formats = ("mxfp4", "mxfp8:rceil:sr", "mxint8", "nvfp4", "nvfp4:sr", "hif4", "hifx2", "int4g32")
     for desc, dim, (source, target) in itertools.product((*formats, "fp8"), (0, -1), pairs):
-        fmt, given = qat.QType(desc).format, x.to(source)
-        whole = reference.tensor_range(given, fmt) if fmt.has_tensor_scale else None
-        assert whole is None or whole == cpu.tensor_range(given, fmt)
-        seed = torch.tensor([5, 6]) if fmt.stochastic else None
-        arguments = (given, fmt, dim, whole, None, seed, False, target)
-        assert_same_bits(cpu.quantize(*arguments), reference.quantize(*arguments))
+        fmt = qat.QType(desc).format
+        assert_cpu_quantizes_as_the_reference(x.to(source), fmt, dim, None, False, target)
 
 
 @pytest.mark.parametrize("build", cpu.builds())
@@ -100,13 +108,15 @@ def test_every_build_unpacks_multiplies_searches_and_compensates(build, monkeypa
         assert trials.problem(getattr(cpu, name), name, arguments, torch.device("cpu")) is None
 
     for desc, width in itertools.product(DESCRIPTORS, (512, 200, 333)):
-        weight, x = awkward("normal", (130, width)), awkward("normal", (3, width), seed=1)
+        weight = awkward("normal", (130, width))
+        x = awkward("normal", (3, width), seed=1)
         packed = qat.pack(weight, desc)
         agree("unpack", (*packed.streams(), torch.bfloat16))
         for tokens in (x, x[:1]):
             close(cpu.multiplier(*packed.streams())(tokens), tokens @ packed.unpack().T)
     for desc in SEARCHED:
-        x, fmt = trials.values(150), qat.QType(desc).format
+        x = trials.values(150)
+        fmt = qat.QType(desc).format
         agree("best_factors", trials.for_best_factors(x, fmt))
         agree("round_panel", trials.for_round_panel(x, fmt, 128, "u" in desc))
 
@@ -128,9 +138,12 @@ def test_the_mean_magnitude_is_that_of_float64(kind, width):
 
 @pytest.mark.parametrize("desc", DESCRIPTORS)
 def test_packed_size_is_the_stated_bits(desc):
-    qtype, x = qat.QType(desc), awkward("normal", (32, 1280))
-    per_row = 5 * len(x) if qtype.format.span == "row" else 0
-    assert 0 <= qat.pack(x, qtype).nbytes - qtype.bits * x.numel() / 8 <= per_row + 8
+    qtype = qat.QType(desc)
+    x = awkward("normal", (32, 1280))
+    row_scale_bytes = 0
+    if qtype.format.span == "row":  # `bits` leaves out an fp32 scale and a zero point
+        row_scale_bytes = 5 * len(x)
+    assert 0 <= qat.pack(x, qtype).nbytes - qtype.bits * x.numel() / 8 <= row_scale_bytes + 8
 
 
 @pytest.mark.parametrize(
@@ -179,15 +192,16 @@ def test_channels_in_bf16_turn_as_in_fp64_and_are_rounded_once(size):
     x = torch.randn(64, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
     matrix = torch.from_numpy(scipy.linalg.hadamard(size) / size**0.5)
     expected = (x.double().view(-1, size) @ matrix).view_as(x)
-    found = hadamard.rotate_channels(x, size)
-    assert found.dtype == x.dtype
-    assert ((found - expected).abs() <= expected.abs() * 2**-8 + 1e-6).all()
+    actual = hadamard.rotate_channels(x, size)
+    assert actual.dtype == x.dtype
+    assert ((actual - expected).abs() <= expected.abs() * 2**-8 + 1e-6).all()
 
 
 @settings(max_examples=150)
 @given(st.sampled_from(KINDS), st.integers(1, 200), st.sampled_from(DTYPES), st.floats(0, 1))
 def test_selection_drops_an_exact_count_like_a_stable_sort(kind, width, dtype, share):
-    x, drop = awkward(kind, (5, width), dtype), int(share * width)
+    x = awkward(kind, (5, width), dtype)
+    drop = int(share * width)
     keep = keep_mask(x, drop)
     assert ((~keep).sum(-1) == drop).all()
     same(keep, reference.keep_mask(x, drop))
@@ -199,9 +213,8 @@ def test_spellings():
     assert qat.QType("e2m1k8b32C") != qat.QType("e2m1k8b32c") == qat.QType("E2M1K8B32")
     for desc in DESCRIPTORS:
         qtype = qat.QType(desc)
-        assert (
-            qat.QType(qtype.desc).format == pickle.loads(pickle.dumps(qtype)).format == qtype.format
-        )
+        assert qat.QType(qtype.desc).format == qtype.format
+        assert pickle.loads(pickle.dumps(qtype)).format == qtype.format
 
 
 @pytest.mark.parametrize(

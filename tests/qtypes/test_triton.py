@@ -22,6 +22,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA
 
 
 def agree(name, arguments, device):
+    """Assert that the Triton kernel `name` gives the reference's bits on these arguments."""
     from qat.qtypes.kernels import triton_launch
 
     problem = trials.problem(getattr(triton_launch, name), name, arguments, torch.device(device))
@@ -29,24 +30,30 @@ def agree(name, arguments, device):
 
 
 def check_quantizing(device):
+    """Every descriptor meets every kind of value, while dtypes and axes take turns."""
     from qat.qtypes.kernels import triton_launch
 
     for number, desc in enumerate(DESCRIPTORS):
         fmt = qat.QType(desc).format
         for index, kind in enumerate(KINDS):
-            dtype, dim, rotate = DTYPES[(index + number) % 3], -1 - index % 2, index in (0, 1)
-            x = awkward(
-                kind, (16, 80) if rotate else (2, 9, 70) if dim == -1 else (2, 35, 9), dtype
-            )
-            whole = reference.tensor_range(x, fmt, dim, rotate) if fmt.has_tensor_scale else None
-            ranges = None
+            dtype = DTYPES[(index + number) % 3]
+            dim = -1 - index % 2
+            rotate = index < 2
+            shape = {-1: (2, 9, 70), -2: (2, 35, 9)}[dim]
+            if rotate:
+                shape = (16, 80)
+            x = awkward(kind, shape, dtype)
+            amax = ranges = seed = None
+            if fmt.has_tensor_scale:
+                amax = reference.tensor_range(x, fmt, dim, rotate)
             if kind == "wide" and not fmt.elementwise:
                 ranges = as_searched(x, fmt, dim)
-            seed = torch.tensor([2**31 - 9, 6]) if fmt.stochastic else None
-            arguments = (x, fmt, dim, whole, ranges, seed, rotate, dtype)
-            found = triton_launch.quantize(*trials.moved(arguments, device)).cpu()
+            if fmt.stochastic:
+                seed = torch.tensor([2**31 - 9, 6])
+            arguments = (x, fmt, dim, amax, ranges, seed, rotate, dtype)
+            actual = triton_launch.quantize(*trials.moved(arguments, device)).cpu()
             try:
-                assert_same_bits(found, reference.quantize(*arguments))
+                assert_same_bits(actual, reference.quantize(*arguments))
             except AssertionError as error:
                 raise AssertionError(f"{desc} on {kind} {dtype} along {dim}") from error
             if desc == "nvfp4":
@@ -62,16 +69,22 @@ def check_stacks(device):
     stack = awkward("normal", (3, 20, 40)) * torch.tensor([1, 30, 0.01])[:, None, None]
     agree("matrix_ranges", (stack, qat.QType("nvfp4").format), device)
     for desc, dim in (("nvfp4:sr", -1), ("nvfp4", -2), ("uint3:tensor", -1)):
-        fmt, seed = qat.QType(desc).format, torch.tensor([3, 4]) if "sr" in desc else None
-        whole = reference.matrix_ranges(stack, fmt)
-        ranges = torch.rand(3, 20, 3) * whole[:, None] if "sr" in desc else None
-        agree("quantize", (stack, fmt, dim, whole, ranges, seed, False, torch.float32), device)
+        fmt = qat.QType(desc).format
+        amax = reference.matrix_ranges(stack, fmt)
+        ranges = seed = None
+        if fmt.stochastic:
+            ranges = torch.rand(3, 20, 3) * amax[:, None]
+            seed = torch.tensor([3, 4])
+        agree("quantize", (stack, fmt, dim, amax, ranges, seed, False, torch.float32), device)
 
 
 def check_unpacking(device):
     for number, desc in enumerate(DESCRIPTORS):
-        x = awkward("broken" if number % 2 and "tensor" not in desc else "wide", (3, 300))
-        packed = qat.pack(x[:, : 300 - number], desc, int(number % 5 > 0))
+        kind = "wide"
+        if number % 2 and "tensor" not in desc:  # an integer under a tensor scale has no NaN
+            kind = "broken"
+        dim = 0 if number % 5 == 0 else 1
+        packed = qat.pack(awkward(kind, (3, 300))[:, : 300 - number], desc, dim)
         agree("unpack", (*packed.streams(), DTYPES[number % 3]), device)
 
 
@@ -82,14 +95,15 @@ def check_fitting(device):
             trials.for_best_factors(trials.values(40), qat.QType(desc).format),
             device,
         )
-    for desc, columns, zero in (
+    for desc, columns, has_zero in (
         ("int4", 33, False),
         ("nvfp4", 8, False),
         ("q4_k", 20, True),
         ("fp8", 5, False),
     ):
-        given = trials.for_round_panel(trials.values(40), qat.QType(desc).format, columns, zero)
-        agree("round_panel", given, device)
+        fmt = qat.QType(desc).format
+        arguments = trials.for_round_panel(trials.values(40), fmt, columns, has_zero)
+        agree("round_panel", arguments, device)
 
 
 def check_selection(device):
@@ -99,10 +113,13 @@ def check_selection(device):
 
 
 def check_the_fallback():
+    """A kernel that fails its check is logged once, and the reference runs in its place."""
     from qat.qtypes.kernels import triton as kernels
     from qat.qtypes.kernels import triton_launch
 
-    x, records, own = awkward("normal", (8, 64)), [], triton_launch.quantize
+    x = awkward("normal", (8, 64))
+    original_quantize = triton_launch.quantize
+    records = []
     logging.getLogger(kernels.__name__).addFilter(records.append)
     packed = qat.pack(x, "q4_k")
     same(kernels.unpack(*packed.streams(), x.dtype)[0], packed.unpack())
@@ -112,12 +129,12 @@ def check_the_fallback():
         if broken:
             triton_launch.quantize = lambda x, *_: x
         for _ in range(2):
-            found = kernels.quantize(
+            actual = kernels.quantize(
                 x, qat.QType(desc).format, -1, None, None, None, False, x.dtype
             )
-            assert_same_bits(found, qat.fake_quantize(x, desc))
+            assert_same_bits(actual, qat.fake_quantize(x, desc))
         assert len(records) == broken
-    triton_launch.quantize = own
+    triton_launch.quantize = original_quantize
 
 
 def check_offsets_past_two_to_the_31():
@@ -126,15 +143,18 @@ def check_offsets_past_two_to_the_31():
 
     from qat.qtypes.kernels import triton_launch
 
-    run, place = triton_launch.run, interpreter.set_grid_idx
+    original_run = triton_launch.run
+    original_set_grid_idx = interpreter.set_grid_idx
 
     def last_only(kernel, grid, *arguments, **constants):
         interpreter.set_grid_idx = lambda *_: setattr(interpreter, "grid_idx", (grid[0] - 1, 0, 0))
-        run(kernel, (1,), *arguments, **constants)
+        original_run(kernel, (1,), *arguments, **constants)
 
     triton_launch.run = last_only
-    x, fmt = torch.empty(2**20 + 1, 2048, dtype=torch.bfloat16), qat.QType("mxfp4").format
-    x[-1] = row = awkward("normal", (2048,), x.dtype)
+    fmt = qat.QType("mxfp4").format
+    row = awkward("normal", (2048,), torch.bfloat16)
+    x = torch.empty(2**20 + 1, 2048, dtype=torch.bfloat16)
+    x[-1] = row
     same(
         triton_launch.quantize(x, fmt, -1, None, None, None, False, x.dtype)[-1],
         qat.fake_quantize(row, "mxfp4"),
@@ -142,14 +162,14 @@ def check_offsets_past_two_to_the_31():
     same(triton_launch.tensor_range(x, fmt), row.abs().max().float()[None])
     same(triton_launch.keep_mask(x, 9)[-1], reference.keep_mask(row, 9))
     small = qat.pack(row, "mxfp4")
-    parts = {
-        k: torch.empty(len(x) * len(part), dtype=part.dtype) for k, part in small.parts.items()
-    }
+    parts = {}
     for name, part in small.parts.items():
+        parts[name] = torch.empty(len(x) * len(part), dtype=part.dtype)
         parts[name][-len(part) :] = part
     large = qat.PackedTensor(small.qtype, x.shape, x.dtype, -1, parts)
     same(triton_launch.unpack(*large.streams(), x.dtype)[0, -1, -64:], small.unpack()[-64:])
-    triton_launch.run, interpreter.set_grid_idx = run, place
+    triton_launch.run = original_run
+    interpreter.set_grid_idx = original_set_grid_idx
 
 
 CHECKS = [check_quantizing, check_stacks, check_unpacking, check_fitting, check_selection]
@@ -165,8 +185,12 @@ def test_equal_bits_in_the_interpreter_and_fallback_on_a_mismatch():
 
 
 def launches(number):
-    """A third of them, so that each architecture gets every kernel."""
-    x, formats = trials.values(128), lambda *descs: (qat.QType(d).format for d in descs[number::3])
+    """Yield every kernel's name and arguments, for third `number` of the formats."""
+    x = trials.values(128)
+
+    def formats(*descs):
+        return [qat.QType(desc).format for desc in descs[number::3]]
+
     quantized = (
         "mxfp4",
         "nvfp4:sr",
@@ -199,19 +223,25 @@ def test_compiles_to_exact_instructions(number, architecture, monkeypatch):
 
     from qat.qtypes.kernels import triton_launch
 
-    kinds = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*i16"}
-    kinds |= {torch.uint8: "*u8", torch.int32: "*i32", torch.int64: "*i64"}
+    pointer_types = {
+        torch.float32: "*fp32",
+        torch.float16: "*fp16",
+        torch.bfloat16: "*i16",
+        torch.uint8: "*u8",
+        torch.int32: "*i32",
+        torch.int64: "*i64",
+    }
     compiled = []
 
     def compile_only(kernel, grid, *arguments, **constants):
-        given = dict(zip(kernel.arg_names, arguments, strict=False))
-        constants |= {name: None for name, value in given.items() if value is None}
-        signature = {
-            name: "constexpr"
-            if name in constants
-            else kinds.get(getattr(given[name], "dtype", 0), "i32")
-            for name in kernel.arg_names
-        }
+        signature = dict.fromkeys(kernel.arg_names, "constexpr")
+        for name, value in zip(kernel.arg_names, arguments, strict=False):
+            if value is None:
+                constants[name] = None
+            elif isinstance(value, torch.Tensor):
+                signature[name] = pointer_types[value.dtype]
+            else:
+                signature[name] = "i32"
         target = GPUTarget("cuda", architecture, 32)
         compiled.append(
             triton.compile(ASTSource(kernel, signature, constants), target, triton_launch.OPTIONS)
