@@ -1,1 +1,12 @@
-"""From users' files and hub data sets to rows of tokens on disk."""
+"""This package turns users' files and hub data sets into batches.
+
+The data of a language model passes through these modules, in this order:
+
+1. `sources` reads rows and documents, with `discovery`, `decoding`, `tables` and `json_rows`.
+2. `samples` decides what each row means, with `columns`, `messages`, `marks` and `templates`.
+3. `tokens` tokenizes the samples, and flags the tokens that are learned.
+4. `corpus` packs the tokens into rows, in a temporary file.
+5. `text` divides the rows into `Splits`.
+
+The other tasks read separate examples, through `rows`.
+"""

@@ -1,4 +1,4 @@
-"""The keys by which other trainers' layouts say that a turn or a row is not to be learned.
+"""Marks are the keys by which other trainers' layouts exclude a turn or a row from the loss.
 
 A known mark is honoured. A key that may be a mark, but whose meaning is not known, is refused.
 """
@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from qat.data.columns import Cells, is_metadata
-from qat.data.messages import REASONING, Message, role_named
+from qat.data.columns import Cells, as_number, is_metadata
+from qat.data.messages import REASONING, TEXT_KEYS, Message, role_named
 
-# Whether a true value means that the turn or the row is learned.
+# Each mark maps to the value with which the turn or the row is learned.
 _MARKS = {
     "weight": True,  # OpenAI, Mistral and ShareGPT
     "loss_weight": True,
@@ -25,43 +25,72 @@ _MARKS = {
     "step_loss_mask": True,
     "masked": False,  # torchtune
 }
-_VERDICTS = ("label", "kto_tag")  # KTO's, in TRL and in LLaMA-Factory
-_TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
-_VERDICT_WORDS = {"true": True, "false": False, "bad": False, "undesirable": False}
-_VERDICT_WORDS |= {"rejected": False, "incorrect": False, "wrong": False}
-_PREFERENCES = ("chosen", "rejected", "preferred_output", "non_preferred_output")
-_PREFERENCES += ("chosen_response", "rejected_response", "rejected_messages")
-_MARK_WORD = re.compile(
+# Keys arrive in lower case, so `lossWeight` is `lossweight`.
+_MARKS |= {key.replace("_", ""): value for key, value in _MARKS.items()}
+_BOOLEAN_WORDS = {"true": True, "yes": True, "false": False, "no": False}
+
+# A verdict says whether an answer is good. These keys are KTO's, in TRL and in LLaMA-Factory.
+_VERDICT_KEYS = ("label", "kto_tag")
+_VERDICT_WORDS = {
+    "true": True,
+    "false": False,
+    "bad": False,
+    "undesirable": False,
+    "rejected": False,
+    "incorrect": False,
+    "wrong": False,
+}
+_PREFERENCE_KEYS = (
+    "chosen",
+    "rejected",
+    "preferred_output",
+    "non_preferred_output",
+    "chosen_response",
+    "rejected_response",
+    "rejected_messages",
+)
+_LOOKS_LIKE_MARK = re.compile(
     r"(^|[^a-z])(loss|weights?|mask(s|ed)?|train(ing|able)?|learn|ignored?|skip(ped)?|excluded?"
     r"|(un)?desirable|unwanted)([^a-z]|$)"
 )
-_TURN_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "eot", "ipython", "prefix"}
-_TURN_KEYS |= {*REASONING, *_MARKS, *_VERDICTS, "canonical_form", "is_error"}
+_KNOWN_TURN_KEYS = {
+    "role",
+    "content",
+    "name",
+    "tool_calls",
+    "tool_call_id",
+    "eot",
+    "ipython",
+    "prefix",
+    "canonical_form",
+    "is_error",
+}.union(REASONING, _MARKS, _VERDICT_KEYS)
 _TOOL_KEYS = ("function_calls", "functions", "tools", "tool_responses")
 
 
 def is_wanted(message: Message) -> bool:
-    """Whether an assistant's turn is to be learned, and is not only context."""
-    wanted = all(_allows(key, message[key]) for key in _MARKS if key in message)
-    for key in _VERDICTS:
-        verdict = message.get(key)
-        if _verdict(verdict) is False or verdict == 0:
-            wanted = False
-    return wanted
+    """Return whether an assistant's turn is to be learned, and is not only context."""
+    if not all(_mark_allows(key, message[key]) for key in _MARKS if key in message):
+        return False
+    for key in _VERDICT_KEYS:
+        value = message.get(key)
+        if _verdict(value) is False or as_number(value) == 0:
+            return False
+    return True
 
 
-def check_keys(message: Message, reads: Callable[[str], bool], note: Callable[[str], None]) -> None:
-    """Refuse a turn with a key that may change what is learned, and note those that go unread.
-
-    `reads` tells whether the chat template reads a key.
-    """
+def check_keys(
+    message: Message, template_reads: Callable[[str], bool], note: Callable[[str], None]
+) -> None:
+    """Refuse a turn with a key that may change what is learned, and `note` keys that go unread."""
     is_answer = message["role"] == "assistant"
     for key, value in message.items():
-        if key in _TURN_KEYS or is_metadata(key) or value in ("", [], {}):
+        if key in _KNOWN_TURN_KEYS or is_metadata(key) or value in ("", [], {}):
             continue
-        if is_answer and _MARK_WORD.search(key):
-            raise _unknown(key, "turn")
-        if reads(key):
+        if is_answer and _LOOKS_LIKE_MARK.search(key):
+            raise _unknown_mark(key, "turn")
+        # Where a template names a key such as `text`, it means that of a part of the content.
+        if template_reads(key) and key not in TEXT_KEYS:
             continue
         if key in _TOOL_KEYS:
             raise ValueError(
@@ -69,7 +98,7 @@ def check_keys(message: Message, reads: Callable[[str], bool], note: Callable[[s
                 "them as --chat-template FILE"
             )
         if is_answer and value in (0, 1):
-            raise _unknown(key, "turn")
+            raise _unknown_mark(key, "turn")
         if isinstance(value, str | list | dict):
             note(f"turns whose key {key!r} is not read")
 
@@ -77,9 +106,10 @@ def check_keys(message: Message, reads: Callable[[str], bool], note: Callable[[s
 def check_part(part: Mapping[str, Any]) -> None:
     """Refuse a part of a message that is marked as unwanted, since turns are learned whole."""
     for key, value in part.items():
-        if value is None or not (key in _VERDICTS or _MARK_WORD.search(key)):
+        may_be_mark = key in _VERDICT_KEYS or _LOOKS_LIKE_MARK.search(key)
+        if value is None or not may_be_mark:
             continue
-        if key not in _MARKS or not _allows(key, value):
+        if key not in _MARKS or not _mark_allows(key, value):
             raise ValueError(
                 f"a part of a message has the key {key!r}, but turns are learned whole; mark the "
                 "turn with a 'weight' of 0 or 1"
@@ -87,103 +117,120 @@ def check_part(part: Mapping[str, Any]) -> None:
 
 
 class RowMarks:
-    """Reads the marks of the rows of one file, of which `deciding` are the first.
+    """This class reads the marks of the rows of one file.
 
-    `has_answers` tells chats and pairs from documents, beside which `label` and a `weight` of 72.5
-    are ordinary columns.
+    Args:
+        first_rows: The rows that decide how the file is read.
+        has_answers: Whether the rows are chats or pairs. Beside a document, `label` and a `weight`
+            of 72.5 are ordinary columns.
     """
 
-    def __init__(self, deciding: Sequence[Cells], has_answers: bool) -> None:
+    def __init__(self, first_rows: Sequence[Cells], has_answers: bool) -> None:
         self.has_answers = has_answers
-        labels = [cells["label"] for cells in deciding if cells.get("label") is not None]
-        self._labels_are_binary = all(_number(label) in (-1, 0, 1) for label in labels)
+        labels = [cells["label"] for cells in first_rows if cells.get("label") is not None]
+        self._labels_are_binary = all(as_number(label) in (-1, 0, 1) for label in labels)
 
     def unwanted_by(self, cells: Cells, read: Sequence[str]) -> str | None:
-        """The column that marks this row as unwanted, if any. The columns `read` are no marks."""
+        """Return the column that marks a row as unwanted, if any. Those `read` are no marks."""
         for key, value in cells.items():
             if key in read or value in (None, ""):
                 continue
-            if not self._allows(key, value):
+            if self.has_answers:
+                is_allowed = self._allows_answer(key, value)
+            else:
+                is_allowed = _allows_document(key, value)
+            if not is_allowed:
                 return key
         return None
 
-    def _allows(self, key: str, value: object) -> bool:
-        if not self.has_answers:
-            is_weight = key in ("loss_weight", "sample_weight")
-            if key in _MARKS and (is_weight or _truth(value) is not None):
-                return _allows(key, value)
-            return True
+    def _allows_answer(self, key: str, value: object) -> bool:
+        """Return whether a cell lets the chat or the pair in its row be learned."""
         if key in _MARKS:
-            return _allows(key, value)
-        if key in _VERDICTS:
+            return _mark_allows(key, value)
+        if key in _VERDICT_KEYS:
             return self._is_desirable(key, value)
         if key == "mask" and isinstance(value, str):  # NeMo names the roles that are context
             if all(role_named(name) in ("user", "system") for name in value.split(",")):
                 return True
-            raise _unknown(key, "row")
-        is_prose = isinstance(value, str) and _truth(value) is None
-        if _MARK_WORD.search(key) and not is_prose and not is_metadata(key):
-            raise _unknown(key, "row")
+            raise _unknown_mark(key, "row")
+        is_prose = isinstance(value, str) and _boolean(value) is None
+        if _LOOKS_LIKE_MARK.search(key) and not is_prose and not is_metadata(key):
+            raise _unknown_mark(key, "row")
         return True
 
     def _is_desirable(self, key: str, value: object) -> bool:
         verdict = _verdict(value)
         if verdict is not None:
             return verdict
-        if _number(value) not in (0, -1):
+        if as_number(value) not in (0, -1):
             return True
-        if key == "label" and self._labels_are_binary:
+        if key != "label":
+            return False
+        if self._labels_are_binary:
             raise ValueError(
                 f"a 'label' of {value} may be a class, or may mark a bad answer; write it as true "
                 "or false to leave bad answers out, or else rename the column"
             )
-        return key == "label"
+        return True  # it is one of several classes
 
 
-def check_not_preferences(deciding: Sequence[Cells], read: Sequence[str] = ()) -> None:
-    """Refuse preference data, unless the chat that is `read` is the chosen one."""
-    for cells in deciding:
-        given = [key for key in _PREFERENCES if cells.get(key) not in (None, "", [])]
-        if not given or any(cells.get(name) == cells.get("chosen", ...) for name in read):
+def check_not_preferences(first_rows: Sequence[Cells], read: Sequence[str] = ()) -> None:
+    """Refuse preference data, unless a column that is `read` repeats the chosen chat."""
+    for cells in first_rows:
+        keys = [key for key in _PREFERENCE_KEYS if cells.get(key) not in (None, "", [])]
+        if not keys:
+            continue
+        if "chosen" in cells and any(cells.get(name) == cells["chosen"] for name in read):
             continue
         raise ValueError(
-            f"this is preference data ({', '.join(map(repr, given))}), which a run cannot learn "
+            f"this is preference data ({', '.join(map(repr, keys))}), which a run cannot learn "
             "from; to learn the preferred answers alone, name their column with --text-column, and "
             "the prompts' with --prompt-column"
         )
 
 
-def _allows(key: str, value: object) -> bool:
-    truth = _truth(value)
-    if truth is None:
+def _allows_document(key: str, value: object) -> bool:
+    """Return whether a cell lets the document in its row be learned."""
+    if key not in _MARKS:
+        return True
+    is_surely_mark = key in ("loss_weight", "sample_weight")
+    if is_surely_mark or _boolean(value) is not None:
+        return _mark_allows(key, value)
+    return True
+
+
+def _mark_allows(key: str, value: object) -> bool:
+    """Return whether the value of a known mark means "learn this"."""
+    boolean = _boolean(value)
+    if boolean is None:
         raise ValueError(
             f"{key!r} is {value!r:.40}, but an answer is either learned or not; give it as 0 or 1"
         )
-    return truth == _MARKS[key]
+    return boolean == _MARKS[key]
 
 
-def _truth(value: object) -> bool | None:
-    """What a yes or a no means, also as the text of a table's cell."""
-    if isinstance(value, str) and value.strip().casefold() in _TRUTHS:
-        return _TRUTHS[value.strip().casefold()]
-    number = _number(value)
-    return bool(number) if number in (0, 1) else None
+def _boolean(value: object) -> bool | None:
+    """Return what a 0, a 1, a yes or a no means, also as text. Anything else gives None."""
+    if isinstance(value, str):
+        word = value.strip().casefold()
+        if word in _BOOLEAN_WORDS:
+            return _BOOLEAN_WORDS[word]
+    number = as_number(value)
+    if number in (0, 1):
+        return bool(number)
+    return None
 
 
 def _verdict(value: object) -> bool | None:
+    """Return whether a boolean or a word calls an answer good. Anything else gives None."""
+    if isinstance(value, bool):
+        return value
     if isinstance(value, str):
         return _VERDICT_WORDS.get(value.strip().casefold())
-    return value if isinstance(value, bool) else None
+    return None
 
 
-def _number(value: Any) -> float | None:
-    try:
-        return float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-
-
-def _unknown(key: str, holder: str) -> ValueError:
+def _unknown_mark(key: str, holder: str) -> ValueError:
     return ValueError(
         f"the key {key!r} may say whether this {holder} is learned, and its meaning is not known; "
         "remove it, or give a 'weight' of 0 or 1 in its place"

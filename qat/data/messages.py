@@ -1,11 +1,15 @@
-"""Chats in the layouts that people keep them in, as plain messages."""
+"""This module converts the many layouts of a chat to plain messages.
+
+A raw message is as the user's file has it. A plain message has a `role`, which is one of `ROLES` if
+it is known, text as its `content`, and any tool calls in OpenAI's layout.
+"""
 
 import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from qat.data.columns import CHATS, SYSTEMS, TOOLS, Cells, none_for_nan, text_of
-from qat.data.sources import TOO_DEEP
+from qat.data.columns import CHATS, SYSTEMS, Cells, as_list, as_text, first_value, normalized
+from qat.data.tools import from_json, is_filled, list_in, plain_call
 
 Message = dict[str, Any]
 
@@ -15,254 +19,278 @@ ROLES = {
     "assistant": ("ai", "gpt", "chatgpt", "bot", "chatbot", "model", "agent"),
     "tool": ("function", "observation", "ipython"),
 }
+"""Each role maps to its other names."""
 REASONING = ("reasoning_content", "thinking", "reasoning", "thought")
-ROLE_KEYS = ("role", "from", "speaker", "author", "sender", "type")
 CONTENT_KEYS = ("content", "value", "text", "parts", "message", "utterance")
+TEXT_KEYS = (*CONTENT_KEYS, "refusal")
 
+_ROLE_KEYS = ("role", "from", "speaker", "author", "sender", "type")
 # These are roles of messages in some layouts, and types of their parts in others.
-_CALLS = ("tool_call", "function_call", "tool_use", "functioncall", "tool-call")
-_RESULTS = ("tool_result", "tool_response", "function_response", "function_call_output")
-_RESULTS += ("functionresponse", "tool-result")
-_ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
-_ROLE_OF |= dict.fromkeys(_CALLS, "assistant") | dict.fromkeys(_RESULTS, "tool")
+_CALL_TYPES = ("tool_call", "function_call", "tool_use", "functioncall", "tool-call")
+_RESULT_TYPES = (
+    "tool_result",
+    "tool_response",
+    "function_response",
+    "function_call_output",
+    "functionresponse",
+    "tool-result",
+)
+_TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
+
+_ROLE_BY_NAME = {name: role for role, names in ROLES.items() for name in names}
+_ROLE_BY_NAME.update(dict.fromkeys(_CALL_TYPES, "assistant"))
+_ROLE_BY_NAME.update(dict.fromkeys(_RESULT_TYPES, "tool"))
 
 
 def chat_of(cells: Cells, columns: tuple[str, ...]) -> list[object] | None:
-    """The messages, as they are given, if these columns hold a chat."""
-    if missing := [name for name in columns if name not in cells]:
-        raise ValueError(f"this row has no {missing[0]!r}")
-    first = cells[columns[0]]
-    if columns[0] in CHATS and isinstance(first, str) and first.strip():
-        first = _decoded(first, list, f"{columns[0]!r} is not a list of messages in JSON")
-    if len(columns) == 1:
-        return introduced(first, cells) if isinstance(first, list) else None
-
-    answer = cells[columns[1]]
-    if not isinstance(first, list) and not _are_messages(answer):
+    """Return the raw messages in one column or in two, or None if they hold no chat."""
+    for name in columns:
+        if name not in cells:
+            raise ValueError(f"this row has no {name!r}")
+    messages = cells[columns[0]]
+    if columns[0] in CHATS and isinstance(messages, str) and messages.strip():
+        messages = from_json(messages, list, f"{columns[0]!r} is not a list of messages in JSON")
+    if len(columns) > 1:
+        messages = _prompt_with_answer(messages, cells[columns[1]])
+    if not isinstance(messages, list):
         return None
-    if not isinstance(first, list):
-        first = [{"role": "user", "content": first}]
-    if not isinstance(answer, list):
-        answer = [answer if _are_messages(answer) else {"role": "assistant", "content": answer}]
-    # Preference data often repeats the prompt in the column of the answers.
-    if len(answer) > 1 and _role_of(answer[0]) in ("system", "user"):
-        return introduced(answer, cells)
-    return introduced([*first, *answer], cells)
+    return with_system_and_history(messages, cells)
 
 
-def introduced(messages: list[object], cells: Cells) -> list[object]:
-    """After the system prompt and the earlier turns that a row has in columns of their own."""
-    own = [message for message in messages[:1] if _role_of(message) == "system"]
-    prompts = (_joined(cells[name], {}) for name in SYSTEMS if _filled(cells.get(name)))
-    texts = dict.fromkeys([*prompts, *(plain_message(message)["content"] for message in own)])
-    system = [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
-    earlier: list[object] = []
-    for turn in _listed(cells, "history"):
-        pair = zip(("user", "assistant"), turn, strict=True) if _is_pair(turn) else ()
-        earlier += [{"role": role, "content": text} for role, text in pair] or [turn]
-    return [*system, *earlier, *messages[len(own) :]]
+def with_system_and_history(messages: list[object], cells: Cells) -> list[object]:
+    """Return the messages after the system prompt and the history in a row's other columns."""
+    system_texts = [_text_in(cells[name], {}) for name in SYSTEMS if is_filled(cells.get(name))]
+    if messages and role_of(messages[0]) == "system":
+        system_texts.append(_plain_message(messages[0])["content"])
+        messages = messages[1:]
 
-
-def tools_of(cells: Cells) -> list[dict[str, Any]] | None:
-    """In OpenAI's layout, which templates expect."""
-    tools = [
-        _decoded(tool, dict, "a tool is not a JSON object")
-        for name in TOOLS
-        for tool in _listed(cells, name)
-    ]
-    return [_tool(tool) for tool in tools] or None
+    chat: list[object] = []
+    if system_texts:
+        distinct_texts = dict.fromkeys(system_texts)
+        chat.append({"role": "system", "content": "\n\n".join(distinct_texts)})
+    for turn in list_in(cells, "history"):
+        if isinstance(turn, list) and len(turn) == 2:
+            chat.append({"role": "user", "content": turn[0]})
+            chat.append({"role": "assistant", "content": turn[1]})
+        else:
+            chat.append(turn)
+    return chat + messages
 
 
 def plain_messages(
-    given: Iterable[object], check_part: Callable[[dict[str, Any]], None]
+    raw_messages: Iterable[object], check_part: Callable[[dict[str, Any]], None]
 ) -> list[Message]:
-    """Each as `plain_message` gives it, with a message of its own for each result of a tool.
+    """Return a chat as plain messages, with a message of its own for each result of a tool.
 
     `check_part` sees each part of an assistant's message.
     """
     messages: list[Message] = []
-    for item in given:
-        fields = _fields(item)
-        key = next((key for key in CONTENT_KEYS if isinstance(fields.get(key), list)), None)
-        parts = fields[key] if key else []
-        if _role_of(item) == "assistant":
+    for raw in raw_messages:
+        fields = _fields(raw)
+        parts_key, parts = _parts_of(fields)
+        if role_of(raw) == "assistant":
             for part in parts:
                 if isinstance(part, dict):
                     check_part(part)
-        if key and any(_kind(part) in _RESULTS for part in parts):
-            messages += [_result(part) for part in parts if _kind(part) in _RESULTS]
-            item = fields | {key: [part for part in parts if _kind(part) not in _RESULTS]}
-            if not item[key]:
+
+        results = [part for part in parts if _type_of(part) in _RESULT_TYPES]
+        if results:
+            messages.extend(map(_result_message, results))
+            other_parts = [part for part in parts if _type_of(part) not in _RESULT_TYPES]
+            if not other_parts:
                 continue
-        message = plain_message(item)
+            raw = fields | {parts_key: other_parts}
+
+        message = _plain_message(raw)
         if _is_call(fields) and messages and messages[-1]["role"] == "assistant":
             # Where a call is a message, it belongs to the turn of the words or the call before it.
-            calls = [*messages[-1].get("tool_calls", []), *message["tool_calls"]]
-            messages[-1] = message | messages[-1] | {"tool_calls": calls}
+            turn = messages[-1]
+            calls = turn.get("tool_calls", []) + message["tool_calls"]
+            messages[-1] = message | turn | {"tool_calls": calls}
         else:
             messages.append(message)
     return messages
 
 
-def plain_message(given: object) -> Message:
-    """With one of `ROLES` if its own is known, text as its content, and objects as arguments."""
-    fields, role = _fields(given), _role_of(given)
-    if fields.get("type") in _RESULTS and "output" in fields:
-        return _result(fields)
-    keys = [key for key in CONTENT_KEYS if key in fields]
-    content = next((fields[key] for key in keys if fields[key] is not None), None)
-    message = {
-        key: value
-        for key, value in fields.items()
-        if value not in (None, "") and key not in (*ROLE_KEYS, *keys)
-    }
-    refusal = message.pop("refusal", None)
-    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
-    if _is_call(fields) and not keys:  # OpenAI's Responses give a call's fields as the message's
-        calls, message = {"id": message.pop("call_id", None)} | message, {}
-    elif _is_call(fields):
-        calls, content = content, ""
-    if role == "tool" and isinstance(content, dict | list) and not _are_parts(content):
-        content = json.dumps(content, ensure_ascii=False)
-    if role is None or isinstance(content, dict | bool) or not (keys or calls):
-        raise ValueError(f"a message needs a 'role' and text as its 'content': {given!r:.80}")
-    if calls:
-        calls = _decoded(calls, list | dict, "a message's tool calls are not JSON")
-    if calls:
-        message["tool_calls"] = [*map(_call, calls if isinstance(calls, list) else [calls])]
-    text = _joined(refusal if content is None else content, message)
-    return {**message, "role": role, "content": text}
+def role_of(raw: object) -> str | None:
+    """Return the role of a raw message, or None if it has none."""
+    return role_named(first_value(_fields(raw), _ROLE_KEYS))
 
 
 def role_named(name: object) -> str | None:
-    """One of `ROLES` for any of its names, and any other name in lower case."""
+    """Return one of `ROLES` for any of its names, and any other name in lower case."""
     if not isinstance(name, str) or not name.strip():
         return None
     name = name.strip().casefold()
-    return _ROLE_OF.get(name, name)
+    return _ROLE_BY_NAME.get(name, name)
 
 
-def _fields(given: object) -> Message:
-    if not isinstance(given, dict):
-        return {}
-    return {str(key).strip().casefold(): none_for_nan(value) for key, value in given.items()}
+def _prompt_with_answer(prompt: object, answer: object) -> list[object] | None:
+    """Return a prompt and its answer as one chat, if either of them holds messages."""
+    if not isinstance(prompt, list):
+        if not _holds_messages(answer):
+            return None
+        prompt = [{"role": "user", "content": prompt}]
+    if not isinstance(answer, list) and not _holds_messages(answer):
+        answer = {"role": "assistant", "content": answer}
+    answers = as_list(answer)
+    # Preference data often repeats the prompt in the column of the answers.
+    if len(answers) > 1 and role_of(answers[0]) in ("system", "user"):
+        return answers
+    return prompt + answers
 
 
-def _role_of(given: object) -> str | None:
-    return role_named(next(filter(None, map(_fields(given).get, ROLE_KEYS)), None))
+def _plain_message(raw: object) -> Message:
+    """Return one raw message as a plain one, which keeps the keys that are not known."""
+    fields = _fields(raw)
+    if fields.get("type") in _RESULT_TYPES and "output" in fields:
+        return _result_message(fields)
+    role = role_of(raw)
+    has_content_key = any(key in fields for key in CONTENT_KEYS)
+    content = _first_not_none(fields, CONTENT_KEYS)
+    if content is None and fields.get("refusal") and not _is_call(fields):
+        content = fields.pop("refusal")
+    message = _other_fields(fields, content)
+
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    if _is_call(fields) and has_content_key:
+        calls = content
+        content = ""
+    elif _is_call(fields):  # OpenAI's Responses give a call's fields as the message's
+        call_id = message.pop("call_id", None)
+        calls = {"id": call_id, **message}
+        message = {}
+    if role == "tool" and isinstance(content, dict | list) and not _are_text_parts(content):
+        content = json.dumps(content, ensure_ascii=False)
+    if role is None or isinstance(content, dict | bool) or not (has_content_key or calls):
+        raise ValueError(f"a message needs a 'role' and text as its 'content': {raw!r:.80}")
+
+    if calls:
+        calls = from_json(calls, list | dict, "a message's tool calls are not JSON")
+    if calls:
+        message["tool_calls"] = [plain_call(call) for call in as_list(calls)]
+    text = _text_in(content, message)
+    return {**message, "role": role, "content": text}
 
 
-def _is_call(fields: Message) -> bool:
-    return any(fields.get(key) in _CALLS for key in ROLE_KEYS)
+def _other_fields(fields: Message, content: object) -> Message:
+    """Return the filled fields of a message, but for its role and its `content`.
 
-
-def _are_messages(value: object) -> bool:
-    first = value[0] if isinstance(value, list) and value else value
-    return _role_of(first) in ROLES
-
-
-def _kind(part: object) -> str:
-    """The type of a part of a message. Gemini's parts have it as their only key."""
-    if not isinstance(part, dict) or ("text" in part and not part.get("type")):
-        return "text"
-    return str(part.get("type") or next(iter(part), "text")).casefold()
-
-
-def _inside(part: dict[str, Any]) -> Message:
-    """The fields of a call or a result, which some layouts put under the name of its type."""
-    fields = _fields(part)
-    inner = fields.get(_kind(part))
-    return fields | _fields(inner) if isinstance(inner, dict) else fields
-
-
-def _joined(content: object, message: Message) -> str:
-    """The text of a list of parts. Reasoning and tool calls among them go to `message`."""
-    texts = []
-    for part in content if isinstance(content, list) else [content]:
-        if not isinstance(part, dict):
-            texts.append(text_of({"content": part}, "content"))
+    A second text that differs from the content stays, so that it is counted as unread.
+    """
+    others = {}
+    for key, value in fields.items():
+        if value in (None, "") or key in _ROLE_KEYS:
             continue
-        kind = _kind(part)
-        if kind in REASONING or part.get("thought") is True:
-            thought = _joined(part.get(kind) or part.get("text") or part.get("value"), {})
-            message[REASONING[0]] = message.get(REASONING[0], "") + thought
-        elif kind in (*_CALLS, "function"):
-            message["tool_calls"] = [*message.get("tool_calls", []), _call_in(part)]
-        elif kind in ("text", "input_text", "output_text", "refusal"):
-            key = next((k for k in ("text", "refusal", "content", "value") if part.get(k)), None)
-            texts.append(text_of(part, key) if key else "")
+        is_second_text = isinstance(value, str) and value != content
+        if key not in TEXT_KEYS or is_second_text:
+            others[key] = value
+    return others
+
+
+def _text_in(content: object, message: Message) -> str:
+    """Return the text of a content. Reasoning and tool calls among its parts go to `message`."""
+    texts = []
+    for part in as_list(content):
+        if not isinstance(part, dict):
+            texts.append(as_text(part, "content"))
+            continue
+        part_type = _type_of(part)
+        if part_type in REASONING or part.get("thought") is True:
+            reasoning = _text_in(first_value(part, (part_type, "text", "value")), {})
+            message[REASONING[0]] = message.get(REASONING[0], "") + reasoning
+        elif part_type in _CALL_TYPES or part_type == "function":
+            message.setdefault("tool_calls", []).append(_call_in(part))
+        elif part_type in _TEXT_TYPES:
+            texts.append(_text_of_part(part))
         else:
-            raise ValueError(f"a message has a part of the type {kind!r}, which is not text")
+            raise ValueError(f"a message has a part of the type {part_type!r}, which is not text")
     return "".join(texts)
 
 
+def _text_of_part(part: dict[str, Any]) -> str:
+    for key in ("text", "refusal", "content", "value"):
+        if part.get(key):
+            return as_text(part[key], key)
+    return ""
+
+
 def _call_in(part: dict[str, Any]) -> dict[str, Any]:
-    fields = _inside(part)
+    """Return the tool call that a part holds, as fields or as JSON text."""
+    fields = _part_fields(part)
     if "name" in fields or "function" in fields:
-        return _call({key: value for key, value in fields.items() if key not in _CALLS})
-    as_text = (fields.get(key) for key in (_kind(part), *CONTENT_KEYS))
-    return _call(next(filter(None, as_text), fields))
+        return plain_call({key: value for key, value in fields.items() if key not in _CALL_TYPES})
+    call_as_text = first_value(fields, (_type_of(part), *CONTENT_KEYS))
+    return plain_call(call_as_text or fields)
 
 
-def _call(given: object) -> dict[str, Any]:
-    call = dict(_decoded(given, dict, "a tool call is not a JSON object"))
-    function = call.get("function") or call
-    if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
-        raise ValueError(f"a tool call needs a 'name': {given!r:.80}")
-    keys = ("arguments", "parameters", "args", "input")
-    given_as = (none_for_nan(holder.get(key)) for holder in (function, call) for key in keys)
-    arguments: Any = next(filter(_filled, given_as), {})
-    arguments = _decoded(arguments, dict, f"the arguments of {name!r} are not a JSON object")
-    others = {k: v for k, v in call.items() if k not in ("name", *keys) and v is not None}
-    return {**others, "type": "function", "function": {"name": name, "arguments": arguments}}
+def _result_message(part: dict[str, Any]) -> Message:
+    """Return a tool's message for a part that holds its result."""
+    fields = _part_fields(part)
+    content_keys = ("content", "output", "response", "result", "text", "value", _type_of(part))
+    message = {
+        "role": "tool",
+        "content": _first_not_none(fields, content_keys),
+        "name": fields.get("name"),
+        "tool_call_id": first_value(fields, ("tool_call_id", "tool_use_id", "call_id", "id")),
+    }
+    return _plain_message(message)
 
 
-def _result(part: dict[str, Any]) -> Message:
-    """A tool's message, from a part that holds its result."""
-    fields = _inside(part)
-    keys = ("content", "output", "response", "result", "text", "value", _kind(part))
-    content = next((fields[key] for key in keys if fields.get(key) is not None), "")
-    ids = (fields.get(key) for key in ("tool_call_id", "tool_use_id", "call_id", "id"))
-    message = {"role": "tool", "content": content, "name": fields.get("name")}
-    return plain_message(message | {"tool_call_id": next(filter(None, ids), None)})
+def _fields(raw: object) -> Message:
+    """Return a message's fields by their keys in lower case. What is no object has none."""
+    if not isinstance(raw, dict):
+        return {}
+    return normalized(raw)
 
 
-def _tool(given: dict[str, Any]) -> dict[str, Any]:
-    if "name" not in given or given.get("type", "function") != "function":
-        return given
-    # Anthropic's layout has another name for the parameters.
-    names = {"input_schema": "parameters"}
-    function = {names.get(key, key): value for key, value in given.items() if key != "type"}
-    return {"type": "function", "function": function}
+def _parts_of(fields: Message) -> tuple[str, list[Any]]:
+    """Return the key under which a message has a list of parts, and the parts, if any."""
+    for key in CONTENT_KEYS:
+        if isinstance(fields.get(key), list):
+            return key, fields[key]
+    return "content", []
 
 
-def _listed(cells: Cells, name: str) -> list[Any]:
-    given = cells[name] if _filled(cells.get(name)) else []
-    found = _decoded(given, list | dict, f"{name!r} is not a list in JSON")
-    return found if isinstance(found, list) else [found]
+def _part_fields(part: dict[str, Any]) -> Message:
+    """Return the fields of a call or a result, which some layouts nest under the part's type."""
+    fields = _fields(part)
+    return fields | _fields(fields.get(_type_of(part)))
 
 
-def _decoded(value: object, kind: Any, problem: str) -> Any:
-    """A table's cell holds JSON as text, and so do OpenAI's arguments."""
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError:
-        raise ValueError(problem) from None
-    except RecursionError:
-        raise ValueError(f"{problem}: {TOO_DEEP}") from None
-    if not isinstance(value, kind):
-        raise ValueError(problem)
-    return value
+def _type_of(part: object) -> str:
+    """Return the type of a part of a message. Gemini's parts have it as their only key."""
+    if not isinstance(part, dict):
+        return "text"
+    if part.get("type"):
+        return str(part["type"]).casefold()
+    if "text" in part or not part:
+        return "text"
+    return str(next(iter(part))).casefold()
 
 
-def _filled(value: object) -> bool:
-    return bool(value.strip() if isinstance(value, str) else value)
+def _first_not_none(fields: Message, keys: Iterable[str]) -> Any:
+    for key in keys:
+        if fields.get(key) is not None:
+            return fields[key]
+    return None
 
 
-def _is_pair(turn: object) -> bool:
-    return isinstance(turn, list) and len(turn) == 2
+def _is_call(fields: Message) -> bool:
+    """Return whether a whole message is a tool call."""
+    return any(fields.get(key) in _CALL_TYPES for key in _ROLE_KEYS)
 
 
-def _are_parts(content: dict[Any, Any] | list[Any]) -> bool:
-    parts = [isinstance(p, dict) and "text" in p and p.keys() <= {"type", "text"} for p in content]
-    return bool(parts) and all(parts)
+def _holds_messages(value: object) -> bool:
+    """Return whether a value is a message, or a list that starts with one."""
+    if isinstance(value, list) and value:
+        value = value[0]
+    return role_of(value) in ROLES
+
+
+def _are_text_parts(content: dict[Any, Any] | list[Any]) -> bool:
+    """Return whether a tool's result is a list of text parts, and not data of its own."""
+    for part in content:
+        if not isinstance(part, dict) or "text" not in part or part.keys() - {"type", "text"}:
+            return False
+    return len(content) > 0

@@ -1,5 +1,6 @@
-"""Mixing a model's own text into the user's, so that a narrow corpus costs no general skill."""
+"""This module mixes a model's own text into the user's, so that narrow data costs no skill."""
 
+import math
 import zlib
 from dataclasses import dataclass, replace
 from typing import cast
@@ -15,8 +16,8 @@ from qat.utils.batches import Inputs
 
 
 @dataclass(frozen=True)
-class _Joined:
-    """The rows of `second` are numbered after those of `first`."""
+class _Concatenation:
+    """This class joins two corpora, numbering the rows of `second` after those of `first`."""
 
     first: Corpus
     second: Corpus
@@ -25,42 +26,51 @@ class _Joined:
         return len(self.first) + len(self.second)
 
     def batch(self, rows: Rows) -> Inputs:
-        size = len(self.first)
-        stored = [self.first.stored(r) if r < size else self.second.stored(r - size) for r in rows]
+        stored = []
+        for row in rows:
+            if row < len(self.first):
+                stored.append(self.first.stored(row))
+            else:
+                stored.append(self.second.stored(row - len(self.first)))
         return padded_inputs(stored, self.first.width)
 
 
 def for_sampling(options: DataOptions) -> DataOptions:
-    """Options under which a model samples as much as is mixed in, and a little to hold out."""
+    """Return options under which a model samples what is mixed in, and a little to hold out."""
     tokens = round(options.mix * max(options.sample_tokens, options.calibration_tokens))
     return replace(options, sample_tokens=tokens, eval_windows=_held_out_rows(options))
 
 
 def mixed(splits: Splits, sampled: Tensor, options: DataOptions) -> Splits:
-    """The share `mix` of what calibrates and trains comes from `sampled`. Evaluation stays."""
-    users, share = cast(Corpus, splits.examples), options.mix
-    own = sampled_corpus(sampled, options)
-    held_out, pool = np.split(np.arange(len(own)), [_held_out_rows(options)])
+    """Return splits in which the share `options.mix` of calibration and training is `sampled`.
 
-    # Calibration counts tokens, and the model's own rows may have another length than the user's.
-    ratio = users.length / own.length
-    wanted = -(-options.calibration_tokens // users.length)
-    added = own.unpadded(pool[: round(share * wanted * ratio)])
-    calibration = [*splits.calibration[: max(wanted - round(len(added) / ratio), 1)], *added]
-    few = [
-        calibration[n]
-        for n in strided(len(calibration), max(SMALL_CALIBRATION_TOKENS // own.length, 1))
-    ]
+    Validation and evaluation stay as they are.
+    """
+    share = options.mix
+    user = cast(Corpus, splits.examples)
+    synthetic = sampled_corpus(sampled, options)
+    held_out_rows, usable_rows = np.split(np.arange(len(synthetic)), [_held_out_rows(options)])
 
-    rows = np.array(splits.order.take(0, splits.order.size))
-    repeated = np.resize(pool[::-1], round(len(rows) * share / (1 - share))) + len(users)
+    # Calibration counts tokens, and a synthetic row may have another length than the user's.
+    length_ratio = user.length / synthetic.length
+    wanted_rows = math.ceil(options.calibration_tokens / user.length)
+    added = synthetic.unpadded(usable_rows[: round(share * wanted_rows * length_ratio)])
+    kept_count = max(wanted_rows - round(len(added) / length_ratio), 1)
+    calibration = list(splits.calibration[:kept_count]) + added
+    small_count = max(SMALL_CALIBRATION_TOKENS // synthetic.length, 1)
+    small_calibration = [calibration[index] for index in strided(len(calibration), small_count)]
+
+    user_rows = np.array(splits.order.take(0, splits.order.size))
+    synthetic_count = round(len(user_rows) * share / (1 - share))
+    # `resize` repeats the rows as needed. Reversed, they start with those that do not calibrate.
+    synthetic_rows = np.resize(usable_rows[::-1], synthetic_count) + len(user)
     return replace(
         splits,
-        examples=_Joined(users, own),
-        order=Order(np.concatenate((rows, repeated)), options.seed),
+        examples=_Concatenation(user, synthetic),
+        order=Order(np.concatenate((user_rows, synthetic_rows)), options.seed),
         calibration=calibration,
-        small_calibration=few,
-        synthetic_validation=own.unpadded(held_out),
+        small_calibration=small_calibration,
+        synthetic_validation=synthetic.unpadded(held_out_rows),
         unmixed=splits,
         digest=digest_of([{"input_ids": sampled}], splits.digest),
         fingerprint=[*splits.fingerprint, zlib.crc32(sampled.numpy().tobytes())],
@@ -68,4 +78,5 @@ def mixed(splits: Splits, sampled: Tensor, options: DataOptions) -> Splits:
 
 
 def _held_out_rows(options: DataOptions) -> int:
+    """Return the number of rows in the synthetic validation set."""
     return min(options.eval_windows, max(SMALL_CALIBRATION_TOKENS // options.seq_len // 2, 2))

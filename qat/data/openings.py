@@ -1,4 +1,4 @@
-"""How the texts that a model samples begin, so that they cover more than its commonest prose."""
+"""Openings begin the texts that a model samples, so that these cover more than common prose."""
 
 import random
 from collections.abc import Iterator
@@ -50,26 +50,38 @@ _REQUESTS = {
     "numbers": ("Make up a sum about {}, and solve it step by step.",),
     "languages": ("Erkläre auf Deutsch: {}", "Explique en français : {}", "请用中文解释 {}"),
 }
-_TURNS = ("code", "prose", "code", "numbers", "prose", "code", "languages", "prose")
+# The openings take their topics from this cycle.
+_TOPICS = ("code", "prose", "code", "numbers", "prose", "code", "languages", "prose")
 
 
 class Opening(NamedTuple):
+    """An opening holds the first tokens of a document, or a chat up to its generation prompt."""
+
     ids: list[int]
     is_chat: bool
 
 
 def openings(tokenizer: "PreTrainedTokenizerBase", seed: int) -> Iterator[Opening]:
-    """Without end. With a chat template, every third is a user's request."""
-    draw = random.Random(seed)
+    """Yield openings without end. With a chat template, every third is a user's request."""
+    generator = random.Random(seed)
     # Low ids are the common tokens of most vocabularies.
-    common = sorted(set(range(min(len(tokenizer), 8192))) - set(tokenizer.all_special_ids))
-    texts = [tokenizer.decode([index]).strip() for index in common]
-    words = [text for text in texts if text.isalpha()] or texts
-    for number, kind in enumerate(cycle(_TURNS)):
-        is_chat = bool(tokenizer.chat_template) and number % 3 == 2
-        text = draw.choice((_REQUESTS if is_chat else _DOCUMENTS)[kind]).format(draw.choice(words))
-        if is_chat:
-            chat = [{"role": "user", "content": text}]
+    common_ids = sorted(set(range(min(len(tokenizer), 8192))) - set(tokenizer.all_special_ids))
+    tokens = [tokenizer.decode([token_id]).strip() for token_id in common_ids]
+    words = [token for token in tokens if token.isalpha()] or tokens
+
+    def fill_in(patterns: tuple[str, ...]) -> str:
+        pattern = generator.choice(patterns)
+        return pattern.format(generator.choice(words))
+
+    def encode(text: str) -> list[int]:
+        ids: list[int] = tokenizer.encode(text, add_special_tokens=False)
+        return ids or common_ids[:1]
+
+    for number, topic in enumerate(cycle(_TOPICS)):
+        if tokenizer.chat_template and number % 3 == 2:
+            chat = [{"role": "user", "content": fill_in(_REQUESTS[topic])}]
             text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        ids = tokenizer.encode(text, add_special_tokens=False) or common[:1]
-        yield Opening(ids if is_chat else [*opening(tokenizer), *ids], is_chat)
+            yield Opening(encode(text), is_chat=True)
+        else:
+            text = fill_in(_DOCUMENTS[topic])
+            yield Opening(opening(tokenizer) + encode(text), is_chat=False)

@@ -1,4 +1,4 @@
-"""What a run says about its data."""
+"""This module holds the settings that decide how a run reads its data."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 SMALL_CALIBRATION_TOKENS = 4096
+"""The small calibration set has about this many tokens."""
 USUAL_LENGTH = 256
+"""This is the sequence length, unless the user or long chats set another."""
 
 
 @dataclass(frozen=True)
 class DataOptions:
-    """As the flags of the same names."""
+    """Each field without a docstring holds the value of the flag of the same name."""
 
     data: str | None = None
     data_config: str | None = None
@@ -43,9 +45,9 @@ class DataOptions:
     loss: str | None = None
     from_scratch: bool = False
     sampling_memory: int | None = None
-    """The bytes for keys and values, where each batch of samples uploads the model anew."""
+    """The KV cache may take this many bytes, where each batch of samples uploads the model."""
     today: datetime | None = None
-    """The date for chat templates that write one. A resumed run needs that of its start."""
+    """Chat templates that write a date get this one. A resumed run needs that of its start."""
 
     def __post_init__(self) -> None:
         for name in (self.data, self.eval_data):  # a missing file fails before a model is loaded
@@ -54,28 +56,42 @@ class DataOptions:
 
     @property
     def learns(self) -> bool:
-        """Whether the data's labels are learned. A run that only distils may cut a chat anywhere,
-        since its targets are the teacher's predictions for whatever context there is."""
+        """Return whether the run learns the data's labels.
+
+        A run that only distils may cut a chat anywhere, since its targets are the teacher's
+        predictions for whatever context there is.
+        """
         return self.finetune or self.from_scratch or self.loss not in (None, "distill")
 
     def interpreter(self, tokenizer: "PreTrainedTokenizerBase") -> Interpreter:
+        """Return an interpreter that turns rows into samples under these options."""
         return Interpreter(
-            tokenizer, self.text_column, self.prompt_column, self.learn_prompts, self.today
+            tokenizer,
+            text_column=self.text_column,
+            prompt_column=self.prompt_column,
+            learn_prompts=self.learn_prompts,
+            today=self.today,
         )
 
     def source(self) -> Source:
+        """Return the source that `--data` names."""
         assert self.data is not None
         return Source(
             self.data,
-            self.data_config,
-            self.data_split,
-            self.seed,
-            self.shuffle,
+            config=self.data_config,
+            split=self.data_split,
+            seed=self.seed,
+            shuffle=self.shuffle,
             encoding=self.encoding,
         )
 
     def eval_source(self) -> Source:
+        """Return the source that `--eval-data` names."""
         assert self.eval_data is not None
         return Source(
-            self.eval_data, self.eval_config, self.eval_split, held_out=True, encoding=self.encoding
+            self.eval_data,
+            config=self.eval_config,
+            split=self.eval_split,
+            held_out=True,
+            encoding=self.encoding,
         )

@@ -1,7 +1,7 @@
-"""What a language model will get from some data, without the model."""
+"""A preview shows what a language model will learn from some data, without loading the model."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,36 +9,52 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from qat.data.corpus import DOCUMENTS, Corpus
-from qat.data.lengths import within
+from qat.data.corpus import DOCUMENTS, Corpus, count_labels
+from qat.data.lengths import check_length, truncated
 from qat.data.options import DataOptions
-from qat.data.text import check_length, checked_pieces
-from qat.data.tokens import FIRST, ID, LEARNED, Piece
+from qat.data.text import checked_pieces
+from qat.data.tokens import ID, LEARNED, Piece
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-_HUB_ROWS = 2048  # sequences
+_HUB_ROWS = 2048
+_DECODING_CONTEXT = 8  # tokens
 
 
 class Stretch(NamedTuple):
+    """A stretch is the text of consecutive tokens that are all learned, or all not."""
+
     text: str
     learned: bool
 
 
 class Shown(NamedTuple):
+    """This is a sample as a preview shows it."""
+
     sequences: list[list[Stretch]]
-    """The first few that the sample is cut into."""
+    """These are the first few sequences that the sample is cut into."""
     tokens: int
 
 
 @dataclass
 class Preview:
+    """A preview holds the first samples, and counts for all the data."""
+
     samples: list[Shown] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     longest_whole: int = 0
-    """The tokens of the longest chat or pair, before it is cut."""
+    """The longest chat or pair has this many tokens before it is cut."""
     complete: bool = True
+    """This is false if only a part of a hub data set was read."""
+
+
+@dataclass
+class _Head:
+    """A head holds the first tokens of a sample, and the length of all of it."""
+
+    tokens: NDArray[np.int32]
+    full_length: int = 0
 
 
 def preview(
@@ -52,58 +68,77 @@ def preview(
 
     The result shows `count` samples, and of each up to `sequences`.
     """
-    result, length, source = Preview(), options.seq_len, options.source()
+    length = options.seq_len
+    source = options.source()
     check_length(length, config, "--seq-len")
-    counts = result.counts
-    counts.update(dict.fromkeys((DOCUMENTS, "tokens", "learned tokens"), 0))
-    sizes, starts = list[int](), list[NDArray[np.int32]]()
+    # The counts are printed in their order, so the totals go first.
+    counts = Counter({DOCUMENTS: 0, "tokens": 0, "learned tokens": 0})
+    result = Preview(counts=counts)
+    heads: list[_Head] = []
 
-    def measured(pieces: Iterator[Piece]) -> Iterator[Piece]:
-        for piece in pieces:
-            if piece.keep_whole:
-                result.longest_whole = max(result.longest_whole, len(piece.tokens))
-            yield piece
+    embedding_rows = config.get_text_config().vocab_size
+    pieces = checked_pieces(source, options, tokenizer, embedding_rows, counts)
+    pieces = _recording_longest(pieces, result)
+    pieces = truncated(pieces, length, counts)
+    pieces = _recording_heads(pieces, heads, count, head_length=sequences * length)
+    max_rows = None
+    if source.is_on_hub():
+        max_rows = _HUB_ROWS
+    corpus = Corpus(pieces, length, counts, max_rows=max_rows)
 
-    def watched(pieces: Iterator[Piece]) -> Iterator[Piece]:
-        for piece in pieces:
-            tokens = piece.tokens
-            is_first = bool((tokens[:1] & FIRST).any())
-            if is_first and len(starts) < count:
-                starts.append(tokens[: sequences * length])
-                sizes.append(0)
-            if 0 < counts[DOCUMENTS] + is_first <= count:
-                sizes[-1] += len(tokens)
-            yield piece
-
-    vocabulary = config.get_text_config().vocab_size
-    pieces = measured(checked_pieces(source, options, tokenizer, vocabulary, counts))
-    limit = None if source.files() else _HUB_ROWS
-    corpus = Corpus(watched(within(pieces, length, counts)), length, counts, max_rows=limit)
     result.complete = corpus.complete
     counts["tokens"] = corpus.tokens
-    for row in range(len(corpus)):
-        flags = corpus.stored(row)[1:] & (LEARNED | FIRST)
-        counts["learned tokens"] += int((flags == LEARNED).sum())
-    for tokens, size in zip(starts, sizes, strict=True):
-        parts = (tokens[at : at + length] for at in range(0, len(tokens), length))
-        result.samples.append(Shown([_stretches(part, tokenizer) for part in parts], size))
+    counts["learned tokens"] = sum(count_labels(corpus.stored(row)) for row in range(len(corpus)))
+    for head in heads:
+        starts = range(0, len(head.tokens), length)
+        shown = [_stretches(head.tokens[start : start + length], tokenizer) for start in starts]
+        result.samples.append(Shown(shown, head.full_length))
     return result
 
 
+def _recording_longest(pieces: Iterable[Piece], result: Preview) -> Iterator[Piece]:
+    """Pass the pieces on, and keep the length of the longest chat or pair in `result`."""
+    for piece in pieces:
+        if piece.keep_whole:
+            result.longest_whole = max(result.longest_whole, len(piece.tokens))
+        yield piece
+
+
+def _recording_heads(
+    pieces: Iterable[Piece], heads: list[_Head], count: int, head_length: int
+) -> Iterator[Piece]:
+    """Pass the pieces on, and append the first `count` samples to `heads`."""
+    samples_begun = 0
+    for piece in pieces:
+        if piece.starts_document:
+            samples_begun += 1
+            if samples_begun <= count:
+                heads.append(_Head(piece.tokens[:head_length]))
+        if 0 < samples_begun <= count:
+            heads[-1].full_length += len(piece.tokens)
+        yield piece
+
+
 def _stretches(tokens: NDArray[np.int32], tokenizer: "PreTrainedTokenizerBase") -> list[Stretch]:
-    """Nothing predicts the first token of a sequence."""
-    ids, learned = (tokens & ID).tolist(), [False, *(tokens[1:] & LEARNED != 0).tolist()]
-    stretches, start = [], 0
-    for is_learned, run in groupby(learned):
-        end = start + len([*run])
-        # With some tokens before it: alone, a token may lose its space or be half a character.
-        earlier = max(start - 8, 0)
-        before, text = (
-            tokenizer.decode(ids[earlier:stop], clean_up_tokenization_spaces=False)
-            for stop in (start, end)
-        )
+    """Decode a sequence in stretches."""
+    ids = (tokens & ID).tolist()
+    learned = (tokens & LEARNED != 0).tolist()
+    learned[0] = False  # nothing predicts the first token of a sequence
+
+    def decode(start: int, end: int) -> str:
+        text: str = tokenizer.decode(ids[start:end], clean_up_tokenization_spaces=False)
+        return text
+
+    stretches = []
+    start = 0
+    for is_learned, flags in groupby(learned):
+        end = start + len(list(flags))
+        # Decoded alone, a token may lose its space or be half a character.
+        context_start = max(start - _DECODING_CONTEXT, 0)
+        context = decode(context_start, start).rstrip("\ufffd")
+        text = decode(context_start, end)
         if end < len(ids):
             text = text.rstrip("\ufffd")
-        stretches.append(Stretch(text[len(before.rstrip("\ufffd")) :], is_learned))
+        stretches.append(Stretch(text[len(context) :], is_learned))
         start = end
     return stretches

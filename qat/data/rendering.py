@@ -1,6 +1,6 @@
-"""Rendering a chat template, and finding out by trial what it reads and writes.
+"""This module renders a chat template, and finds out by trial what the template reads and writes.
 
-No model is known by name. Each trait comes from rendering a short chat that holds a marker.
+No model is known by name. Each trait comes from a probe: a short chat that holds a marker.
 """
 
 import json
@@ -16,34 +16,59 @@ from qat.data.messages import REASONING, Message
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-MARK = "Zq7Mark"  # plain letters, which a template neither escapes nor trims
+MARKER = "Zq7Mark"  # plain letters, which a template neither escapes nor trims
 IMAGE = "<image>"
-"""The place of an image in a message's text."""
-WAY_OUT = "pass a template that writes them as --chat-template FILE"
+"""This text stands for an image in a message's content."""
+TEMPLATE_ADVICE = "pass a template that writes them as --chat-template FILE"
 
-_THOUGHT = "Zq7Thought"
-_ASKING = {"role": "user", "content": "?"}
-_ANSWERING = {"role": "assistant", "content": MARK}
+# Probes are made of these.
+_REASONING_MARKER = "Zq7Thought"
+_QUESTION = {"role": "user", "content": "?"}
+_MARKED_QUESTION = {"role": "user", "content": MARKER}
+_MARKED_ANSWER = {"role": "assistant", "content": MARKER}
 _RESULT = {"role": "tool", "content": "!", "name": "f", "tool_call_id": "123456789"}
 _TOOL = {"name": "f", "description": "?", "parameters": {"type": "object", "properties": {}}}
 _WITH_TOOLS = {"tools": [{"type": "function", "function": _TOOL}]}
 _THINKING_SWITCHES = ({"enable_thinking": True}, {"thinking": True})
+
 _TAG = r"<[^<>\s]+>"
-_DATE = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
-_OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
+_ENDS_IN_THINK = re.compile(r"<think>\s*\Z")
 
 
 class Ending(NamedTuple):
-    """How a template ends an assistant's turn that comes last."""
+    """An ending tells how a template ends an assistant's turn that comes last."""
 
     missing: str = ""
-    """The text that has to be added to reach the token that stops generation."""
+    """This text has to be added to reach the token that stops generation."""
     trailer: str = ""
-    """The text that follows that token, and which the model does not write."""
+    """This text follows that token, and the model does not write it."""
+
+
+class _CallForm(NamedTuple):
+    """A form tells how a template wants a message with tool calls."""
+
+    arguments_as_text: bool = False
+    null_content: bool = False
+
+    def applied_to(self, message: Message) -> Message:
+        """Return a copy of a message in this form."""
+        message = dict(message)
+        if self.arguments_as_text:
+            message["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
+        if self.null_content:
+            message["content"] = None
+        return message
 
 
 class Renderer:
-    """A tokenizer's chat template. With a `processor`, its template, for chats with images."""
+    """A renderer applies a chat template, and knows its traits.
+
+    Args:
+        tokenizer: Its template is used, unless there is a processor.
+        processor: Its template is used for chats with images.
+        today: The date for a template that writes one.
+    """
 
     def __init__(
         self,
@@ -52,10 +77,10 @@ class Renderer:
         today: datetime | None = None,
     ) -> None:
         self.tokenizer = tokenizer
-        self._owner = processor or tokenizer
+        self._template_owner = processor or tokenizer
         self._has_images = processor is not None
         self._today = today or datetime.now()
-        if not self._owner.chat_template:
+        if not self._template_owner.chat_template:
             raise ValueError(
                 "this is a chat, but the model has no chat template; use its instruct version, or "
                 "pass --chat-template FILE"
@@ -64,163 +89,188 @@ class Renderer:
     def render(
         self, chat: Sequence[Message], options: Mapping[str, Any], prompt: bool = False
     ) -> str:
-        """The chat's text. With `prompt`, it ends in the generation prompt."""
+        """Return a chat's text. With `prompt`, it ends in the generation prompt."""
         if self._has_images or self._takes_only_parts:
-            chat = [message | {"content": self._parts(message["content"])} for message in chat]
+            chat = [message | {"content": self._as_parts(message["content"])} for message in chat]
         return self._apply(chat, options, prompt)
 
     def reads(self, key: str) -> bool:
-        """Whether the template's source names this key of a message."""
+        """Return whether the template's source names this key of a message."""
         return key in self._quoted_or_dotted_names
 
     def shared_length(self, first: str, second: str) -> int:
-        """The length of the common beginning of two texts, which splits no tag or word."""
+        """Return the length of the common prefix of two texts, without splitting a tag or word."""
         length = len(os.path.commonprefix([first, second]))  # noqa: RUF071
-        for unit in self._units.finditer(first):
+        for unit in self._tags_and_words.finditer(first):
             if unit.end() > length:
                 return unit.start()
         return length
 
-    def opens_thought(self, prompt: str) -> bool:
-        """Whether a generation prompt ends inside a block of reasoning."""
-        if _OPEN_THOUGHT.search(prompt[-64:]):
-            return True
-        before = self._thinking_sample.partition(_THOUGHT)[0]
-        tags = list(self._tags.finditer(before))
-        if not tags or _OPEN_THOUGHT.search(before):
-            return False
-        # Gemma 4's is "<|channel>thought\n". What ends every prompt may be only a header.
-        opener = before[tags[-1].start() :]
-        if not prompt.endswith(opener):
-            return False
-        return not self._try([_ASKING], self.thinking_options, prompt=True).endswith(opener)
-
-    def closes_thought(self, text: str) -> bool:
-        """Whether a text holds the end of a block of reasoning."""
-        return (self.thought_closer("") or "</think>") in text
-
-    def thought_closer(self, prompt: str) -> str:
-        """The text that ends the reasoning which this prompt has opened."""
-        if prompt.endswith("<think>"):
-            return "</think>"
-        if _OPEN_THOUGHT.search(prompt[-64:]):
-            return "\n</think>\n\n"
-        after = self._thinking_sample.partition(_THOUGHT)[2]
-        tag = self._tags.search(after)
-        return tag[0] if tag else ""
-
     @cached_property
     def takes_system(self) -> bool:
-        return MARK in self._try([{"role": "system", "content": MARK}, _ASKING])
+        """Return whether the template writes a system prompt."""
+        return MARKER in self._probe([{"role": "system", "content": MARKER}, _QUESTION])
+
+    # Reasoning
+
+    def opens_reasoning(self, prompt: str) -> bool:
+        """Return whether a generation prompt ends inside a block of reasoning."""
+        if _ends_in_think(prompt):
+            return True
+        before_reasoning = self._reasoning_example.partition(_REASONING_MARKER)[0]
+        tags = list(self._tags.finditer(before_reasoning))
+        if not tags or _ENDS_IN_THINK.search(before_reasoning):
+            return False
+        opener = before_reasoning[tags[-1].start() :]  # Gemma 4's is "<|channel>thought\n"
+        if not prompt.endswith(opener):
+            return False
+        # What ends every prompt may be only a header.
+        return not self._probe([_QUESTION], self.thinking_options, prompt=True).endswith(opener)
+
+    def closes_reasoning(self, text: str) -> bool:
+        """Return whether a text holds the end of a block of reasoning."""
+        closer = self._tag_after_reasoning or "</think>"
+        return closer in text
+
+    def reasoning_closer(self, prompt: str) -> str:
+        """Return the text that ends the reasoning which this prompt has opened."""
+        if prompt.endswith("<think>"):
+            return "</think>"
+        if _ends_in_think(prompt):
+            return "\n</think>\n\n"
+        return self._tag_after_reasoning
 
     @cached_property
     def reasoning_key(self) -> str | None:
-        """The key of a message under which the template takes reasoning, if it has one."""
+        """Return the key of a message under which the template takes reasoning, if it has one."""
         for key in REASONING:
-            if self.reads(key) and _THOUGHT in self._with_reasoning(key):
+            if self.reads(key) and _REASONING_MARKER in self._probe_reasoning(key):
                 return key
         return None
 
     @cached_property
     def strips_reasoning(self) -> bool:
-        """Whether it takes no reasoning, and removes `<think>` blocks even from the last turn."""
-        inline = {"role": "assistant", "content": f"<think>{_THOUGHT}</think>{MARK}"}
-        text = self._try([_ASKING, inline])
-        return self.reasoning_key is None and MARK in text and _THOUGHT not in text
+        """Return whether the template has no such key, and removes every `<think>` block."""
+        answer = {"role": "assistant", "content": f"<think>{_REASONING_MARKER}</think>{MARKER}"}
+        text = self._probe([_QUESTION, answer])
+        return self.reasoning_key is None and MARKER in text and _REASONING_MARKER not in text
 
     @cached_property
     def thinking_options(self) -> dict[str, Any]:
-        """The options that allow reasoning, where the default generation prompt rules it out."""
-        asking = [{"role": "user", "content": MARK}]
-        usual = self._try(asking, prompt=True).partition(MARK)[2]
+        """Return the options that allow reasoning, if the default prompt rules it out."""
+        default_header = self._probe_after_marker([_MARKED_QUESTION], prompt=True)
         for switch in _THINKING_SWITCHES:
-            if self._try(asking, switch, prompt=True).partition(MARK)[2] not in (usual, ""):
+            header = self._probe_after_marker([_MARKED_QUESTION], switch, prompt=True)
+            if header and header != default_header:
                 return switch
         return {}
 
+    @cached_property
+    def _reasoning_example(self) -> str:
+        """Return a rendered chat with marked reasoning, or "" if the template takes none."""
+        if self.reasoning_key is None:
+            return ""
+        return self._probe_reasoning(self.reasoning_key)
+
+    @cached_property
+    def _tag_after_reasoning(self) -> str:
+        tag = self._tags.search(self._reasoning_example.partition(_REASONING_MARKER)[2])
+        if tag is None:
+            return ""
+        return tag[0]
+
+    def _probe_reasoning(self, key: str) -> str:
+        """Render a turn that has marked reasoning under `key`."""
+        reasoning = {key: _REASONING_MARKER}
+        text = self._probe([_QUESTION, _MARKED_ANSWER | reasoning], self.thinking_options)
+        if _REASONING_MARKER in text:
+            return text
+        # Some templates write reasoning only before a tool call.
+        call = self.with_calls(_marked_calls(1)) | reasoning
+        return self._probe([_QUESTION, call], _WITH_TOOLS | self.thinking_options)
+
+    # Tool calls
+
     def with_calls(self, message: Message) -> Message:
-        """A message with tool calls, in the form that this template reads."""
-        return _in_form(message, *self._call_form)
+        """Return a message with tool calls in the form that this template reads."""
+        return self._call_form.applied_to(message)
+
+    @cached_property
+    def _call_form(self) -> _CallForm:
+        for null_content in (False, True):
+            for arguments_as_text in (False, True):
+                form = _CallForm(arguments_as_text, null_content)
+                text = self._probe([_QUESTION, form.applied_to(_marked_calls(1))], _WITH_TOOLS)
+                # A dict that is merely printed has the quotation marks of Python.
+                if MARKER in text and f"'a': '{MARKER}'" not in text:
+                    return form
+        return _CallForm()
+
+    # The ends of turns
 
     @cached_property
     def answer_ending(self) -> Ending:
-        closing = self._try([_ASKING, _ANSWERING]).partition(MARK)[2]
-        following = self._try([_ASKING, _ANSWERING, _ASKING]).partition(MARK)[2]
-        own, eos, rest = closing.partition(self.tokenizer.eos_token or MARK)
-        if eos and following.startswith(own + eos):
-            return Ending(trailer=rest)
-        tag = self._tags.search(closing)
+        """Return the ending of a turn without tool calls."""
+        when_last = self._probe_after_marker([_QUESTION, _MARKED_ANSWER])
+        when_followed = self._probe_after_marker([_QUESTION, _MARKED_ANSWER, _QUESTION])
+        before_eos, eos, after_eos = when_last.partition(self.tokenizer.eos_token or MARKER)
+        if eos and when_followed.startswith(before_eos + eos):
+            return Ending(trailer=after_eos)
+
+        tag = self._tags.search(when_last)
         if tag is not None:
             # Several tags in a row end a turn together, unless they follow only the last turn.
             end = tag.end()
-            while tag is not None and following.startswith(closing):
+            while tag is not None and when_followed.startswith(when_last):
                 end = tag.end()
-                tag = self._tags.match(closing, end)
-            return Ending(trailer=closing[end:])
-        if closing.strip():
-            return Ending(trailer=closing[len(closing.rstrip()) :])
-        return Ending(missing=self._next_role(closing, following))
+                tag = self._tags.match(when_last, end)
+            return Ending(trailer=when_last[end:])
+        if when_last.strip():
+            return Ending(trailer=when_last[len(when_last.rstrip()) :])
+        return self._ending_by_next_role(when_last, when_followed)
 
     @cached_property
     def call_ending(self) -> Ending:
-        """The ending of a turn that a tool's result follows."""
+        """Return the ending of a turn that a tool's result follows."""
         if not self.answer_ending.missing:
             return self.answer_ending
-        call = self.with_calls(_calling(1))
-        if MARK not in self._try([_ASKING, call], _WITH_TOOLS):
-            call = _ANSWERING  # a call may also be written out in the turn's words
-        closing = self._try([_ASKING, call], _WITH_TOOLS).rpartition(MARK)[2]
-        following = self._try([_ASKING, call, _RESULT], _WITH_TOOLS).rpartition(MARK)[2]
-        return Ending(missing=self._next_role(closing, following))
+        call = self.with_calls(_marked_calls(1))
+        if MARKER not in self._probe([_QUESTION, call], _WITH_TOOLS):
+            call = _MARKED_ANSWER  # a call may also be written out in the turn's words
+        when_last = self._probe_after_calls([_QUESTION, call])
+        when_followed = self._probe_after_calls([_QUESTION, call, _RESULT])
+        return self._ending_by_next_role(when_last, when_followed)
 
     @cached_property
-    def lone_call_ending(self) -> Ending:
-        """The first templates of DeepSeek end a turn only if it has two calls or more."""
-        one, two = (
-            self._try([_ASKING, self.with_calls(_calling(count))], _WITH_TOOLS).rpartition(MARK)[2]
-            for count in (1, 2)
-        )
-        if one and two != one and two.startswith(one):
-            return Ending(missing=two[len(one) :])
+    def single_call_ending(self) -> Ending:
+        """Return the ending of a turn with one tool call.
+
+        The first templates of DeepSeek end a turn only if it has two calls or more.
+        """
+        after_one = self._probe_after_calls([_QUESTION, self.with_calls(_marked_calls(1))])
+        after_two = self._probe_after_calls([_QUESTION, self.with_calls(_marked_calls(2))])
+        if after_one and after_two != after_one and after_two.startswith(after_one):
+            return Ending(missing=after_two[len(after_one) :])
         return self.call_ending
 
-    def _next_role(self, closing: str, following: str) -> str:
-        """In GLM's templates, a turn ends only by the token of the next one's role."""
-        tag = self._tags.match(following, len(closing))
-        return tag[0] if tag else ""
+    def _ending_by_next_role(self, when_last: str, when_followed: str) -> Ending:
+        """Return the ending of a turn that only the next role's token ends, as in GLM."""
+        tag = self._tags.match(when_followed, len(when_last))
+        if tag is None:
+            return Ending()
+        return Ending(missing=tag[0])
 
-    @cached_property
-    def _call_form(self) -> tuple[bool, bool]:
-        """Whether it takes arguments as JSON text, and whether it needs None for no words."""
-        for form in ((False, False), (True, False), (False, True), (True, True)):
-            text = self._try([_ASKING, _in_form(_calling(1), *form)], _WITH_TOOLS)
-            # A dict that is merely printed has the quotation marks of Python.
-            if MARK in text and f"'a': '{MARK}'" not in text:
-                return form
-        return False, False
-
-    @cached_property
-    def _thinking_sample(self) -> str:
-        if self.reasoning_key is None:
-            return ""
-        return self._with_reasoning(self.reasoning_key)
-
-    def _with_reasoning(self, key: str) -> str:
-        """Some templates write reasoning only before a tool call."""
-        text = self._try([_ASKING, _ANSWERING | {key: _THOUGHT}], self.thinking_options)
-        if _THOUGHT in text:
-            return text
-        call = self.with_calls(_calling(1)) | {key: _THOUGHT}
-        return self._try([_ASKING, call], _WITH_TOOLS | self.thinking_options)
+    # Rendering
 
     @cached_property
     def _takes_only_parts(self) -> bool:
+        """Return whether the template needs each content as a list of parts."""
         try:
-            return MARK not in self._apply([{"role": "user", "content": MARK}], {}, True)
+            return MARKER not in self._apply([_MARKED_QUESTION], {}, prompt=True)
         except ValueError:
             return True
 
-    def _parts(self, content: str | None) -> list[dict[str, str]]:
+    def _as_parts(self, content: str | None) -> list[dict[str, str]]:
         if not self._has_images or not content:
             return [{"type": "text", "text": content or ""}]
         parts = []
@@ -233,36 +283,50 @@ class Renderer:
 
     @cached_property
     def _tags(self) -> re.Pattern[str]:
-        """Matches the tokenizer's added tokens, and whatever else looks like one."""
-        added = sorted(self.tokenizer.get_added_vocab(), key=len, reverse=True)
-        return re.compile("|".join([*(re.escape(text) for text in added if text.strip()), _TAG]))
+        """Return a pattern for the tokenizer's added tokens, and whatever else looks like one."""
+        longest_first = sorted(self.tokenizer.get_added_vocab(), key=len, reverse=True)
+        patterns = [re.escape(token) for token in longest_first if token.strip()]
+        return re.compile("|".join([*patterns, _TAG]))
 
     @cached_property
-    def _units(self) -> re.Pattern[str]:
+    def _tags_and_words(self) -> re.Pattern[str]:
         return re.compile(rf"{self._tags.pattern}|\w+|.", re.DOTALL)
 
     @cached_property
     def _quoted_or_dotted_names(self) -> set[str]:
-        return set(re.findall(r"""[.'"](\w+)""", str(self._owner.chat_template)))
+        return set(re.findall(r"""[.'"](\w+)""", str(self._template_owner.chat_template)))
 
-    def _try(
+    def _probe(
         self,
         chat: Sequence[Message],
         options: Mapping[str, Any] | None = None,
         prompt: bool = False,
     ) -> str:
-        """The chat's text, or nothing if the template refuses it."""
+        """Return a chat's text, or "" if the template refuses the chat."""
         try:
             return self.render(chat, options or {}, prompt)
         except ValueError:
             return ""
 
+    def _probe_after_marker(
+        self,
+        chat: Sequence[Message],
+        options: Mapping[str, Any] | None = None,
+        prompt: bool = False,
+    ) -> str:
+        """Return what follows the first marker in a chat's text."""
+        return self._probe(chat, options, prompt).partition(MARKER)[2]
+
+    def _probe_after_calls(self, chat: Sequence[Message]) -> str:
+        """Return what follows the last marker in the text of a chat with tools."""
+        return self._probe(chat, _WITH_TOOLS).rpartition(MARKER)[2]
+
     def _apply(self, chat: Sequence[Message], options: Mapping[str, Any], prompt: bool) -> str:
         from jinja2 import TemplateError
 
-        options = {**self._dated, **options}
+        options = {**self._fixed_date_options, **options}
         try:
-            text: str = self._owner.apply_chat_template(
+            text: str = self._template_owner.apply_chat_template(
                 list(chat), tokenize=False, add_generation_prompt=prompt, **options
             )
         except (TemplateError, TypeError, AttributeError, LookupError) as error:
@@ -273,28 +337,25 @@ class Renderer:
         return text
 
     @cached_property
-    def _dated(self) -> dict[str, str]:
-        """The template with a fixed date, if it writes today's. Rows must not change overnight."""
-        source = self._owner.chat_template
-        if not isinstance(source, str) or not _DATE.search(source):
+    def _fixed_date_options(self) -> dict[str, str]:
+        """Return the options that fix the template's date, so that rows do not change overnight."""
+        source = self._template_owner.chat_template
+        if not isinstance(source, str) or not _DATE_CALL.search(source):
             return {}
-        dated = _DATE.sub(lambda call: json.dumps(self._today.strftime(call[2])), source)
+        dated = _DATE_CALL.sub(lambda call: json.dumps(self._today.strftime(call[2])), source)
         return {"chat_template": dated}
 
 
-def _calling(count: int) -> Message:
-    function = {"name": "f", "arguments": {"a": MARK}}
+def _ends_in_think(prompt: str) -> bool:
+    # A prompt may be long, and only its end matters.
+    return _ENDS_IN_THINK.search(prompt[-64:]) is not None
+
+
+def _marked_calls(count: int) -> Message:
+    """Return an assistant's turn of `count` tool calls, whose argument is the marker."""
+    function = {"name": "f", "arguments": {"a": MARKER}}
     call = {"id": "123456789", "type": "function", "function": function}
     return {"role": "assistant", "content": "", "tool_calls": [call] * count}
-
-
-def _in_form(message: Message, as_text: bool, needs_none: bool) -> Message:
-    message = dict(message)
-    if as_text:
-        message["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
-    if needs_none:
-        message["content"] = None
-    return message
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:

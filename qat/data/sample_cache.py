@@ -1,8 +1,9 @@
-"""The cache of sampled text, under a key of everything that decides the sample."""
+"""This module user_cache sampled text, under a key of everything that decides the sample."""
 
 import json
 import os
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,22 +18,23 @@ from qat.utils.tensors import read_metadata, read_tensors, write_tensors
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+FORMAT = "qat-samples"
 # The version is part of the key. Raise it when a change to sampling gives other tokens.
-FORMAT, VERSION = "qat-samples", 3
+VERSION = 3
 
 
 def key_of(model: "PreTrainedModel", request: object) -> str:
-    """A hash of the `request`, all of the model's tensors and settings, and what computes it."""
-    facts = [VERSION, request, _settings(model), _arithmetic(device_of(model))]
+    """Return a hash of the `request`, the model's tensors and settings, and the platform."""
+    facts = [VERSION, request, _settings(model), _platform(device_of(model))]
     digest = xxhash.xxh3_128(json.dumps(facts, default=repr).encode())
-    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+    for name, tensor in chain(model.named_parameters(), model.named_buffers()):
         digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
         digest.update(_bytes(tensor))
     return digest.hexdigest()
 
 
 def read(key: str) -> Tensor | None:
-    """The tokens under this key, unless they are missing or damaged."""
+    """Return the tokens under this key, unless they are missing or damaged."""
     path = _path(key)
     try:
         ids = read_tensors(path)["input_ids"].clone()
@@ -45,14 +47,16 @@ def read(key: str) -> Tensor | None:
 
 
 def write(key: str, ids: Tensor) -> None:
+    """Store tokens under this key, if the cache can be written."""
     metadata = {"format": FORMAT, "version": str(VERSION), "checksum": _checksum(key, ids)}
     with suppress(OSError, SafetensorError):  # a run does not depend on its cache
         write_tensors(_path(key), {"input_ids": ids}, metadata)
 
 
 def cache_folder() -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get("QAT_CACHE") or caches / "qat").expanduser()
+    """Return `$QAT_CACHE`, or else the folder `qat` in the user's cache."""
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("QAT_CACHE") or user_cache / "qat").expanduser()
 
 
 def _path(key: str) -> Path:
@@ -68,9 +72,9 @@ def _bytes(tensor: Tensor) -> memoryview:
 
 
 def _settings(model: "PreTrainedModel") -> list[object]:
-    """What decides a model's outputs beside its tensors. Where its folder lies does not."""
+    """Return what decides a model's outputs, beside its tensors."""
     config = model.config.to_dict()
-    config.pop("_name_or_path", None)
+    config.pop("_name_or_path", None)  # a model that is moved samples the same text
     # The config has no public names for these, and leaves them out of its dictionary.
     text_config = model.config.get_text_config()
     attention = getattr(text_config, "_attn_implementation", None)
@@ -80,14 +84,14 @@ def _settings(model: "PreTrainedModel") -> list[object]:
     return [code, repr(model), config, model.generation_config.to_dict(), attention, experts]
 
 
-def _arithmetic(device: torch.device) -> list[object]:
-    """What decides the last bits of the logits, and so now and then a token."""
+def _platform(device: torch.device) -> list[object]:
+    """Return what decides the last bits of the logits, and so now and then a token."""
     import transformers
 
     facts: list[object] = [torch.__version__, transformers.__version__, device.type]
     if device.type == "cpu":
         facts += [torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
-        facts.append(torch.backends.mkldnn.matmul.fp32_precision)
+        facts.append(torch.backends.mkldnn.matmul.fp32_precision)  # type: ignore[attr-defined]
     elif device.type == "cuda":
         facts += [torch.cuda.get_device_name(device), torch.backends.cuda.matmul.fp32_precision]
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):

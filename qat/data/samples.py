@@ -1,4 +1,4 @@
-"""What a row means: a text, a prompt and its completion, or a chat; and which part is learned."""
+"""This module decides whether a row is a document, a pair or a chat, and what of it is learned."""
 
 import logging
 from collections import Counter
@@ -13,30 +13,35 @@ from qat.data.columns import (
     CHATS,
     CONTEXTS,
     DECIDING_ROWS,
-    REQUESTS,
+    INSTRUCTION_PAIRS,
     SYSTEMS,
     TOOLS,
     Cells,
+    as_list,
+    as_text,
     cells_of,
+    check_unicode,
+    count_unread_cells,
+    holds_chats,
     known_names,
     text_columns,
     text_of,
-    unread_columns,
 )
-from qat.data.layouts import (
+from qat.data.marks import RowMarks, check_not_preferences, check_part
+from qat.data.message_rows import chats_of_messages, holds_messages
+from qat.data.messages import Message, chat_of, plain_messages, with_system_and_history
+from qat.data.pretokenized import (
     BESIDE_TOKEN_IDS,
     TOKEN_IDS,
     Tokenized,
-    chats_of_messages,
-    holds_messages,
     holds_token_ids,
-    tokenized,
+    tokenized_samples,
 )
-from qat.data.marks import RowMarks, check_not_preferences, check_part
-from qat.data.messages import Message, chat_of, introduced, plain_messages, tools_of
 from qat.data.rendering import Renderer
 from qat.data.sources import Row, naming
-from qat.data.templates import Chat, Sample
+from qat.data.templates import Chat
+from qat.data.tools import tools_of
+from qat.data.transcripts import Sample
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -46,14 +51,14 @@ logger = logging.getLogger(__name__)
 
 FURTHER_SAMPLES = "further samples for turns that the chat template rewrites"
 
-_OPTIONS = "chat_template_kwargs"
-_INTRODUCING = (*SYSTEMS, "history", *TOOLS)
+_TEMPLATE_OPTIONS = "chat_template_kwargs"
+_BESIDE_CHATS = {"history", _TEMPLATE_OPTIONS}.union(SYSTEMS, TOOLS)
 _QUESTIONS = ("prompt", "question", "instruction", "query", "input")
 
 
 @dataclass
 class Interpreter:
-    """Turns rows into samples. `today` is the date for the templates that write one."""
+    """An interpreter turns rows into samples. Its fields are those of `DataOptions`."""
 
     tokenizer: "PreTrainedTokenizerBase"
     text_column: str | None = None
@@ -61,171 +66,209 @@ class Interpreter:
     learn_prompts: bool = False
     today: datetime | None = None
     _notes: list[str] = field(default_factory=list, init=False)
+    """Each note describes something that is left out of the current row."""
 
     def samples(
         self, rows: Iterator[Row], counts: Counter[str], in_order: bool = True
     ) -> Iterator[Sample | Tokenized]:
-        """The samples of one file or data set, whose first rows decide the columns.
+        """Yield the samples of one file or data set, whose first rows decide the columns.
 
-        `counts` learns of all that is left out. `in_order` is false for rows that are shuffled.
+        `counts` receives all that is left out. `in_order` is false for rows that are shuffled.
         """
-        first = list(islice(rows, DECIDING_ROWS))
-        deciding = [cells_of(row) for row in first]
-        rows = chain(first, rows)
-        with naming(first[0].place):
-            if self.text_column is None and holds_messages(deciding):
+        first_row, first_cells, rows = _peek(rows)
+        with naming(first_row.place):
+            if self.text_column is None and holds_messages(first_cells):
                 if not in_order:
                     raise ValueError("each row is one message of a chat, so pass --no-shuffle")
-                rows = chats_of_messages(rows, deciding)
-                first = list(islice(rows, DECIDING_ROWS))
-                deciding = [cells_of(row) for row in first]
-                rows = chain(first, rows)
-            columns = self._columns(deciding)
-        logger.info(
-            "Taking the text of %s from %s.", first[0].origin, " and ".join(map(repr, columns))
-        )
-        is_chat = columns[0] in CHATS or any(isinstance(c.get(columns[0]), list) for c in deciding)
-        read = (*columns, *self._beside(columns, is_chat))
-        marks = RowMarks(deciding, has_answers=is_chat or len(columns) > 1)
+                _, first_cells, rows = _peek(chats_of_messages(rows, first_cells))
+            columns = self._columns(first_cells)
+        names = " and ".join(map(repr, columns))
+        logger.info("Taking the text of %s from %s.", first_row.origin, names)
+
+        is_chat = holds_chats(first_cells, columns[0])
+        read = [*columns, *self._columns_beside(columns, is_chat)]
+        read_or_marks = {*read, "label", "mask"}
+        marks = RowMarks(first_cells, has_answers=is_chat or len(columns) > 1)
         for row in rows:
             cells = cells_of(row)
             if row.padded:
-                cells = _unpadded(cells)
+                cells = {name: _without_nulls(value) for name, value in cells.items()}
             self._notes.clear()
             with naming(row.place):
                 mark = marks.unwanted_by(cells, read)
-                if mark is not None:
-                    self._notes.append(f"rows that {mark!r} marks as unwanted")
+                if mark is None:
+                    yield from self._samples_of_row(cells, columns, counts)
+                    count_unread_cells(cells, read_or_marks, counts)
                 else:
-                    yield from self._interpret(cells, columns, counts)
-                    for name in unread_columns(cells, (*read, "label", "mask")):
-                        counts[f"cells of the column {name!r}, which is not read"] += 1
+                    self._notes.append(f"rows that {mark!r} marks as unwanted")
             for note in self._notes:
                 if not counts[note]:
                     logger.warning("%s has the first of the %s.", row.place, note)
                 counts[note] += 1
 
-    def _columns(self, deciding: list[Cells]) -> tuple[str, ...]:
-        if self.text_column is None:
-            if holds_token_ids(deciding, known_names(None, None) - {TOKEN_IDS}):
-                return (TOKEN_IDS,)
-            check_not_preferences(deciding, CHATS)
-        has_chats = any(name in cells for cells in deciding for name in CHATS)
-        pairs = () if has_chats else REQUESTS
-        return text_columns(deciding, self.text_column, self.prompt_column, pairs, self._beside)
+    @cached_property
+    def special_ids(self) -> list[int]:
+        """Return the ids of the tokenizer's special tokens."""
+        added_tokens = self.tokenizer.added_tokens_decoder
+        return [token_id for token_id, token in added_tokens.items() if token.special]
 
-    def _interpret(
+    @cached_property
+    def _renderer(self) -> Renderer:
+        return Renderer(self.tokenizer, today=self.today)
+
+    def _columns(self, first_cells: list[Cells]) -> tuple[str, ...]:
+        """Return the column or the two columns that hold the text."""
+        if self.text_column is None:
+            text_names = known_names(None, None) - {TOKEN_IDS}
+            if holds_token_ids(first_cells, text_names):
+                return (TOKEN_IDS,)
+            check_not_preferences(first_cells, CHATS)
+        pairs: tuple[tuple[str, str], ...] = INSTRUCTION_PAIRS
+        if any(name in cells for cells in first_cells for name in CHATS):
+            pairs = ()
+        return text_columns(
+            first_cells, self.text_column, self.prompt_column, pairs, self._columns_beside
+        )
+
+    def _columns_beside(self, columns: tuple[str, ...], is_chat: bool) -> set[str]:
+        """Return the columns that are read together with these."""
+        if columns == (TOKEN_IDS,):
+            return known_names(None, None).union(BESIDE_TOKEN_IDS)
+        if is_chat:
+            return _BESIDE_CHATS
+        if len(columns) > 1 and not self.prompt_column:
+            return _BESIDE_CHATS.union(CONTEXTS)
+        return set()
+
+    def _samples_of_row(
         self, cells: Cells, columns: tuple[str, ...], counts: Counter[str]
     ) -> Iterator[Sample | Tokenized]:
         if columns == (TOKEN_IDS,):
-            yield from tokenized(cells)
+            yield from tokenized_samples(cells)
             return
-        messages = chat_of(cells, columns)
-        if messages is not None:
-            samples = self._chat(self._messages(messages, cells, columns), cells)
+        raw_messages = chat_of(cells, columns)
+        if raw_messages is not None:
+            samples = self._chat_samples(self._messages(raw_messages, cells, columns), cells)
         elif len(columns) == 1:
             samples = iter([Sample(text_of(cells, columns[0]))])
         else:
-            samples = self._pair(cells, columns)
+            samples = self._pair_samples(cells, columns)
         for index, sample in enumerate(samples):
-            sample.text.encode()  # JSON can hold half a surrogate pair, which no tokenizer takes
-            if index:
+            check_unicode(sample.text)
+            if index > 0:
                 counts[FURTHER_SAMPLES] += 1
             yield sample
 
     def _messages(
-        self, given: list[object], cells: Cells, columns: tuple[str, ...]
+        self, raw_messages: list[object], cells: Cells, columns: tuple[str, ...]
     ) -> list[Message]:
-        messages = plain_messages(given, check_part)
+        """Return a row's chat as plain messages."""
+        messages = plain_messages(raw_messages, check_part)
         if messages and all(message["role"] != "user" for message in messages):
-            for name in _QUESTIONS:
-                if name not in columns and cells.get(name):
-                    raise ValueError(
-                        f"this chat has no question, and {name!r} is not read; pass "
-                        f"--prompt-column {name} --text-column {columns[-1]}"
-                    )
-        if len(columns) > 1 and isinstance(cells[columns[0]], list) and not self.learn_prompts:
+            _check_no_unread_question(cells, columns)
+        prompt = cells[columns[0]]
+        if len(columns) > 1 and isinstance(prompt, list) and not self.learn_prompts:
             # As in TRL, the answers within a prompt are context.
-            prompt = plain_messages(introduced(cells[columns[0]], cells), check_part)
-            for message in messages[: min(len(prompt), len(messages) - 1)]:
+            prompt_messages = plain_messages(with_system_and_history(prompt, cells), check_part)
+            for message in messages[:-1][: len(prompt_messages)]:
                 message["weight"] = 0
         return messages
 
-    def _pair(self, cells: Cells, columns: tuple[str, ...]) -> Iterator[Sample]:
+    def _pair_samples(self, cells: Cells, columns: tuple[str, ...]) -> Iterator[Sample]:
+        """Yield the samples of a prompt and its completion.
+
+        A prompt is joined to its completion as it is. A question or an instruction is a request,
+        which is put to a chat model as the user's turn.
+        """
         completion = text_of(cells, columns[1])
-        prompt = text_of(cells, columns[0]) if self.prompt_column else _in_context(cells, columns)
-        # A prompt is taken as it is. A question or an instruction is put to a chat model.
-        asks = columns[0] != "prompt" and not self.prompt_column
-        if asks and completion.strip() and not prompt.strip():
+        if self.prompt_column:
+            yield self._joined(text_of(cells, columns[0]), completion)
+            return
+
+        prompt = _prompt_with_context(cells, columns)
+        is_request = columns[0] != "prompt"
+        if is_request and completion.strip() and not prompt.strip():
             self._notes.append("answers without a question")
             return
         turns: list[object] = [
             {"role": "user", "content": prompt},
             {"role": "assistant", "content": completion},
         ]
-        if not self.prompt_column:
-            turns = introduced(turns, cells)
-        messages = plain_messages(turns, check_part)
-        has_tools = not self.prompt_column and tools_of(cells)
-        if has_tools or (self.tokenizer.chat_template and (asks or len(messages) > 2)):
-            yield from self._chat(messages, cells)
+        messages = plain_messages(with_system_and_history(turns, cells), check_part)
+        is_chat = is_request or len(messages) > 2
+        if tools_of(cells) or (is_chat and self.tokenizer.chat_template):
+            yield from self._chat_samples(messages, cells)
             return
-        prompt = "\n\n".join(message["content"] for message in messages[:-1])
-        if asks and not any(map(str.isspace, prompt[-1:] + completion[:1])):
-            prompt += "\n\n"
-        text = prompt + completion
-        answers = [(len(prompt), len(text))] if completion.strip() else []
-        yield Sample(text, answers, learns_prompts=self.learn_prompts)
 
-    def _chat(self, messages: list[Message], cells: Cells) -> Iterator[Sample]:
+        prompt = "\n\n".join(message["content"] for message in messages[:-1])
+        has_space_between = prompt[-1:].isspace() or completion[:1].isspace()
+        if is_request and not has_space_between:
+            prompt += "\n\n"
+        yield self._joined(prompt, completion)
+
+    def _joined(self, prompt: str, completion: str) -> Sample:
+        text = prompt + completion
+        answers = []
+        if completion.strip():
+            answers.append((len(prompt), len(text)))
+        return Sample(text, answers, learns_prompts=self.learn_prompts)
+
+    def _chat_samples(self, messages: list[Message], cells: Cells) -> Iterator[Sample]:
         chat = Chat(messages, template_options(cells), self._renderer, self._notes.append)
         return chat.samples(self.learn_prompts)
 
-    def _beside(self, columns: tuple[str, ...], is_chat: bool) -> tuple[str, ...]:
-        """The columns that are read together with these."""
-        if columns == (TOKEN_IDS,):
-            return *BESIDE_TOKEN_IDS, *known_names(None, None)
-        if is_chat:
-            return *_INTRODUCING, _OPTIONS
-        if len(columns) > 1 and not self.prompt_column:
-            return *_INTRODUCING, *CONTEXTS, _OPTIONS
-        return ()
-
-    @cached_property
-    def special_ids(self) -> list[int]:
-        added = self.tokenizer.added_tokens_decoder
-        return [number for number, token in added.items() if token.special]
-
-    @cached_property
-    def _renderer(self) -> Renderer:
-        return Renderer(self.tokenizer, today=self.today)
-
 
 def template_options(cells: Cells) -> dict[str, Any]:
-    """The arguments that a row gives to the chat template."""
-    options = cells.get(_OPTIONS) or {}
+    """Return the arguments that a row gives to the chat template."""
+    options = cells.get(_TEMPLATE_OPTIONS) or {}
     if not isinstance(options, dict):
-        raise ValueError(f"{_OPTIONS!r} must hold an object")
+        raise ValueError(f"{_TEMPLATE_OPTIONS!r} must hold an object")
     return {"tools": tools_of(cells), **options}
 
 
-def _in_context(cells: Cells, columns: tuple[str, ...]) -> str:
-    """A passage comes before its question, and an instruction before its input."""
-    given = [(name, cells.get(name)) for name in CONTEXTS if name not in columns]
-    parts = [
-        (name, p) for name, cell in given for p in (cell if isinstance(cell, list) else [cell])
-    ]
-    others = [text_of({name: part}, name) for name, part in parts]
-    others, own = [text for text in others if text.strip()], text_of(cells, columns[0])
-    return "\n\n".join([own, *others] if columns[0] == "instruction" else [*others, own])
+def _peek(rows: Iterator[Row]) -> tuple[Row, list[Cells], Iterator[Row]]:
+    """Return the first row, the cells of the rows that decide the columns, and all rows again."""
+    first_rows = list(islice(rows, DECIDING_ROWS))
+    return first_rows[0], [cells_of(row) for row in first_rows], chain(first_rows, rows)
 
 
-def _unpadded(cells: Cells) -> Cells:
-    """Arrow gives each object all the keys that any other has, as among tools' arguments."""
+def _check_no_unread_question(cells: Cells, columns: tuple[str, ...]) -> None:
+    """Refuse a chat without a user's turn, if another column of its row holds the question."""
+    for name in _QUESTIONS:
+        if name not in columns and cells.get(name):
+            raise ValueError(
+                f"this chat has no question, and {name!r} is not read; pass "
+                f"--prompt-column {name} --text-column {columns[-1]}"
+            )
 
-    def stripped(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {k: stripped(v) for k, v in value.items() if v is not None or k == "content"}
-        return [*map(stripped, value)] if isinstance(value, list) else value
 
-    return {name: stripped(value) for name, value in cells.items()}
+def _prompt_with_context(cells: Cells, columns: tuple[str, ...]) -> str:
+    """Return a pair's prompt. A passage precedes its question, and an instruction its input."""
+    contexts = []
+    for name in CONTEXTS:
+        if name in columns:
+            continue
+        for passage in as_list(cells.get(name)):
+            text = as_text(passage, name)
+            if text.strip():
+                contexts.append(text)
+    prompt = text_of(cells, columns[0])
+    if columns[0] == "instruction":
+        return "\n\n".join([prompt, *contexts])
+    return "\n\n".join([*contexts, prompt])
+
+
+def _without_nulls(value: Any) -> Any:
+    """Remove the nulls with which Arrow gives each object all the keys that any other has.
+
+    A message keeps its null `content`, without which it would be refused.
+    """
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _without_nulls(item)
+        for key, item in value.items()
+        if item is not None or key == "content"
+    }

@@ -1,4 +1,4 @@
-"""Reading the rows and documents of the files or the hub data set that a user names."""
+"""This module reads the rows and documents of the files or the hub data set that a user names."""
 
 import logging
 from collections import Counter
@@ -6,30 +6,36 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from qat.data.decoding import NotText, codec_name, encoding_of
 from qat.data.discovery import find_files, is_saved_data_set, local_path
-from qat.data.json_rows import TOO_DEEP as TOO_DEEP
 from qat.data.json_rows import read_json, starts_with_json_row
 from qat.data.tables import header_separator, read_table
 
 logger = logging.getLogger(__name__)
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
-_JSON = (".json", ".jsonl", ".ndjson")
-_SHUFFLED = 10_000  # rows of a hub data set, beside the order of its shards
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+# A hub data set is shuffled by its shards, and within a buffer of this many rows.
+_SHUFFLE_BUFFER = 10_000
+_MEDIA_SHUFFLE_BUFFER = 1_000
 
 
 class Row(NamedTuple):
-    origin: str  # rows of one origin have the same columns
-    place: str  # for messages
+    """A row is one record of a file or a data set."""
+
+    origin: str
+    """This names the file or the data set. Rows of one origin have the same columns."""
+    place: str
+    """Error messages name the row by this origin and line."""
     values: object
-    padded: bool = False  # Arrow has filled its objects with nulls for the keys that they lack
+    padded: bool = False
+    """This is true if Arrow has filled its objects with nulls for the keys that they lack."""
 
 
 class TextFile(NamedTuple):
-    """One document, which may be larger than memory."""
+    """A text file is one document, which may be larger than memory."""
 
     path: Path
     encoding: str
@@ -37,36 +43,41 @@ class TextFile(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """A file, folder, glob or hub data set. `config` and `split` are for the last."""
+    """A source is a file, a folder, a glob, or a hub data set with its `config` and `split`."""
 
     name: str
     config: str | None = None
     split: str | None = None
     seed: int = 0
     shuffle: bool = True
-    """For a hub data set, of which only a part is read."""
+    """Only a hub data set is shuffled, since only a part of it is read."""
     held_out: bool = False
-    """Whether it is for evaluation, which decides the split if none is named."""
+    """A source for evaluation prefers the splits `test` and `validation`."""
     encoding: str | None = field(default=None, kw_only=True)
-    """The encoding of those text files that are not UTF-8. By default, it is detected for each."""
+    """Text files that are not UTF-8 have this encoding. By default, it is detected for each."""
     left_out: Counter[str] = field(default_factory=Counter, init=False, compare=False)
-    """The files and rows that the latest `read` passed over, by a plain description."""
+    """This counts the files and rows that the latest `read` passed over, by description."""
 
     def __post_init__(self) -> None:
         if self.encoding is not None:
-            codec_name(self.encoding)
+            codec_name(self.encoding)  # an unknown encoding fails before any work
 
     def files(self) -> list[Path]:
-        """The files that are read. A hub data set has none."""
+        """Return the files that are read. A hub data set has none."""
         return find_files(self.name, Counter())
+
+    def is_on_hub(self) -> bool:
+        """Return whether this is a hub data set, which is streamed."""
+        return not self.files()
 
     def read(
         self, known: Collection[str], counts: Counter[str] | None = None
     ) -> Iterator[Row | TextFile]:
-        """The rows and documents. `known` are column names in lower case.
+        """Yield the rows and documents, and count what is passed over in `left_out`.
 
-        What is passed over is counted in `left_out`. A caller that does not read that may give
-        `counts`, to which the same numbers are added at the end.
+        Args:
+            known: The names, in lower case, of the columns that tell rows from plain text.
+            counts: The numbers of `left_out` are added to it at the end.
         """
         self.left_out.clear()
         yield from self._read(known, self.left_out)
@@ -76,11 +87,11 @@ class Source:
     def _read(self, known: Collection[str], counts: Counter[str]) -> Iterator[Row | TextFile]:
         path = local_path(self.name)
         if is_saved_data_set(path):
-            yield from _numbered(self.name, self._data_set(saved=True), padded=True)
+            yield from _arrow_rows(self.name, self._stream_data_set(saved=True))
             return
         files = find_files(self.name, counts)
         if not files:
-            yield from _numbered(self.name, self._data_set(saved=False), padded=True)
+            yield from _arrow_rows(self.name, self._stream_data_set(saved=False))
             return
         if self.config or self.split:
             raise ValueError(f"{self.name} is local, so it has no config or split to choose")
@@ -93,7 +104,8 @@ class Source:
                 logger.warning("Left out: %s.", error)
                 counts["files that are not text"] += 1
 
-    def _data_set(self, saved: bool) -> Iterable[object]:
+    def _stream_data_set(self, saved: bool) -> Iterable[object]:
+        """Stream a `saved` folder of `datasets`, or else a hub data set."""
         import datasets
 
         try:
@@ -106,43 +118,60 @@ class Source:
                 f"{self.name} is neither a file nor a data set that can be read: {error}"
             ) from error
         if isinstance(data, dict):
-            usual = ("test", "validation") * self.held_out + ("train",)
-            only = next(iter(data)) if len(data) == 1 else usual[0]
-            split = self.split or next((name for name in usual if name in data), only)
-            if split not in data:
-                raise ValueError(f"{self.name} has no split {split!r}, only {', '.join(data)}")
-            logger.info("Reading the split %r of %s.", split, self.name)
-            data = data[split]
+            data = data[self._choose_split(list(data))]
         if saved:
             data = data.to_iterable_dataset()
         elif self.shuffle:
-            large = any(hasattr(kind, "decode_example") for kind in (data.features or {}).values())
-            data = data.shuffle(self.seed, buffer_size=_SHUFFLED // (10 if large else 1))
-        # Images and sound stay as bytes, since datasets would need a video library to decode sound.
-        return data.decode(False) if data.features else data
+            data = data.shuffle(self.seed, buffer_size=_shuffle_buffer(data.features))
+        if data.features:
+            # Media stay as bytes, since datasets would need a video library to decode sound.
+            data = data.decode(False)
+        return cast(Iterable[object], data)
+
+    def _choose_split(self, splits: list[str]) -> str:
+        """Return the split that the user named, or else the usual one, or else the only one."""
+        preferred = ["train"]
+        if self.held_out:
+            preferred = ["test", "validation", "train"]
+        candidates = [name for name in preferred if name in splits]
+        if len(splits) == 1:
+            candidates = splits
+        split = self.split or next(iter(candidates), preferred[0])
+        if split not in splits:
+            raise ValueError(f"{self.name} has no split {split!r}, only {', '.join(splits)}")
+        logger.info("Reading the split %r of %s.", split, self.name)
+        return split
 
 
 @contextmanager
 def naming(place: str) -> Iterator[None]:
-    """Says where in the data an error arose."""
+    """Prefix the message of a `ValueError` with the place in the data where it arose."""
     try:
         yield
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from None
 
 
+def _shuffle_buffer(features: dict[str, Any] | None) -> int:
+    """Return how many rows to shuffle at a time. Rows with images or sound are large."""
+    if features and any(hasattr(feature, "decode_example") for feature in features.values()):
+        return _MEDIA_SHUFFLE_BUFFER
+    return _SHUFFLE_BUFFER
+
+
 def _read_file(
     path: Path, encoding: str | None, known: Collection[str], counts: Counter[str]
 ) -> Iterator[Row | TextFile]:
+    """Yield the rows of a file, or the file itself if it is one document."""
     # Editors and browsers add ".txt" to a name.
-    name = path.name.lower().removesuffix(".gz")
-    suffix = Path(name.removesuffix(".txt")).suffix
+    name = path.name.lower().removesuffix(".gz").removesuffix(".txt")
+    suffix = Path(name).suffix
     if suffix in (".parquet", ".arrow"):
-        yield from _numbered(str(path), _columnar(path, suffix[1:]), padded=True)
+        yield from _arrow_rows(str(path), _read_columnar(path, file_format=suffix[1:]))
         return
     encoding = encoding_of(path, encoding)
     separator = _SEPARATORS.get(suffix)
-    is_json = suffix in _JSON
+    is_json = suffix in _JSON_SUFFIXES
     if separator is None and not is_json:  # the name says nothing, so the first row decides
         is_json = starts_with_json_row(path, encoding, known)
         separator = header_separator(path, encoding, known)
@@ -159,22 +188,23 @@ def _read_file(
         yield TextFile(path, encoding)
 
 
-def _columnar(path: Path, kind: str) -> Iterator[object]:
+def _read_columnar(path: Path, file_format: str) -> Iterator[object]:
+    """Yield the records of a Parquet or an Arrow file, which is read a batch at a time."""
     from pyarrow import ArrowException, dataset, ipc
 
     try:
         with path.open("rb") as file:
-            is_stream = kind == "arrow" and file.read(6) != b"ARROW1"  # as datasets writes them
-        batches = (
-            ipc.open_stream(path)
-            if is_stream
-            else dataset.dataset(path, format=kind).to_batches(batch_size=1024)
-        )
+            magic = file.read(6)
+        if file_format == "arrow" and magic != b"ARROW1":  # datasets writes Arrow as a stream
+            batches = ipc.open_stream(path)
+        else:
+            batches = dataset.dataset(path, format=file_format).to_batches(batch_size=1024)
         for batch in batches:
             yield from batch.to_pylist()
     except (ArrowException, OSError) as error:
-        raise ValueError(f"{path} is not a readable {kind} file: {error}") from error
+        raise ValueError(f"{path} is not a readable {file_format} file: {error}") from error
 
 
-def _numbered(origin: str, rows: Iterable[object], padded: bool = False) -> Iterator[Row]:
-    return (Row(origin, f"{origin}, row {n}", row, padded) for n, row in enumerate(rows, 1))
+def _arrow_rows(origin: str, records: Iterable[object]) -> Iterator[Row]:
+    for number, values in enumerate(records, 1):
+        yield Row(origin, f"{origin}, row {number}", values, padded=True)

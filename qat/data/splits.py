@@ -1,4 +1,4 @@
-"""The data of a run: what trains, what calibrates, and what is held out."""
+"""The splits of a run say which data trains, which calibrates, and which is held out."""
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,19 +16,22 @@ Rows = Sequence[int] | NDArray[np.int64]
 
 
 class Examples(Protocol):
+    """Examples are numbered rows, of which any can be put in a batch."""
+
     def __len__(self) -> int: ...
 
     def batch(self, rows: Rows) -> Inputs:
-        """Model inputs with their labels. The row -1 is padding, of which nothing counts."""
+        """Return model inputs with their labels. The row -1 is padding, which has no loss."""
 
 
 def strided(total: int, count: int) -> NDArray[np.int64]:
-    """Up to `count` rows, evenly spread."""
-    return np.arange(min(count, total)) * max(total // max(count, 1), 1)
+    """Return up to `count` evenly spread indices below `total`."""
+    stride = max(total // max(count, 1), 1)
+    return np.arange(min(count, total)) * stride
 
 
 def digest_of(batches: Iterable[Inputs], earlier: str = "") -> str:
-    """A hash of every tensor in the batches, and of an `earlier` digest."""
+    """Return a hash of every tensor in the batches, and of an `earlier` digest."""
     digest = hashlib.sha256(earlier.encode())
     for batch in batches:
         for name, tensor in sorted(batch.items()):
@@ -39,44 +42,58 @@ def digest_of(batches: Iterable[Inputs], earlier: str = "") -> str:
 
 
 def in_evaluation(left_out: Mapping[str, int]) -> dict[str, int]:
-    """What is left out of the data for evaluation, under names that say so."""
+    """Return the counts of what is left out of `--eval-data`, under names that say so."""
     return {f"{name} (in --eval-data)": count for name, count in left_out.items()}
 
 
 class Order:
-    """The training rows, shuffled afresh for each epoch. A place in it is only a number, so a run
-    can go on from any step, with any number of processes."""
+    """An order lists the training rows without end, shuffled afresh for each epoch.
+
+    A position in it is only a number, so a run can resume at any step, with any number of ranks.
+    """
 
     def __init__(self, rows: NDArray[np.int64], seed: int) -> None:
+        @lru_cache(2)  # a batch may span two epochs
+        def rows_of_epoch(epoch: int) -> NDArray[np.int64]:
+            return np.random.default_rng([seed, epoch]).permutation(rows)
+
         self.size = len(rows)
-        self._epoch = lru_cache(2)(lambda n: np.random.default_rng([seed, n]).permutation(rows))
+        self._epoch = rows_of_epoch
 
     def take(self, start: int, count: int) -> list[int]:
-        places = (divmod(place, self.size) for place in range(start, start + count))
-        return [int(self._epoch(epoch)[index]) for epoch, index in places]
+        """Return the `count` rows from the position `start` on."""
+        rows = []
+        for position in range(start, start + count):
+            epoch, index = divmod(position, self.size)
+            rows.append(int(self._epoch(epoch)[index]))
+        return rows
 
 
 @dataclass(frozen=True)
 class Splits:
+    """The splits hold all the data of a run."""
+
     examples: Examples
     order: Order
+    """Training takes the rows of `examples` in this order, which lacks the held-out ones."""
     calibration: Sequence[Inputs]
     small_calibration: Sequence[Inputs]
-    """Enough of `calibration` for ranges, and for the energy of channels."""
+    """This part of `calibration` is enough for activation ranges and per-channel statistics."""
     validation: Sequence[Inputs]
-    """Held out of the training data. Every choice is made on it, never on `evaluation`."""
+    """These batches are held out of training. Every choice rests on them, not on `evaluation`."""
     evaluation: Sequence[Inputs]
+    """The reported figures come from these batches."""
     fingerprint: list[int]
-    """Tells whether a resumed run reads the same data."""
+    """These numbers tell whether a resumed run reads the same data."""
     synthetic_validation: Sequence[Inputs] = ()
-    """The model's own held-out text, where some is mixed into the data. Choices rest on it too."""
+    """Where the model's own text is mixed in, this much is held out. Choices rest on it too."""
     unmixed: "Splits | None" = None
-    """The splits of the user's data alone, where the model's own text is mixed in."""
+    """Where the model's own text is mixed in, these are the splits of the user's data alone."""
     digest: str = ""
-    """A hash of all tokens and loss masks, those of `evaluation` included."""
+    """This hash covers all tokens and loss masks, those of `evaluation` included."""
     left_out: dict[str, int] = field(default_factory=dict)
-    """How much was dropped from the user's data, by a plain description of each kind."""
+    """This counts what was dropped from the user's data, by a plain description of each kind."""
     stop_tokens: tuple[int, ...] = ()
-    """The ids of the tokens that end the learned answers of the user's data."""
+    """These ids end the learned answers of the user's data."""
     learned_tokens: tuple[int, ...] = ()
-    """The sorted ids that occur in the user's data, as inputs or as labels."""
+    """These sorted ids occur in the user's data, as inputs or as labels."""

@@ -1,10 +1,11 @@
-"""Reading or sampling text, and splitting it."""
+"""This module reads or samples a language model's text, and divides it into splits."""
 
 import inspect
 import logging
+import math
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,13 @@ import torch
 from torch import Tensor
 
 from qat.data.corpus import CUT_IN_PARTS, DOCUMENTS, Corpus
-from qat.data.lengths import context_of, fitting_length, packed_to_suit, within
+from qat.data.lengths import (
+    check_length,
+    context_of,
+    fitting_length,
+    truncated,
+    with_shorter_rows,
+)
 from qat.data.options import SMALL_CALIBRATION_TOKENS, DataOptions
 from qat.data.samples import FURTHER_SAMPLES
 from qat.data.sampling import sampled_text
@@ -25,7 +32,7 @@ from qat.utils.batches import Inputs, call
 from qat.utils.devices import device_of
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
 __all__ = ["fitting_length", "read_evaluation", "read_text", "sample_text"]
@@ -35,28 +42,8 @@ logger = logging.getLogger(__name__)
 _EVAL_LEN = 512
 _HUB_EVAL_ROWS = 4096
 _LONGEST_SAMPLED = 512  # tokens of a model's own text, beside data whose chats set the length
+_FINGERPRINT_ROWS = 256
 _NOT_LEFT_OUT = (DOCUMENTS, CUT_IN_PARTS, FURTHER_SAMPLES, JOINED_SYSTEM)
-
-
-def sample_text(
-    options: DataOptions,
-    model: "PreTrainedModel",
-    tokenizer: "PreTrainedTokenizerBase",
-    batch_size: int = 1,
-) -> Tensor:
-    """What the model writes for a run that has no data."""
-    check_length(options.seq_len, model.config, "--seq-len")
-    length = options.seq_len
-    if options.learns:
-        length = min(length, _LONGEST_SAMPLED)
-    rows = max(options.sample_tokens // length, batch_size) + _held_out_rows(options, length)
-    return sampled_text(model, tokenizer, rows, length, options.seed, options.sampling_memory)
-
-
-def sampled_corpus(sampled: Tensor, options: DataOptions) -> Corpus:
-    """A row for each text that `sample_text` gave."""
-    pieces = (Piece(flagged(row)) for row in sampled.tolist())
-    return Corpus(pieces, sampled.shape[1], width=options.seq_len)
 
 
 def read_text(
@@ -67,110 +54,117 @@ def read_text(
     steps: int = 0,
     sampled: Tensor | None = None,
 ) -> Splits:
-    """`sampled` is what `sample_text` gave, if there is no data."""
+    """Return the splits of a run that trains for `steps` batches.
+
+    A run without data passes what `sample_text` gave as `sampled`.
+    """
     check_length(options.seq_len, model.config, "--seq-len")
-    evaluation, left_out = None, {}
+    evaluation: list[Inputs] = []
+    evaluation_left_out: dict[str, int] = {}
     if options.eval_data:
-        evaluation, left_out = read_evaluation(options, model, tokenizer)
+        evaluation, evaluation_left_out = read_evaluation(options, model, tokenizer)
+
     if options.data is None:
         assert sampled is not None
         corpus = sampled_corpus(sampled, options)
         held_out = _held_out_rows(options, corpus.length)
-    else:
-        corpus = _read_training(options, model, tokenizer, batch_size, steps)
-        held_out = min(_held_out_rows(options, corpus.length), max(len(corpus) // 8, 1))
-        if len(corpus) < batch_size + held_out:
-            dropped = _described(left_out_of(corpus.counts))
-            advice = "add text, or lower --seq-len or --batch-size"
-            if options.learns and any(
-                name.startswith("answers that begin") for name in +corpus.counts
-            ):
-                advice = "add text, raise --seq-len if the model allows, or lower --batch-size"
-            raise ValueError(
-                f"{options.data} gives {len(corpus)} sequences of up to {options.seq_len} tokens"
-                f"{dropped}, but one batch and the held-out text need {batch_size + held_out}; "
-                f"{advice}"
-            )
+        return _split(corpus, held_out, options, evaluation, evaluation_left_out)
 
-    validation = len(corpus) - 1 - strided(len(corpus), held_out)
-    order = Order(np.delete(np.arange(len(corpus)), validation), options.seed)
-    wanted = -(-options.calibration_tokens // corpus.length)
-    count = min(wanted, order.size)
-    if count < wanted or held_out < _held_out_rows(options, corpus.length):
-        message = "The data is small: calibrating on %d sequences, and holding out %d."
-        logger.warning(message, count, held_out)
-    # From the end of the first epoch, so that a short training run meets other text.
-    calibration = corpus.unpadded(order.take(order.size - count, count))
-    held = corpus.unpadded(validation)
-    checksum = 0
-    for row in strided(len(corpus), 256):
-        checksum = zlib.crc32(corpus.batch([row])["labels"].numpy().tobytes(), checksum)
-    splits = Splits(
-        examples=corpus,
-        order=order,
-        calibration=calibration,
-        small_calibration=calibration[: max(SMALL_CALIBRATION_TOKENS // corpus.length, 1)],
-        validation=held,
-        evaluation=evaluation or held,
-        fingerprint=[len(corpus), corpus.tokens, checksum],
-        digest=digest_of(evaluation or held, corpus.hash.hexdigest()),
-        left_out=left_out_of(corpus.counts) | in_evaluation(left_out),
-    )
-    if options.data is None:
-        return splits
-    added = {number for text, number in tokenizer.get_added_vocab().items() if text.strip()}
-    stop_tokens = corpus.last_tokens & {*added, tokenizer.eos_token_id}
+    corpus = _read_training(options, model, tokenizer, batch_size, steps)
+    held_out = min(_held_out_rows(options, corpus.length), _most_held_out(corpus))
+    _check_enough_rows(corpus, batch_size + held_out, options)
     return replace(
-        splits, stop_tokens=tuple(sorted(stop_tokens)), learned_tokens=tuple(sorted(corpus.ids))
+        _split(corpus, held_out, options, evaluation, evaluation_left_out),
+        stop_tokens=_stop_tokens(corpus, tokenizer),
+        learned_tokens=tuple(sorted(corpus.token_ids)),
     )
 
 
 def read_evaluation(
     options: DataOptions, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase"
 ) -> tuple[list[Inputs], dict[str, int]]:
-    """Evenly spread windows of `eval_data`, and what is left out of it."""
+    """Return evenly spread windows of `eval_data`, and what is left out of it."""
     context = context_of(model.config)
     length = options.eval_len or min(_EVAL_LEN, context)
     check_length(length, model.config, "--eval-len")
     source = options.eval_source()
-    longest = (options.eval_len or context) if options.learns else None
-    most = max(_HUB_EVAL_ROWS, options.eval_windows)
-    corpus = _read(source, options, model, tokenizer, length, longest, most)
-    left_out = left_out_of(corpus.counts)
+    corpus = _read_corpus(
+        source,
+        options,
+        model,
+        tokenizer,
+        length=length,
+        chat_limit=options.eval_len or context,
+        hub_rows=max(_HUB_EVAL_ROWS, options.eval_windows),
+    )
+    left_out = _left_out_of(corpus)
     if not len(corpus):
-        raise ValueError(f"{options.eval_data} holds no text to evaluate on{_described(left_out)}")
+        raise ValueError(
+            f"{options.eval_data} holds no text to evaluate on{_left_out_remark(left_out)}"
+        )
     if len(corpus) < options.eval_windows:
         logger.warning("%s is small: evaluating on %d sequences.", source.name, len(corpus))
     return corpus.unpadded(strided(len(corpus), options.eval_windows)), left_out
 
 
-def left_out_of(counts: Counter[str]) -> dict[str, int]:
-    """Those counts of a reading that stand for something dropped from the data."""
-    return {name: int(n) for name, n in counts.items() if n and name not in _NOT_LEFT_OUT}
+def sample_text(
+    options: DataOptions,
+    model: "PreTrainedModel",
+    tokenizer: "PreTrainedTokenizerBase",
+    batch_size: int = 1,
+) -> Tensor:
+    """Return the rows of token ids that the model writes for a run without data."""
+    check_length(options.seq_len, model.config, "--seq-len")
+    length = options.seq_len
+    if options.learns:
+        length = min(length, _LONGEST_SAMPLED)
+    rows = max(options.sample_tokens // length, batch_size) + _held_out_rows(options, length)
+    return sampled_text(model, tokenizer, rows, length, options.seed, options.sampling_memory)
+
+
+def sampled_corpus(sampled: Tensor, options: DataOptions) -> Corpus:
+    """Return a corpus with a row for each text that `sample_text` gave."""
+    pieces = (Piece(flagged(row)) for row in sampled.tolist())
+    return Corpus(pieces, length=sampled.shape[1], width=options.seq_len)
 
 
 def checked_pieces(
     source: Source,
     options: DataOptions,
     tokenizer: "PreTrainedTokenizerBase",
-    vocabulary: int,
+    embedding_rows: int,
     counts: Counter[str],
 ) -> Iterator[Piece]:
-    """The tokens of a source, each of which must have one of the embedding's `vocabulary` rows."""
+    """Yield the pieces of a source, and refuse a token that has no row in the embedding."""
     for piece in pieces_of(source, options.interpreter(tokenizer), counts):
-        highest = int((piece.tokens & ID).max(initial=0))
-        if highest >= vocabulary:
-            name = tokenizer.convert_ids_to_tokens(highest) or "unknown to the tokenizer"
+        highest_id = int((piece.tokens & ID).max(initial=0))
+        if highest_id >= embedding_rows:
+            token = tokenizer.convert_ids_to_tokens(highest_id) or "unknown to the tokenizer"
             raise ValueError(
-                f"{source.name} uses the token {highest} ({name}), but the model's embedding has "
-                f"only {vocabulary} rows; remove it from the data, or resize the embedding"
+                f"{source.name} uses the token {highest_id} ({token}), but the model's embedding "
+                f"has only {embedding_rows} rows; remove it from the data, or resize the embedding"
             )
         yield piece
 
 
-def check_length(length: int, config: "PreTrainedConfig", flag: str) -> None:
-    if length > context_of(config):
-        raise ValueError(f"{flag} is {length}, but this model allows {context_of(config)}")
+@torch.no_grad()
+def keeps_documents_apart(model: "PreTrainedModel") -> bool:
+    """Return whether restarting `position_ids` stop attention, so that documents can be packed."""
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        return False
+    device = device_of(model)
+
+    def second_document_logits(first_document: list[int]) -> Tensor:
+        batch = {
+            "input_ids": torch.tensor([[*first_document, 3, 4]], device=device),
+            "position_ids": torch.tensor([[0, 1, 0, 1]], device=device),
+        }
+        logits: Tensor = call(model, batch).logits
+        return logits[0, 2:]
+
+    after_one = second_document_logits([1, 2])
+    after_another = second_document_logits([5, 6])
+    return torch.allclose(after_one, after_another, rtol=1e-4, atol=1e-5)
 
 
 def _read_training(
@@ -181,59 +175,148 @@ def _read_training(
     steps: int,
 ) -> Corpus:
     length = options.seq_len
-    others = -(-options.calibration_tokens // length) + _held_out_rows(options, length)
-    needed = 2 * (batch_size * steps + others)
-    longest = length if options.learns else None
-    corpus = _read(options.source(), options, model, tokenizer, length, longest, needed)
-    if not options.learns:
-        return corpus
-    return packed_to_suit(corpus, least_rows=batch_size + max(len(corpus) // 8, 1))
+    calibration_rows = math.ceil(options.calibration_tokens / length)
+    needed_rows = batch_size * steps + calibration_rows + _held_out_rows(options, length)
+    corpus = _read_corpus(
+        options.source(),
+        options,
+        model,
+        tokenizer,
+        length=length,
+        chat_limit=length,
+        hub_rows=2 * needed_rows,
+    )
+    if options.learns:
+        return with_shorter_rows(corpus, least_rows=batch_size + _most_held_out(corpus))
+    return corpus
 
 
-def _read(
+def _read_corpus(
     source: Source,
     options: DataOptions,
     model: "PreTrainedModel",
     tokenizer: "PreTrainedTokenizerBase",
+    *,
     length: int,
-    longest: int | None,
-    needed: int,
+    chat_limit: int,
+    hub_rows: int,
 ) -> Corpus:
-    """Rows of `length` tokens. Given `longest`, a chat ends there, and is never cut in parts."""
+    """Pack a source into rows of `length` tokens.
+
+    In a run that learns labels, a chat ends after `chat_limit` tokens, and is never cut in parts.
+    A hub data set is streamed only until there are `hub_rows` rows.
+    """
     counts: Counter[str] = Counter()
-    vocabulary = len(model.get_input_embeddings().weight)
-    pieces = checked_pieces(source, options, tokenizer, vocabulary, counts)
-    if longest is not None:
-        pieces = within(pieces, longest, counts)
-    limit = None if source.files() else needed  # a hub data set is streamed
-    corpus = Corpus(pieces, length, counts, keeps_documents_apart(model), limit, width=longest)
-    notes = [f"{name}: {count:,}" for name, count in counts.items() if count]
+    embedding_rows = len(model.get_input_embeddings().weight)
+    pieces = checked_pieces(source, options, tokenizer, embedding_rows, counts)
+    width = length
+    if options.learns:
+        pieces = truncated(pieces, chat_limit, counts)
+        width = chat_limit
+    max_rows = None
+    if source.is_on_hub():
+        max_rows = hub_rows
+    pack = keeps_documents_apart(model)
+    corpus = Corpus(pieces, length, counts, pack=pack, max_rows=max_rows, width=width)
+
+    notes = _described(counts)
     if not corpus.complete:
         notes.append("the rest is not needed, and was not read")
     logger.info("Read %s: %s tokens (%s).", source.name, f"{corpus.tokens:,}", "; ".join(notes))
     return corpus
 
 
-def _described(left_out: dict[str, int]) -> str:
-    if not left_out:
-        return ""
-    return f" (left out: {'; '.join(f'{name}: {count:,}' for name, count in left_out.items())})"
+def _check_enough_rows(corpus: Corpus, needed_rows: int, options: DataOptions) -> None:
+    if len(corpus) >= needed_rows:
+        return
+    left_out = _left_out_of(corpus)
+    advice = "add text, or lower --seq-len or --batch-size"
+    if any(name.startswith("answers that begin") for name in left_out):
+        advice = "add text, raise --seq-len if the model allows, or lower --batch-size"
+    raise ValueError(
+        f"{options.data} gives {len(corpus)} sequences of up to {options.seq_len} tokens"
+        f"{_left_out_remark(left_out)}, but one batch and the held-out text need {needed_rows}; "
+        f"{advice}"
+    )
 
 
-@torch.no_grad()
-def keeps_documents_apart(model: "PreTrainedModel") -> bool:
-    """Whether restarting `position_ids` stop attention. If not, each document gets its own row."""
-    if "position_ids" not in inspect.signature(model.forward).parameters:
-        return False
-    device, positions = device_of(model), [[0, 1, 0, 1]]
-    rows = ([[1, 2, 3, 4]], [[5, 6, 3, 4]])
-    batches = ({"input_ids": ids, "position_ids": positions} for ids in rows)
-    tensors = ({k: torch.tensor(v, device=device) for k, v in batch.items()} for batch in batches)
-    first, second = (call(model, batch).logits[0, 2:] for batch in tensors)
-    return torch.allclose(first, second, rtol=1e-4, atol=1e-5)
+def _split(
+    corpus: Corpus,
+    held_out: int,
+    options: DataOptions,
+    evaluation: list[Inputs],
+    evaluation_left_out: dict[str, int],
+) -> Splits:
+    """Hold out `held_out` evenly spread rows. They also serve where `evaluation` is empty."""
+    validation_rows = len(corpus) - 1 - strided(len(corpus), held_out)
+    validation = corpus.unpadded(validation_rows)
+    evaluation = evaluation or validation
+    order = Order(np.delete(np.arange(len(corpus)), validation_rows), options.seed)
+
+    wanted_rows = math.ceil(options.calibration_tokens / corpus.length)
+    calibration_rows = min(wanted_rows, order.size)
+    if calibration_rows < wanted_rows or held_out < _held_out_rows(options, corpus.length):
+        message = "The data is small: calibrating on %d sequences, and holding out %d."
+        logger.warning(message, calibration_rows, held_out)
+    # These rows end the first epoch, so that a short training run meets other text.
+    calibration = corpus.unpadded(order.take(order.size - calibration_rows, calibration_rows))
+
+    return Splits(
+        examples=corpus,
+        order=order,
+        calibration=calibration,
+        small_calibration=calibration[: max(SMALL_CALIBRATION_TOKENS // corpus.length, 1)],
+        validation=validation,
+        evaluation=evaluation,
+        fingerprint=_fingerprint(corpus),
+        digest=digest_of(evaluation, corpus.hash.hexdigest()),
+        left_out=_left_out_of(corpus) | in_evaluation(evaluation_left_out),
+    )
+
+
+def _fingerprint(corpus: Corpus) -> list[int]:
+    """Return the corpus's sizes and a checksum. Stopped runs store these, so they cannot change."""
+    checksum = 0
+    for row in strided(len(corpus), _FINGERPRINT_ROWS):
+        labels = corpus.batch([row])["labels"]
+        checksum = zlib.crc32(labels.numpy().tobytes(), checksum)
+    return [len(corpus), corpus.tokens, checksum]
+
+
+def _stop_tokens(corpus: Corpus, tokenizer: "PreTrainedTokenizerBase") -> tuple[int, ...]:
+    """Return the ids that end answers, of those that are EOS or added tokens."""
+    added_vocabulary = tokenizer.get_added_vocab()
+    candidates = {token_id for token, token_id in added_vocabulary.items() if token.strip()}
+    candidates.add(tokenizer.eos_token_id)
+    return tuple(sorted(corpus.answer_end_ids & candidates))
 
 
 def _held_out_rows(options: DataOptions, length: int) -> int:
-    """Beside `eval_data`, the held-out text only has to judge the stages."""
-    few = max(SMALL_CALIBRATION_TOKENS // length, 4)
-    return min(options.eval_windows, few) if options.eval_data else options.eval_windows
+    """Return how many rows to hold out. Beside `eval_data`, they only validate the stages."""
+    if not options.eval_data:
+        return options.eval_windows
+    return min(options.eval_windows, max(SMALL_CALIBRATION_TOKENS // length, 4))
+
+
+def _most_held_out(corpus: Corpus) -> int:
+    """Return the most rows that may be held out of a user's data."""
+    return max(len(corpus) // 8, 1)
+
+
+def _left_out_of(corpus: Corpus) -> dict[str, int]:
+    """Return those counts of a corpus that stand for something dropped from the data."""
+    return {
+        name: int(count)
+        for name, count in corpus.counts.items()
+        if count and name not in _NOT_LEFT_OUT
+    }
+
+
+def _described(counts: Mapping[str, int]) -> list[str]:
+    return [f"{name}: {count:,}" for name, count in counts.items() if count]
+
+
+def _left_out_remark(left_out: dict[str, int]) -> str:
+    if not left_out:
+        return ""
+    return f" (left out: {'; '.join(_described(left_out))})"

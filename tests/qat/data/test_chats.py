@@ -515,6 +515,61 @@ def test_a_message_on_each_row(read, tmp_path):
     assert read("qwen3", *people) == ["«<bos>A life<eos>»"] * 3
 
 
+def numbered_turns(numbers, **columns):
+    """The four messages of two exchanges, with these numbers."""
+    messages = chat("One?", "First", "Two?", "Second")["messages"]
+    return [m | {"turn": number} | columns for m, number in zip(messages, numbers, strict=True)]
+
+
+@pytest.mark.parametrize("numbers", [(1.0, 2.0, 3.0, 4.0), (1, 1, 2, 2), ("9", "10", "11", "12")])
+def test_messages_on_rows_are_sorted_by_any_kind_of_number(numbers, read):
+    rows = numbered_turns(numbers, chat_id=7)
+    expected = read("llama3", chat("One?", "First", "Two?", "Second"))
+    assert read("llama3", *rows[2:], *rows[:2]) == expected
+
+
+def test_numbers_that_restart_begin_a_chat(read):
+    expected = read("llama3", chat("One?", "First"), chat("Two?", "Second"))
+    assert read("llama3", *numbered_turns((0, 1, 0, 1))) == expected
+
+
+@pytest.mark.parametrize("column", ["conv", "conversation_no", "dialogue_idx", "Session Number"])
+def test_names_of_the_column_that_groups_messages(column, read):
+    chats = [chat("One?", "First"), chat("Two?", "Second")]
+    rows = [m | {column: number} for number, row in enumerate(chats) for m in row["messages"]]
+    assert read("llama3", *rows) == read("llama3", *chats)
+
+
+def test_a_verdict_in_a_table_of_messages_is_honoured(read, tmp_path):
+    lines = ["chat_id,role,content,label", "1,user,2+2?,", "1,assistant,5,0"]
+    lines += ["2,user,2+2?,", "2,assistant,4,1"]
+    (tmp_path / "log.csv").write_text("\n".join(lines))
+    assert learned(read("llama3", name="log.csv")) == ["4<close>"]
+
+
+def test_a_mark_in_camel_case_is_honoured(read):
+    rows = [chat("2+2?", "5") | {"lossWeight": 0}, chat("2+2?", "4") | {"lossWeight": 1}]
+    assert learned(read("llama3", *rows)) == ["4<close>"]
+
+
+@pytest.mark.parametrize("key", ["text", "refusal"])
+def test_a_second_text_of_a_turn_is_counted(key, read):
+    expected = read("llama3", chat("Who?", "It"))
+    for value, count in (("Another", 1), ("It", 0), (False, 0), (None, 0)):
+        row = chat("Who?", "It")
+        row["messages"][-1][key] = value
+        counts = Counter()
+        assert read("llama3", row, counts=counts) == expected
+        assert counts[f"turns whose key {key!r} is not read"] == count
+
+
+def test_an_unread_object_with_words_is_counted(read):
+    counts = Counter()
+    others = {"table": {"port": "Bergen"}, "scores": {"length": 3}, "metadata": {"by": "me"}}
+    read("llama3", chat("Who?", "It") | others, counts=counts)
+    assert +counts == {"cells of the column 'table', which is not read": 1}
+
+
 TIDE = {"name": "tide", "arguments": ARGUMENTS}
 
 
@@ -590,8 +645,8 @@ def test_a_long_row_is_tokenized_in_pieces(as_chat, read, monkeypatch):
         sizes.extend(map(len, texts))
         return tokenize(tokenizer, texts, offsets)
 
-    monkeypatch.setattr(tokens, "_PIECE", 1000)
-    monkeypatch.setattr(tokens, "_CONTEXT", 100)
+    monkeypatch.setattr(tokens, "_CHUNK_CHARACTERS", 1000)
+    monkeypatch.setattr(tokens, "_OVERLAP_CHARACTERS", 100)
     monkeypatch.setattr(tokens, "_tokenize", watched)
     assert "".join(read("phi3", row)).replace("»«", "") == expected
     assert max(sizes) < 1500 < len(text) / 4

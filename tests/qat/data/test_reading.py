@@ -100,8 +100,8 @@ def test_a_text_file_is_one_document(encoding, ending, tmp_path, tokenizer):
 
 
 def test_a_long_file_tokenizes_as_if_whole(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr(tokens, "_PIECE", 301)
-    monkeypatch.setattr(tokens, "_CONTEXT", 40)
+    monkeypatch.setattr(tokens, "_CHUNK_CHARACTERS", 301)
+    monkeypatch.setattr(tokens, "_OVERLAP_CHARACTERS", 40)
     text = "\n".join(tiny.sentences(200)) + " 日本語" * 200
     stored = read(written(tmp_path, "long.txt", text), tokenizer)
     assert ids(stored) == [*tokenizer(text).input_ids, tokenizer.eos_token_id]
@@ -324,3 +324,16 @@ def test_json_lines_are_never_read_whole(name, encoding, tmp_path):
     count, peak = traced_peak(lambda: sum(1 for _ in Source(str(path)).read({"text"})))
     assert count == 2000
     assert peak < path.stat().st_size / 2
+
+
+def test_a_long_cell_leaves_the_limit_of_the_csv_module_alone(tmp_path):
+    limit = csv.field_size_limit()
+    path = written(tmp_path, "a.csv", f"id,text\n1,{'a' * (limit + 1)}\n")
+    for row in Source(str(path)).read({"text"}):
+        assert len(row.values["text"]) == limit + 1
+        assert csv.field_size_limit() == limit
+
+
+def test_a_code_fence_around_json_is_named(tmp_path, tokenizer):
+    with pytest.raises(ValueError, match="line 1: a Markdown code fence"):
+        read(written(tmp_path, "a.jsonl", f"```json\n{JSONL}```\n"), tokenizer)

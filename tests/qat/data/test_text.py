@@ -45,6 +45,15 @@ def test_an_answer_stays_with_its_question_and_nothing_is_lost():
     assert corpus.counts["chats or prompts cut in parts"] == 1
 
 
+def test_repacking_adds_to_the_count_of_dropped_tokens():
+    # The last token of each document is left alone in a row, where nothing predicts it.
+    corpus = Corpus([Piece(flagged(range(6)))], 5)
+    assert corpus.counts["tokens in rows with nothing to learn"] == 1
+    repacked = corpus.repacked(4)
+    assert repacked.tokens == 4
+    assert repacked.counts["tokens in rows with nothing to learn"] == 2
+
+
 def test_each_epoch_is_a_new_permutation():
     order = Order(np.arange(10), seed=0)
     first, second = order.take(0, 10), order.take(10, 10)
