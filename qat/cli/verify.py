@@ -1,4 +1,4 @@
-"""`qat verify`."""
+"""The command `qat verify`, which prints a verdict for each export in each of its runtimes."""
 
 import json
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ _SAME = {True: "agree", False: "differ", None: "-"}
 
 
 def run(arguments: Sequence[str]) -> int:
+    """Run the command, and return 1 if any export does not match."""
     settings = parse(VerifySettings, "verify", arguments, positional="path")
     set_up_process()
     from qat.utils.staging import unwinding_on_sigterm
@@ -32,6 +33,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _row(verdict: "Verdict") -> tuple[str, ...]:
+    """Return a verdict's cells under `_HEADER`."""
     result = verdict.mismatch or "matches"
     if verdict.absent:
         result += f" (there is no {' or '.join(verdict.absent)} to compare)"

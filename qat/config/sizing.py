@@ -104,10 +104,11 @@ class Sizing:
         for spec in (self.exporter.as_served(LayerSpec(desc)) for desc in _FORMATS):
             assert spec.weight is not None
             block = spec.weight.format.block[1]
-            if self.exporter.nearest(spec) != spec or any(width % block for width in widths):
+            if any(width % block for width in widths):
                 continue
             for layer in layers:
                 layer.configure(spec)
-            if not any(map(self.exporter.obstacle, layers)):
+            problems = self.exporter.problems(nn.ModuleList(layers), None)
+            if not any(problem.layers for problem in problems):
                 nbytes[spec.weight] = sum(exporting.packed_bytes(p, spec.weight) for p in weights)
         return Choice(tuple(site.name for site in group), nbytes)

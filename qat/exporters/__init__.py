@@ -1,4 +1,8 @@
-"""Writing the trained codes and scales for a runtime."""
+"""Writing the trained codes and scales for a runtime.
+
+`exporting.export` is the way in. It asks the target's `Exporter` (`base.py`) for its `Problem`s,
+has it write and verify a draft, adds the card, and moves the result to its `Destination`.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -14,12 +14,7 @@ import torch
 from torch import Tensor
 
 from qat.exporters.difference import first_difference
-from qat.exporters.record import (
-    RUNTIME_FILES,
-    WEIGHT_FILES,
-    files_in,
-    read_record,
-)
+from qat.exporters.record import RUNTIME_FILES, WEIGHT_FILES, files_in, read_record
 from qat.exporters.source_card import is_licence, is_readme
 from qat.exporters.unrecorded import has_packed_manifest
 from qat.storage import packed
@@ -49,7 +44,8 @@ _TOKENIZER_SETTINGS = (
 
 def tensor_differences(export: Path, fresh: Path) -> Iterator[str]:
     """Compare every tensor, and for a packed export the formats that its header gives them."""
-    actual, expected = _tensors(export), _tensors(fresh)
+    actual = _tensors(export)
+    expected = _tensors(fresh)
     for name, tensor in expected.items():
         if name not in actual:
             yield f"the file lacks {name}"
@@ -64,23 +60,27 @@ def tensor_differences(export: Path, fresh: Path) -> Iterator[str]:
 
 def config_differences(export: Path, fresh: Path, model: "PreTrainedModel") -> Iterator[str]:
     """Compare the config, with its quantization config."""
-    actual, expected = (_loaded_config(folder, model) for folder in (export, fresh))
-    # transformers gives a config's parts the dtype of the whole.
-    dtypes = {"dtype": actual.get("dtype")}, {"dtype": expected.get("dtype")}
-    difference = first_difference(*dtypes) or first_difference(
-        actual, expected, (*_NO_EFFECT, *_DTYPES)
-    )
+    actual = _loaded_config(export, model)
+    expected = _loaded_config(fresh, model)
+    # transformers gives a config's parts the dtype of the whole, so only that one counts.
+    difference = first_difference(actual.get("dtype"), expected.get("dtype"), key="dtype")
+    if difference is None:
+        difference = first_difference(actual, expected, ignored=_NO_EFFECT + _DTYPES)
     if difference is None:  # Other runtimes read keys that transformers now passes over.
-        stored = _json(export / CONFIG), _json(fresh / CONFIG)
-        ignored = (*_NO_EFFECT, *_DTYPES, "quantization_config")
-        difference = first_difference(*stored, ignored, only_shared=True)
+        difference = first_difference(
+            _json(export / CONFIG),
+            _json(fresh / CONFIG),
+            ignored=(*_NO_EFFECT, *_DTYPES, "quantization_config"),
+            only_shared=True,
+        )
     yield from _within(CONFIG, difference)
 
 
 def generation_differences(export: Path, fresh: Path, model: "PreTrainedModel") -> Iterator[str]:
     """Compare the end tokens, the sampling defaults and the rest of the generation config."""
     if model.can_generate():
-        actual, expected = (_generation(folder, model) for folder in (export, fresh))
+        actual = _generation(export, model)
+        expected = _generation(fresh, model)
         yield from _within(GENERATION, first_difference(actual, expected, _NO_EFFECT))
 
 
@@ -93,26 +93,11 @@ def tokenizer_differences(
 
 def side_file_differences(export: Path, fresh: Path) -> Iterator[str]:
     """Compare the processors, the code and the rest, and look for files that would override any."""
-    present, wanted = files_in(export), files_in(fresh)
+    present = files_in(export)
+    wanted = files_in(fresh)
     for name in wanted:
-        if WEIGHT_FILES.fullmatch(name) or name in (CONFIG, GENERATION):
-            continue
-        if is_readme(name) or is_licence(name):
-            continue
-        # A tokenizer has several ways to store the same, so it is compared once it is opened.
-        # Other runtimes may read its SentencePiece model instead.
-        if TOKENIZER.fullmatch(name) and not (name in present and ".model" in name):
-            continue
-        if name not in present:
-            yield f"it lacks {name}"
-        elif name == MANIFEST:
-            if not has_packed_manifest(export):
-                yield f"{name} is damaged"
-        elif name.endswith(".json"):
-            pair = _json(export / name), _json(fresh / name)
-            yield from _within(name, first_difference(*pair, _NO_EFFECT))
-        elif not filecmp.cmp(export / name, fresh / name, shallow=False):
-            yield f"{name} differs"
+        if _is_compared_as_a_file(name, present):
+            yield from _file_differences(export, fresh, name)
     record = read_record(export)
     for name in filter(RUNTIME_FILES.fullmatch, present):
         if name in wanted or (record is not None and record.is_intact(export, name)):
@@ -121,12 +106,39 @@ def side_file_differences(export: Path, fresh: Path) -> Iterator[str]:
             yield f"it has {name}, which the trained model has not"
 
 
+def _is_compared_as_a_file(name: str, present: list[str]) -> bool:
+    """Tell whether a file matters to the model's answers, and no other comparison covers it."""
+    if WEIGHT_FILES.fullmatch(name) or name in (CONFIG, GENERATION):
+        return False
+    if is_readme(name) or is_licence(name):
+        return False
+    if TOKENIZER.fullmatch(name):
+        # A tokenizer has several ways to store the same, so it is compared once it is opened.
+        # Other runtimes may read its SentencePiece model instead.
+        return name in present and ".model" in name
+    return True
+
+
+def _file_differences(export: Path, fresh: Path, name: str) -> Iterator[str]:
+    if not (export / name).is_file():
+        yield f"it lacks {name}"
+    elif name == MANIFEST:
+        if not has_packed_manifest(export):
+            yield f"{name} is damaged"
+    elif name.endswith(".json"):
+        difference = first_difference(_json(export / name), _json(fresh / name), _NO_EFFECT)
+        yield from _within(name, difference)
+    elif not filecmp.cmp(export / name, fresh / name, shallow=False):
+        yield f"{name} differs"
+
+
 def _within(place: str, difference: str | None) -> Iterator[str]:
     if difference is not None:
         yield f"in {place}, {difference}"
 
 
 def _tensors(folder: Path) -> dict[str, Tensor]:
+    """Read an export's tensors. Those of a packed one come under the model's own names."""
     stored = read_shards(folder)
     if not has_packed_manifest(folder):
         return stored
@@ -136,7 +148,7 @@ def _tensors(folder: Path) -> dict[str, Tensor]:
 
 
 def _are_equal(actual: Tensor, expected: Tensor) -> bool:
-    """A float tensor may be stored in any dtype that holds its values exactly."""
+    """Compare two tensors. A float one may be in any dtype that holds its values exactly."""
     if actual.shape != expected.shape:
         return False
     if actual.dtype == expected.dtype and actual.element_size() == 1:
@@ -150,6 +162,7 @@ def _are_equal(actual: Tensor, expected: Tensor) -> bool:
 
 
 def _layout(folder: Path) -> dict[str, Any]:
+    """Return the part of a packed export's manifest that decides what the model computes."""
     manifest = packed.read_manifest(folder)
     layout = {key: manifest.get(key) or None for key in _LAYOUT_KEYS}
     return layout | {"eager attention": manifest.get("attention") == "eager"}
@@ -165,6 +178,7 @@ def _json(path: Path) -> Any:
 
 
 def _loaded_config(folder: Path, model: "PreTrainedModel") -> dict[str, Any]:
+    """Return an export's config with every default filled in."""
     stored = _json(folder / CONFIG)
     loaded = json.loads(type(model.config).from_pretrained(folder).to_json_string(use_diff=False))
     quantization = dict(stored.get("quantization_config") or {})
@@ -178,6 +192,7 @@ def _loaded_config(folder: Path, model: "PreTrainedModel") -> dict[str, Any]:
 
 
 def _generation(folder: Path, model: "PreTrainedModel") -> dict[str, Any]:
+    """Return the generation config that transformers would use for an export."""
     from transformers import GenerationConfig
 
     if (folder / GENERATION).exists():
@@ -191,6 +206,7 @@ def _generation(folder: Path, model: "PreTrainedModel") -> dict[str, Any]:
 
 
 def _described(tokenizer: "PreTrainedTokenizerBase") -> dict[str, Any]:
+    """Return all that decides a tokenizer's output, as plain data."""
     described = {name: getattr(tokenizer, name, None) for name in _TOKENIZER_SETTINGS}
     described["special tokens"] = sorted(tokenizer.all_special_tokens)
     described["the tokens around a text"] = tokenizer("").input_ids

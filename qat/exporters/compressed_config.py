@@ -1,7 +1,7 @@
 """The `quantization_config` of a compressed-tensors checkpoint.
 
-Transformers matches its own names for the layers, and vLLM those of the checkpoint, so a layer
-that has two is listed under both.
+Its targets say which layers a scheme is for. Transformers matches its own names for the layers, and
+vLLM those of the checkpoint, so a layer that has two is listed under both.
 """
 
 import re
@@ -9,11 +9,11 @@ from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 import compressed_tensors
-from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
+from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 from compressed_tensors.transform import TransformArgs, TransformConfig, TransformScheme
 from torch import nn
 
-from qat.exporters.as_source import Names
+from qat.exporters.as_source import USUAL_PROJECTIONS, SourceNames, StoredExperts
 from qat.exporters.compressed_schemes import arguments, scheme_of
 from qat.exporters.weights import key_value_quantizers, rounded_layers
 from qat.layers.experts import QExperts
@@ -24,63 +24,114 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
-def quantization_config(model: "PreTrainedModel", names: Names) -> dict[str, Any]:
-    layers, head = rounded_layers(model), model.get_output_embeddings()
-    schemes: dict[tuple[QType, QType | None], QuantizationScheme] = {}
-    rotations, heads = defaultdict[int, list[str]](list), []
-    for name, layer in layers.items():
-        weight, inputs = layer.spec.weight, layer.spec.input
-        assert weight is not None
-        targets = _targets(name, layer, names)
-        if layer is head:  # to vLLM it is no Linear, and it may stand under a prefix
-            heads = targets = [*targets, rf"re:(.*\.)?{re.escape(name.rpartition('.')[2])}$"]
-        if (weight, inputs) not in schemes:
-            schemes[weight, inputs] = scheme_of(weight, inputs)
-        schemes[weight, inputs].targets.extend(targets)
-        if layer.spec.rotation:
-            rotations[layer.spec.rotation] += targets
-    if len(schemes) == 1:
-        next(iter(schemes.values())).targets = ["Linear", *heads]
-
-    # vLLM takes routers, experts and the layers that predict further tokens for Linears too.
-    sites = [s for s in survey(model) if s.name not in layers and not s.becomes(nn.Embedding)]
-    ignored = [target for site in sites for target in _targets(site.name, site.module, names)]
-    ignored += [k.rpartition(".")[0] for k, t in names.origin.unused.items() if t.ndim > 1]
-    formats = {scheme.format for scheme in schemes.values()} or {"dense"}
-    cached = next(iter(key_value_quantizers(model).values()), None)
+def quantization_config(model: "PreTrainedModel", names: SourceNames) -> dict[str, Any]:
+    """Describe a model's quantization, as plain data for its `config.json`."""
+    targets = _targets_by_layer(model, names)
+    schemes = _schemes(model, targets)
     settings: dict[str, Any] = QuantizationConfig(
-        config_groups={f"group_{i}": scheme for i, scheme in enumerate(schemes.values())},
-        format=formats.pop() if len(formats) == 1 else "mixed-precision",
+        config_groups={f"group_{number}": scheme for number, scheme in enumerate(schemes)},
+        format=_overall_format(schemes),
         quantization_status="compressed",
-        kv_cache_scheme=cached and arguments(cached.qtype, True),
-        ignore=list(dict.fromkeys(filter(None, ignored))),
+        kv_cache_scheme=_cache_scheme(model),
+        ignore=_ignored(model, names),
     ).model_dump()
+    rotations = _rotations(model, targets)
     if rotations:
-        groups = {rotation_name(size): _rotation(size, found) for size, found in rotations.items()}
-        settings["transform_config"] = TransformConfig(config_groups=groups).model_dump()
+        settings["transform_config"] = TransformConfig(config_groups=rotations).model_dump()
     return settings | {"version": compressed_tensors.__version__}
 
 
 def rotation_name(size: int) -> str:
+    """Name the transform of a rotation, which also names its matrix in each layer."""
     return f"rotation{size}"
 
 
-def _rotation(size: int, targets: list[str]) -> TransformScheme:
-    """Of the type whose matrix is stored: for "hadamard", vLLM has only a CUDA kernel."""
-    places = [
-        TransformArgs(targets=targets, location="input"),
-        TransformArgs(targets=targets, location="weight_input", inverse=True),
-    ]
-    return TransformScheme(type="random-hadamard", apply=places, head_dim=size)
+def _targets_by_layer(model: "PreTrainedModel", names: SourceNames) -> dict[str, list[str]]:
+    targets = {}
+    for name, layer in rounded_layers(model).items():
+        targets[name] = _targets(name, layer, names)
+        if layer is model.get_output_embeddings():  # In vLLM it may stand under a prefix.
+            targets[name].append(rf"re:(.*\.)?{re.escape(name.rpartition('.')[2])}$")
+    return targets
 
 
-def _targets(name: str, module: nn.Module, names: Names) -> list[str]:
-    if not (isinstance(module, QExperts) or QExperts.accepts(module)):
-        stored = names.layer(name) if isinstance(module, nn.Linear) else names.module(name)
-        return list(dict.fromkeys((name, stored)))
-    place, parts = names.experts(name) or (
-        names.module(name),
-        ("gate_proj", "up_proj", "down_proj"),
-    )
-    # vLLM asks for the first expert under a prefix of its own, to which it moves plain names only.
-    return [rf"re:{re.escape(place)}\.\d+\.", *(f"{place}.0.{part}" for part in parts)]
+def _schemes(model: "PreTrainedModel", targets: dict[str, list[str]]) -> list[QuantizationScheme]:
+    """Make a scheme for each pair of formats. If there is only one, it targets every Linear."""
+    schemes: dict[tuple[QType, QType | None], QuantizationScheme] = {}
+    head_targets = []
+    for name, layer in rounded_layers(model).items():
+        assert layer.spec.weight is not None
+        formats = layer.spec.weight, layer.spec.input
+        if formats not in schemes:
+            schemes[formats] = scheme_of(layer.spec.weight, layer.spec.input)
+        schemes[formats].targets.extend(targets[name])
+        if layer is model.get_output_embeddings():
+            head_targets = targets[name]
+    if len(schemes) == 1:
+        (scheme,) = schemes.values()
+        scheme.targets = ["Linear", *head_targets]  # To vLLM, the head is no Linear.
+    return list(schemes.values())
+
+
+def _overall_format(schemes: list[QuantizationScheme]) -> str:
+    formats: set[str] = {scheme.format for scheme in schemes}
+    if not formats:
+        return "dense"
+    if len(formats) > 1:
+        return "mixed-precision"
+    return formats.pop()
+
+
+def _cache_scheme(model: nn.Module) -> QuantizationArgs | None:
+    """Describe the quantized keys and values, which have one format in all layers."""
+    quantizers = list(key_value_quantizers(model).values())
+    if not quantizers:
+        return None
+    return arguments(quantizers[0].qtype, is_input=True)
+
+
+def _ignored(model: nn.Module, names: SourceNames) -> list[str]:
+    """List what stays in float and might be taken for a Linear.
+
+    vLLM takes routers, experts and the layers that predict further tokens for Linears too.
+    """
+    quantized = rounded_layers(model)
+    ignored = []
+    for site in survey(model):
+        if site.name not in quantized and not site.becomes(nn.Embedding):
+            ignored += _targets(site.name, site.module, names)
+    for key, tensor in names.origin.unused.items():
+        if tensor.ndim > 1:
+            ignored.append(key.rpartition(".")[0])
+    return [target for target in dict.fromkeys(ignored) if target]
+
+
+def _rotations(model: nn.Module, targets: dict[str, list[str]]) -> dict[str, TransformScheme]:
+    """Make a transform for each size of rotation, by its name."""
+    targets_by_size = defaultdict(list)
+    for name, layer in rounded_layers(model).items():
+        if layer.spec.rotation:
+            targets_by_size[layer.spec.rotation].extend(targets[name])
+    transforms = {}
+    for size, rotated in targets_by_size.items():
+        locations = [
+            TransformArgs(targets=rotated, location="input"),
+            TransformArgs(targets=rotated, location="weight_input", inverse=True),
+        ]
+        # This type has its matrix stored. For "hadamard", vLLM has only a CUDA kernel.
+        transforms[rotation_name(size)] = TransformScheme(
+            type="random-hadamard", apply=locations, head_dim=size
+        )
+    return transforms
+
+
+def _targets(name: str, module: nn.Module, names: SourceNames) -> list[str]:
+    """List the names and patterns by which the two runtimes find a module."""
+    if isinstance(module, QExperts) or QExperts.accepts(module):
+        experts = names.experts(name) or StoredExperts(names.module(name), USUAL_PROJECTIONS)
+        # vLLM asks for the first expert under its own prefix, and moves only plain names there.
+        first_expert = [f"{experts.prefix}.0.{projection}" for projection in experts.projections]
+        return [rf"re:{re.escape(experts.prefix)}\.\d+\.", *first_expert]
+    if isinstance(module, nn.Linear):
+        return list(dict.fromkeys([name, names.layer(name)]))
+    return list(dict.fromkeys([name, names.module(name)]))

@@ -20,16 +20,19 @@ def first_difference(
         for name in dict.fromkeys((*expected, *actual)):
             if name in ignored or (only_shared and not (name in actual and name in expected)):
                 continue
-            inner = f"{key}.{name}".removeprefix(".")
-            pair = actual.get(name), expected.get(name)
-            difference = first_difference(*pair, ignored, only_shared, inner)
+            inner_key = f"{key}.{name}".removeprefix(".")
+            difference = first_difference(
+                actual.get(name), expected.get(name), ignored, only_shared, inner_key
+            )
             if difference is not None:
                 return difference
         return None
-    if actual == expected or (actual != actual and expected != expected):  # NaN differs from NaN.
+    are_both_nan = actual != actual and expected != expected
+    if actual == expected or are_both_nan:
         return None
+    subject = key or "it"
     if max(len(repr(actual)), len(repr(expected))) <= _LONGEST_SHOWN:
-        return f"{key or 'it'} is {actual!r}, not {expected!r}"
+        return f"{subject} is {actual!r}, not {expected!r}"
     if actual is None:
-        return f"{key or 'it'} is missing"
-    return f"{key or 'it'} differs"
+        return f"{subject} is missing"
+    return f"{subject} differs"

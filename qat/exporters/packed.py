@@ -15,6 +15,8 @@ from torch import Tensor, nn
 
 from qat.conversion.manifest import describe
 from qat.exporters.base import HELD_BYTES, Exporter, Tokenizer
+from qat.exporters.loading import loading_lines
+from qat.exporters.problems import Problem, format_problems, peft_layers
 from qat.exporters.weights import (
     WEIGHT_RANGES,
     DistinctWeights,
@@ -29,6 +31,7 @@ from qat.layers.packed import PackedWeight
 from qat.qtypes import QType
 from qat.storage import packed
 from qat.storage.origin import Origin
+from qat.storage.provenance import is_transformers_model
 from qat.storage.saved import MANIFEST, full_state, origin_of
 from qat.storage.side_files import write_side_files
 from qat.utils.files import write_json
@@ -43,17 +46,14 @@ if TYPE_CHECKING:
 class Packed(Exporter):
     """Writes a folder that `qat.load` opens, and `from_pretrained` after `import qat`."""
 
-    runs_our_layers = True
+    holds_dynamic_scales = True
 
-    def nearest(self, spec: LayerSpec) -> LayerSpec:
-        """A weight that is rounded at random has no one value to store."""
-        return replace(spec, weight=spec.weight and QType(spec.weight.desc.removesuffix(":sr")))
-
-    def check(self, model: nn.Module, tokenizer: Tokenizer) -> None:
-        if any(hasattr(module, "base_layer") for module in model.modules()):
-            raise ValueError(
-                "a PEFT adapter cannot be packed; use qat's own LoRA mode, or qat.save"
-            )
+    def problems(self, model: nn.Module, tokenizer: Tokenizer) -> list[Problem]:
+        problems = format_problems(model, _nearest)
+        if peft_layers(model):
+            reason = "a PEFT adapter cannot be packed; use qat's own LoRA mode, or qat.save"
+            problems.append(Problem(reason))
+        return problems
 
     def write(
         self, model: "PreTrainedModel", folder: Path, tokenizer: Tokenizer
@@ -96,6 +96,18 @@ class Packed(Exporter):
         for name, tensor in model.state_dict().items():
             if not name.endswith(WEIGHT_RANGES) and tensors[name].numel():
                 confirm(name, tensors[name].nan_to_num(), tensor.nan_to_num())
+
+    def usage(self, model: nn.Module, name: str) -> dict[str, str]:
+        if is_transformers_model(model):
+            return {"transformers, with qat": "import qat\n" + loading_lines(model, name)}
+        return {"qat": f"import qat\n\nmodel = qat.load({f'./{name}'!r}, model=float_model)"}
+
+
+def _nearest(spec: LayerSpec) -> LayerSpec:
+    """Return `spec` without stochastic rounding of its weight, which has no one value to store."""
+    if spec.weight is None:
+        return spec
+    return replace(spec, weight=QType(spec.weight.desc.removesuffix(":sr")))
 
 
 @dataclass

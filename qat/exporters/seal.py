@@ -10,7 +10,8 @@ from pathlib import Path
 
 from qat.utils.files import check_version
 
-FORMAT, VERSION = "qat-export", 1
+FORMAT = "qat-export"
+VERSION = 1
 _BLANK = "0" * 64
 UNSEALED = f"{FORMAT} {VERSION} sha256:{_BLANK}"
 """What a writer puts near the start of its file, for `seal` to fill in."""
@@ -44,6 +45,7 @@ def is_intact(path: Path) -> bool:
 
 
 def _find(path: Path) -> re.Match[bytes] | None:
+    """Find the seal near the start of a file. One from a later release is refused."""
     if not path.is_file():
         return None
     with path.open("rb") as file:

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -16,15 +15,22 @@ _LICENCE_KEYS = ("license", "license_name", "license_link")
 _LOCAL_PATH = re.compile(r"(?<![\w/.<])(/(?!/)[\w.-]+/|~/|\.\./|[A-Za-z]:\\|file:/)")
 
 
-def public_name(source: str | None) -> tuple[str, bool]:
-    """Return the source's name, and whether it is on the hub. Of a path, only the end is given."""
+class PublicName(NamedTuple):
+    """What an export may call its source."""
+
+    name: str
+    on_hub: bool = False
+
+
+def public_name(source: str | None) -> PublicName:
+    """Return a source's name on the hub. Of a local path, only the last part is given."""
     if not source:
-        return "", False
+        return PublicName("")
     if Path(source).exists():
-        return Path(source).resolve().name, False
+        return PublicName(Path(source).resolve().name)
     if _cached_on_hub(source):
-        return source, True
-    return Path(source).name, False
+        return PublicName(source, on_hub=True)
+    return PublicName(Path(source).name)
 
 
 def publishable(files: Mapping[str, Path], source: str | None) -> dict[str, Path]:
@@ -42,19 +48,13 @@ def publishable(files: Mapping[str, Path], source: str | None) -> dict[str, Path
 
 
 def kept_names(files: Mapping[str, Path]) -> dict[str, str]:
-    """Map each side file's name in an export to its name in the source. The card is README.md."""
+    """Map each side file's name in an export to its name in the source."""
     names: dict[str, str] = {}
     for name in files:
-        if name.lower() != README.lower():
+        if name.lower() == README.lower():  # Our own card takes that name.
+            names[_spare_readme_name([*files, *names])] = name
+        else:
             names[name] = name
-            continue
-        taken = {other.lower() for other in (*files, *names)}
-        place = "SOURCE_README.md"
-        for number in count(2):
-            if place.lower() not in taken:
-                break
-            place = f"SOURCE_README.{number}.md"
-        names[place] = name
     return names
 
 
@@ -70,14 +70,7 @@ def stated_licence(files: Mapping[str, Path]) -> dict[str, str]:
     """Return the licence keys of the front matter of the source's card."""
     readmes = [name for name in files if is_readme(name)]
     for name in sorted(readmes, key=lambda name: name.lower() != README.lower()):
-        front = front_matter(files[name])
-        licence = {}
-        for key in _LICENCE_KEYS:
-            values = front.get(key)
-            if not isinstance(values, list):
-                values = [values]
-            if values and all(isinstance(v, str) and not _LOCAL_PATH.search(v) for v in values):
-                licence[key] = ", ".join(values)
+        licence = _licence_keys(front_matter(files[name]))
         if licence:
             return licence
     return {}
@@ -100,6 +93,7 @@ def front_matter(path: Path) -> dict[str, Any]:
 
 
 def tags_of(path: Path) -> list[Any]:
+    """Return the tags in a card's front matter."""
     tags = front_matter(path).get("tags")
     if not isinstance(tags, list):
         return []
@@ -107,6 +101,7 @@ def tags_of(path: Path) -> list[Any]:
 
 
 def read_text(path: Path) -> str:
+    """Read a text file in UTF-8 or UTF-16, or else in Windows-1252, which never fails."""
     raw = path.read_bytes()
     encoding = "utf-8-sig"
     if raw[:2] in (b"\xff\xfe", b"\xfe\xff"):
@@ -117,7 +112,31 @@ def read_text(path: Path) -> str:
         return raw.decode("cp1252", "replace")
 
 
+def _spare_readme_name(taken: list[str]) -> str:
+    """Return the first of SOURCE_README.md, SOURCE_README.2.md and so on that is not taken."""
+    lowered = {name.lower() for name in taken}
+    name = "SOURCE_README.md"
+    number = 1
+    while name.lower() in lowered:
+        number += 1
+        name = f"SOURCE_README.{number}.md"
+    return name
+
+
+def _licence_keys(front: dict[str, Any]) -> dict[str, str]:
+    """Return those licence keys of a front matter that are text, and name no local path."""
+    licence = {}
+    for key in _LICENCE_KEYS:
+        values = front.get(key)
+        if not isinstance(values, list):
+            values = [values]
+        if values and all(isinstance(v, str) and not _LOCAL_PATH.search(v) for v in values):
+            licence[key] = ", ".join(values)
+    return licence
+
+
 def _is_public_card(path: Path, source: str | None) -> bool:
+    """Apply the rule that `publishable` states to one README."""
     from huggingface_hub import constants
 
     if path.resolve().is_relative_to(Path(constants.HF_HUB_CACHE).resolve()):

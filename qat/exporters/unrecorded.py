@@ -1,4 +1,4 @@
-"""Recognising the exports of earlier releases, which kept no record of their files."""
+"""Recognising unrecorded exports: those of earlier releases, which kept no list of their files."""
 
 import re
 from pathlib import Path
@@ -43,22 +43,23 @@ _FIRST_GGUF_KEYS = [
 ]
 
 
-def card_of(export: Path) -> Path:
+def _card_of(export: Path) -> Path:
     if export.is_dir():
         return export / README
     return export.with_name(f"{export.name}.md")
 
 
 def is_plain_card(path: Path) -> bool:
-    """Tell whether the file is the card of such an export, to which nobody has added anything."""
-    if tags_of(path)[:1] != ["qat"] or len(tags_of(path)) != 2:
+    """Tell whether the file is the card of an unrecorded export, with nothing added."""
+    tags = tags_of(path)
+    if len(tags) != 2 or tags[0] != "qat":
         return False
     has_known_keys = front_matter(path).keys() <= _FRONT_KEYS
     return has_known_keys and _WHOLE_CARD.fullmatch(read_text(path)) is not None
 
 
-def own_files(folder: Path) -> list[str]:
-    """List the files that such an export made. There are none unless it certainly is one."""
+def exported_files(folder: Path) -> list[str]:
+    """List the files of an unrecorded export. There are none unless it certainly is one."""
     if not (_is_packed(folder) or _is_compressed(folder)):
         return []
     names = list(filter(RUNTIME_FILES.fullmatch, files_in(folder)))
@@ -68,8 +69,8 @@ def own_files(folder: Path) -> list[str]:
 
 
 def is_gguf_export(path: Path) -> bool:
-    """Tell whether the file has the header of such an export, and the card of one beside it."""
-    card = card_of(path)
+    """Tell whether the file has the header of an unrecorded export, and its card beside it."""
+    card = _card_of(path)
     if tags_of(card)[:2] != ["qat", "gguf"]:
         return False
     if f"**Size:** {path.stat().st_size / 1e6:,.1f} MB" not in read_text(card):
@@ -84,8 +85,8 @@ def is_gguf_export(path: Path) -> bool:
 
 
 def carded_model(export: Path) -> Path | None:
-    """Return the saved model that the card of such an export names, if it is still there."""
-    entry = front_matter(card_of(export)).get("qat")
+    """Return the saved model that an unrecorded export's card names, if it is still there."""
+    entry = front_matter(_card_of(export)).get("qat")
     if not isinstance(entry, dict) or entry.get("version") != 1:
         return None
     folder = export.resolve().parent / str(entry.get("trained_model"))
@@ -103,24 +104,26 @@ def quant_method(folder: Path) -> str | None:
 
 
 def has_packed_manifest(folder: Path) -> bool:
+    """Tell whether the folder's `qat.json` says that it is a packed export."""
     try:
-        return bool(read_settings(folder / MANIFEST, 2**28)["format"] == packed.FORMAT)
+        return bool(read_settings(folder / MANIFEST, max_bytes=2**28)["format"] == packed.FORMAT)
     except (ValueError, KeyError, TypeError):
         return False
 
 
 def _is_packed(folder: Path) -> bool:
+    """Tell whether the folder is a packed export, by the header of its weights too."""
     if not has_packed_manifest(folder):
         return False
     try:
-        packed.read_manifest(folder)  # It is in the header of the weights.
+        packed.read_manifest(folder)
     except ValueError:
         return False
     return True
 
 
 def _is_compressed(folder: Path) -> bool:
-    """Other tools write this layout too, so only the card shows whose it is."""
+    """Tell whether we wrote this compressed-tensors folder. Only the card shows whose it is."""
     card = folder / README
     if tags_of(card)[:2] not in (["qat", "compressed-tensors"], ["qat", "vllm"]):
         return False

@@ -2,45 +2,60 @@
 
 import re
 from dataclasses import replace
-from typing import cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from torch import nn
 
+from qat.exporters import compressed_rules
+from qat.exporters.as_source import SourceNames
 from qat.exporters.weights import base_name, rounded_layers
 from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
 from qat.layers.experts import QExperts
 from qat.qtypes import QType
+from qat.storage.saved import origin_of
 from qat.structure.families import fused_sets
 from qat.structure.sites import tower_modules
 
-# Weights without their scale's type or rule; the inputs that a kernel multiplies them with, the
-# usual ones first; and those with which experts may have them. None stands for float inputs.
-_Inputs = tuple[str | None, ...]
-_INT8, _FP8, _STATIC_FP8 = ("int8sym", "int8:tensor"), "fp8e4m3", "fp8e4m3:tensor"
-_SCHEMES: dict[str, tuple[_Inputs, _Inputs]] = {
-    r"int8(sym)?": ((*_INT8, None), ("int8sym",)),
-    r"int8(sym)?:tensor": (_INT8, ()),
-    r"(u?int4|int8(sym)?)g(32|64|128)": ((None,), (None,)),
-    r"u?int[2-8](g(32|64|128))?": ((None,), ()),
-    _FP8: ((_FP8, _STATIC_FP8, None), (_FP8,)),
-    _STATIC_FP8: ((_FP8, _STATIC_FP8, None), (_STATIC_FP8,)),
-    "fp8e4m3:128x128": (("fp8e4m3g128:fp32", None), ("fp8e4m3g128:fp32",)),
-    "mxfp4": (("mxfp4:rceil", None),) * 2,
-    "mxfp8e4m3": (("mxfp8e4m3:rceil", None),) * 2,
-    "nvfp4": (("nvfp4", None),) * 2,
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+class _Kernels(NamedTuple):
+    """The inputs that vLLM multiplies a weight's format with, the usual ones first."""
+
+    linear: tuple[str | None, ...] = ()
+    experts: tuple[str | None, ...] = ()
+
+
+_FLOAT = None
+_FP8 = "fp8e4m3"
+_STATIC_FP8 = "fp8e4m3:tensor"
+_GROUPED_FP8 = "fp8e4m3g128:fp32"
+# By the weight's format, without its scale's type or rule. The first pattern that matches counts.
+_KERNELS = {
+    r"int8(sym)?": _Kernels(("int8sym", "int8:tensor", _FLOAT), ("int8sym",)),
+    r"int8(sym)?:tensor": _Kernels(("int8sym", "int8:tensor")),
+    r"(u?int4|int8(sym)?)g(32|64|128)": _Kernels((_FLOAT,), (_FLOAT,)),
+    r"u?int[2-8](g(32|64|128))?": _Kernels((_FLOAT,)),
+    _FP8: _Kernels((_FP8, _STATIC_FP8, _FLOAT), (_FP8,)),
+    _STATIC_FP8: _Kernels((_FP8, _STATIC_FP8, _FLOAT), (_STATIC_FP8,)),
+    "fp8e4m3:128x128": _Kernels((_GROUPED_FP8, _FLOAT), (_GROUPED_FP8,)),
+    "mxfp4": _Kernels(("mxfp4:rceil", _FLOAT), ("mxfp4:rceil", _FLOAT)),
+    "mxfp8e4m3": _Kernels(("mxfp8e4m3:rceil", _FLOAT), ("mxfp8e4m3:rceil", _FLOAT)),
+    "nvfp4": _Kernels(("nvfp4", _FLOAT), ("nvfp4", _FLOAT)),
 }
-# It chooses the scales of inputs itself, by these rules.
+# vLLM chooses the scales of inputs itself, by these rules.
 _SERVED_INPUTS = {
     r"int8(sym)?(:(bf16|fp16))?": "int8sym",
     r"int8(sym)?:tensor(:(bf16|fp16))?": "int8:tensor",
     r"fp8e4m3(:(bf16|fp16))?": _FP8,
     r"fp8e4m3:tensor(:(bf16|fp16))?": _STATIC_FP8,
-    r"fp8e4m3g128(:fp16)?": "fp8e4m3g128:fp32",
+    r"fp8e4m3g128(:fp16)?": _GROUPED_FP8,
     r"mxfp4(:(ceil|even))?": "mxfp4:rceil",
     r"mxfp8e4m3(:(ceil|even))?": "mxfp8e4m3:rceil",
 }
-# Besides q/k/v and gate/up: in latent attention, and in linear attention.
+# Besides q/k/v and gate/up, it joins these in latent attention and in linear attention.
 _ALSO_JOINED = (
     ("q_a_proj", "kv_a_proj_with_mqa"),
     ("in_proj_qkv", "in_proj_z"),
@@ -48,98 +63,156 @@ _ALSO_JOINED = (
 )
 
 
-def served_inputs(inputs: QType | None) -> QType | None:
-    found = (new for old, new in _SERVED_INPUTS.items() if re.fullmatch(old, str(inputs)))
-    return inputs and QType(next(found, inputs))
+def as_served(spec: LayerSpec) -> LayerSpec:
+    """Return the same formats with vLLM's scale rules and scale types."""
+    weight = compressed_rules.served_weight(spec.weight)
+    return replace(spec, weight=weight, input=_served_inputs(spec.input))
 
 
 def nearest(spec: LayerSpec) -> LayerSpec:
-    """`spec` is one that compressed-tensors can describe."""
-    weight, inputs = spec.weight, served_inputs(spec.input)
-    if weight is None:
+    """Return the closest spec that vLLM has a kernel for."""
+    described = compressed_rules.nearest(spec)
+    if described.weight is None:
         return LayerSpec()
-    if inputs is not None and weight.desc.startswith(("int8", "fp8")):
-        # Such a layer keeps its inputs, and gives up its groups.
-        weight = weight if any(_inputs_for(weight)) else _ungrouped(weight)
-    if not _inputs_for(weight) or (inputs is None and None not in _inputs_for(weight)):
-        grouped = weight.format.span == "block" and "int" in weight.desc
-        weight = QType(f"{_ungrouped(weight)}g32") if grouped else _ungrouped(weight)
-    if inputs is not None and inputs.desc not in (allowed := _inputs_for(weight)):
-        inputs = QType(allowed[0]) if allowed[0] else None
-    return replace(spec, weight=weight, input=inputs)
+    inputs = _served_inputs(spec.input)
+    weight = _nearest_weight(described.weight, has_inputs=inputs is not None)
+    allowed = _kernels(weight).linear
+    if inputs is not None and inputs.desc not in allowed:
+        return LayerSpec(weight, allowed[0], rotation=described.rotation)
+    return LayerSpec(weight, inputs, rotation=described.rotation)
 
 
 def obstacle(layer: QuantizedLayer) -> str | None:
-    weight, inputs = layer.spec.weight, layer.spec.input
-    if isinstance(layer, QExperts) and weight is not None:
-        allowed = _inputs_for(weight, experts=True)
-        if (inputs and inputs.desc) not in allowed:
-            way_out = f"give them {allowed[0]} inputs" if allowed else "int4g32 would work"
-            return (
-                f"experts in {LayerSpec(weight, inputs)}, which vLLM has no kernel for; {way_out}"
-            )
-    elif layer.spec.rotation and layer.bias is not None:
+    """Say why vLLM cannot run a layer, although it has a kernel for a linear one's formats."""
+    spec = layer.spec
+    misfit = compressed_rules.layout_obstacle(layer)
+    if misfit is not None:
+        return misfit
+    if isinstance(layer, QExperts) and spec.weight is not None:
+        return _experts_obstacle(spec.weight, spec.input)
+    if spec.rotation and layer.bias is not None:
         return "a rotation in a layer with a bias, which vLLM cannot run; leave it out there"
-    elif fuses_rotation(layer.spec) and inputs is not None:
+    if fuses_rotation(spec) and spec.input is not None:
         # Blackwell ignores their trained tensor scale, and other GPUs do not round them at all.
         return "rotated nvfp4 inputs, which vLLM scales in its own way; leave the rotation out"
     return None
 
 
+def objection(model: "PreTrainedModel") -> str | None:
+    """Say why vLLM cannot run the model as a whole."""
+    return (
+        compressed_rules.layout_objection(model)
+        or _rebuilt_layer(model)
+        or _unjoinable_layers(model)
+        or _misplaced_rotation(model)
+    )
+
+
 def fuses_rotation(spec: LayerSpec) -> bool:
-    """Whether, on Blackwell, one kernel rotates the layer's inputs and quantizes them."""
+    """Tell whether, on Blackwell, one kernel rotates the layer's inputs and quantizes them."""
     return base_name(spec.weight) == "nvfp4" and 16 <= spec.rotation <= 128
 
 
 def joined_sets(model: nn.Module) -> list[tuple[str, ...]]:
-    """The names of the layers that it runs as one matrix."""
-    return fused_sets(model) + [
-        tuple(f"{name}.{child}" for child in children)
-        for name, module in model.named_modules()
-        for children in _ALSO_JOINED
-        if all(isinstance(getattr(module, child, None), nn.Module) for child in children)
-    ]
+    """Name the sets of layers that vLLM runs as one matrix."""
+    sets = list(fused_sets(model))
+    for name, module in model.named_modules():
+        for children in _ALSO_JOINED:
+            if all(isinstance(getattr(module, child, None), nn.Module) for child in children):
+                sets.append(tuple(f"{name}.{child}" for child in children))
+    return sets
 
 
-def problem(model: nn.Module) -> str | None:
-    """Why it cannot run the model as a whole."""
+def _served_inputs(inputs: QType | None) -> QType | None:
+    for pattern, served in _SERVED_INPUTS.items():
+        if re.fullmatch(pattern, str(inputs)):
+            return QType(served)
+    return inputs
+
+
+def _nearest_weight(weight: QType, has_inputs: bool) -> QType:
+    """Return the closest format that has a kernel, to one that the layout can describe."""
+    is_8_bit = weight.desc.startswith(("int8", "fp8"))
+    if has_inputs and is_8_bit and not any(_kernels(weight).linear):
+        weight = _ungrouped(weight)  # Such a layer keeps its inputs, and gives up its groups.
+    allowed = _kernels(weight).linear
+    if _FLOAT in allowed or (has_inputs and allowed):
+        return weight
+    if weight.format.span == "block" and "int" in weight.desc:
+        return QType(f"{_ungrouped(weight)}g32")
+    return _ungrouped(weight)
+
+
+def _experts_obstacle(weight: QType, inputs: QType | None) -> str | None:
+    allowed = _kernels(weight).experts
+    if (inputs is None and _FLOAT in allowed) or str(inputs) in allowed:
+        return None
+    way_out = "int4g32 would work"
+    if allowed:
+        way_out = f"give them {allowed[0]} inputs"
+    return f"experts in {LayerSpec(weight, inputs)}, which vLLM has no kernel for; {way_out}"
+
+
+def _rebuilt_layer(model: "PreTrainedModel") -> str | None:
+    names = SourceNames(model, origin_of(model))
+    for name, layer in rounded_layers(model).items():
+        if not isinstance(layer, QExperts) and names.is_rebuilt(f"{name}.weight"):
+            return f"vLLM expects {name} as the hub has it, which is another matrix; exclude it"
+    return None
+
+
+def _unjoinable_layers(model: nn.Module) -> str | None:
     layers = rounded_layers(model)
     for names in joined_sets(model):
-        siblings, listed = [layers.get(name) for name in names], ", ".join(names)
-        if len({s and (s.spec.weight, s.spec.input, s.spec.rotation) for s in siblings}) > 1:
-            return f"vLLM joins {listed}, so it needs one format for them"
-        joined = [layer for layer in siblings if layer is not None]
-        if not joined or (weight := joined[0].spec.weight) is None:
+        siblings = [layers[name] for name in names if name in layers]
+        if not siblings:
             continue
-        one_scale = base_name(weight) == "nvfp4" or (
-            _plain(weight) == _STATIC_FP8 and joined[0].spec.input is not None
-        )
-        if one_scale and not all(m.quantizer.peers for m in joined):
+        joins = f"vLLM joins {', '.join(names)}"
+        formats = {(layer.spec.weight, layer.spec.input, layer.spec.rotation) for layer in siblings}
+        if len(siblings) < len(names) or len(formats) > 1:
+            return f"{joins}, so it needs one format for them"
+        weight, inputs, _ = formats.pop()
+        assert weight is not None
+        is_shared = all(layer.quantizer.peers for layer in siblings)
+        if _reads_one_tensor_scale(weight, inputs) and not is_shared:
             return (
-                f"vLLM joins {listed} under one tensor scale, but these have their own; share it "
-                "with --export vllm, or with share_scales=True in qat.prepare"
+                f"{joins} under one tensor scale, but these have their own; share it with "
+                "--export vllm, or with share_scales=True in qat.prepare"
             )
-        rows = weight.format.block[0]
-        if any(cast(nn.Linear, m).out_features % rows for m in joined[:-1]):
-            return f"vLLM joins {listed}, so their outputs must be multiples of {rows} wide"
-    rotated = [name for name, layer in layers.items() if layer.spec.rotation]
-    head = model.get_output_embeddings()  # type: ignore[operator]
-    if on_head := [name for name in rotated if layers[name] is head]:
-        return f"vLLM does not rotate the input of {on_head[0]}; leave the rotation out there"
+        block_rows = weight.format.block[0]
+        if any(cast(nn.Linear, layer).out_features % block_rows for layer in siblings[:-1]):
+            return f"{joins}, so their outputs must be multiples of {block_rows} wide"
+    return None
+
+
+def _reads_one_tensor_scale(weight: QType, inputs: QType | None) -> bool:
+    """Tell whether vLLM has only one tensor scale for a joined layer of these formats."""
+    if base_name(weight) == "nvfp4":
+        return True
+    return _without_scale_options(weight) == _STATIC_FP8 and inputs is not None
+
+
+def _misplaced_rotation(model: "PreTrainedModel") -> str | None:
+    rotated = {name: m for name, m in rounded_layers(model).items() if m.spec.rotation}
+    for name, layer in rotated.items():
+        if layer is model.get_output_embeddings():
+            return f"vLLM does not rotate the input of {name}; leave the rotation out there"
     if rotated and tower_modules(model):
         return "vLLM renames the layers of a multimodal model, and then finds no rotation for them"
     return None
 
 
-def _plain(weight: QType) -> str:
-    """The codes and scales are stored, so what chose them does not matter."""
+def _kernels(weight: QType) -> _Kernels:
+    for pattern, kernels in _KERNELS.items():
+        if re.fullmatch(pattern, _without_scale_options(weight)):
+            return kernels
+    return _Kernels()
+
+
+def _without_scale_options(weight: QType) -> str:
+    """Drop the options that chose a weight's scales. Once those are stored, they do not matter."""
     return re.sub(":(bf16|fp16|fp32|rceil|ceil|even|4over6)", "", weight.desc)
 
 
 def _ungrouped(weight: QType) -> QType:
     return QType(re.sub(r"g\d+$", "", base_name(weight)))
-
-
-def _inputs_for(weight: QType, experts: bool = False) -> _Inputs:
-    rows = (row for pattern, row in _SCHEMES.items() if re.fullmatch(pattern, _plain(weight)))
-    return next(rows, ((), ()))[experts]

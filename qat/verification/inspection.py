@@ -7,7 +7,7 @@ few of the tokens and none of the templates.
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,10 +16,12 @@ import torch
 
 from qat.exporters import comparison
 from qat.exporters.base import Tokenizer
-from qat.exporters.exporting import exporter_for, write_draft
+from qat.exporters.drafts import write_draft
+from qat.exporters.exporting import exporter_for
 from qat.storage.pretrained import load_processor
 from qat.utils.scratch import scratch_near
 from qat.utils.staging import workspace
+from qat.verification.finding import unheld_layers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -57,12 +59,12 @@ def inspect(
 def _inspect_gguf(
     path: Path, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase", findings: Findings
 ) -> None:
-    from qat.exporters.gguf import ollama
-    from qat.exporters.gguf.exporter import Gguf
+    """Compare a GGUF file's codes, its metadata and the Modelfile beside it."""
+    from qat.exporters.gguf import metadata, ollama, reading
 
     if not findings.weights:
-        findings.weights = _first(Gguf().code_differences(model, path))
-    findings.settings += _first(Gguf().metadata_differences(model, path, tokenizer))
+        findings.weights = _first(reading.code_differences(model, path))
+    findings.settings += _first(metadata.differences(model, path, tokenizer))
     modelfile = ollama.modelfile_of(path)
     if modelfile is None:
         findings.absent.append("Modelfile")
@@ -74,12 +76,24 @@ def _inspect_folder(
     path: Path, target: str, model: "PreTrainedModel", tokenizer: Tokenizer, findings: Findings
 ) -> None:
     """Export the model once more, so that nothing that an export holds is left uncompared."""
-    exporter = exporter_for(target)
-    unheld = exporter.unheld(model)
-    if unheld:
-        findings.weights.append(f"{target} cannot hold the trained model's {next(iter(unheld))}")
+    problems = unheld_layers(target, model)
+    if problems:
+        findings.weights.append(f"{target} cannot hold the trained model's {problems[0].reason}")
         findings.settings.append("its settings are not those of the trained model")
         return
+    with _second_export(path, target, model, tokenizer) as fresh:
+        if not findings.weights:
+            findings.weights = _first(comparison.tensor_differences(path, fresh))
+        findings.settings += _first(comparison.config_differences(path, fresh, model))
+        findings.settings += _first(comparison.generation_differences(path, fresh, model))
+        findings.settings += _first(comparison.side_file_differences(path, fresh))
+
+
+@contextmanager
+def _second_export(
+    path: Path, target: str, model: "PreTrainedModel", tokenizer: Tokenizer
+) -> Iterator[Path]:
+    """Write a temporary export, beside `path` if that is allowed."""
     with ExitStack() as stack:
         if os.access(path.parent, os.W_OK):  # The system's own folder may be small, or in RAM.
             scratch = stack.enter_context(workspace(path))
@@ -87,12 +101,8 @@ def _inspect_folder(
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(scratch_near(scratch))
         fresh = scratch / path.name
-        write_draft(model, exporter, fresh, tokenizer, source=None)
-        if not findings.weights:
-            findings.weights = _first(comparison.tensor_differences(path, fresh))
-        findings.settings += _first(comparison.config_differences(path, fresh, model))
-        findings.settings += _first(comparison.generation_differences(path, fresh, model))
-        findings.settings += _first(comparison.side_file_differences(path, fresh))
+        write_draft(model, exporter_for(target), fresh, tokenizer, source=None)
+        yield fresh
 
 
 def _decoding_differences(path: Path, target: str, model: "PreTrainedModel") -> Iterator[str]:
@@ -117,6 +127,6 @@ def _first(differences: Iterable[str]) -> list[str]:
             return [difference]
     except MemoryError:
         raise
-    except Exception as error:  # Each library has its own, for a damaged file.
+    except Exception as error:  # Each library raises its own errors for a damaged file.
         return [str(error).strip().partition("\n")[0] or type(error).__name__]
     return []

@@ -4,8 +4,10 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from qat.layers import low_bit
 from qat.qtypes import QType
@@ -14,72 +16,87 @@ from qat.qtypes.fitting import PANEL
 from qat.qtypes.kernels import trials
 from qat.qtypes.table import FORMATS
 
-HEADER = "kernel", "format", "against the reference", "time over a copy's"
+HEADER = ("kernel", "format", "against the reference", "time over a copy's")
 EQUAL = "equal"
 
-_VARIANTS = "int4g32", "uint4g32", "fp8:tensor", "nvfp4:sr", "nvfp4:4over6", "nvfp4:16x16"
-_FITTED = "int4g32", "uint4g32", "nvfp4", "mxfp4", "hif4", "q4_k"
-_CHECKED = 160  # the side of the square that is compared; the reference is slow
+_VARIANTS = ("int4g32", "uint4g32", "fp8:tensor", "nvfp4:sr", "nvfp4:4over6", "nvfp4:16x16")
+_GPTQ_FORMATS = ("int4g32", "uint4g32", "nvfp4", "mxfp4", "hif4", "q4_k")
+_WITH_ZERO_POINTS = ("uint4g32", "q4_k")
+_COMPARED_SIDE = 160  # The reference is slow, so the square that is compared with it is small.
+
+
+class _Case(NamedTuple):
+    """One kernel in one format."""
+
+    kernel: str
+    label: str
+    arguments_for: Callable[[Tensor], trials.Arguments]
+    """Makes the kernel's arguments from a square of values."""
 
 
 def check_kernels(device: torch.device, side: int) -> Iterator[tuple[str, str, str, str]]:
-    """Rows under `HEADER`. Each time is for a square of `side`, beside `clone()` of its input."""
+    """Yield rows under `HEADER`. Each time is for a square of `side`, over that of cloning it."""
     backend = backend_for(device.type, None)
-    kernels = getattr(backend, "triton_launch", backend)  # no fallback may hide a mismatch
+    kernels = getattr(backend, "triton_launch", backend)  # No fallback may hide a mismatch.
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    small, large = trials.values(_CHECKED, dtype), trials.values(side, dtype).to(device)
-    for name, desc, build in _cases(dtype):
+    small = trials.values(_COMPARED_SIDE, dtype)
+    large = trials.values(side, dtype).to(device)
+    for name, label, arguments_for in _cases(dtype):
         kernel = getattr(kernels, name)
-        if (problem := trials.problem(kernel, name, build(small), device)) is not None:
-            yield name, desc, problem, "-"
+        problem = trials.problem(kernel, name, arguments_for(small), device)
+        if problem is not None:
+            yield name, label, problem, "-"
             continue
-        arguments = trials.moved(build(large), device)
-        copied = large if name == "unpack" else arguments[0]
-        yield name, desc, EQUAL, f"{_ratio(partial(kernel, *arguments), copied.clone, device):.2f}"
+        arguments = trials.moved(arguments_for(large), device)
+        copied = arguments[0]
+        if name == "unpack":  # Its input is codes, so it is compared with a copy of its output.
+            copied = large
+        ratio = _time_ratio(partial(kernel, *arguments), copied.clone, device)
+        yield name, label, EQUAL, f"{ratio:.2f}"
 
 
 def check_products(device: torch.device) -> Iterator[tuple[str, str]]:
+    """Yield each format of real low-bit products, and how it compares with the simulation."""
     for qtype in map(QType, ("fp8:tensor", "fp8", "mxfp8", "nvfp4")):
         yield qtype.desc, low_bit.problem(qtype, qtype, device, torch.bfloat16) or "as simulated"
 
 
-def _cases(
-    dtype: torch.dtype,
-) -> Iterator[tuple[str, str, Callable[[torch.Tensor], trials.Arguments]]]:
-    for desc in (*(name for name in FORMATS if name != "none"), *_VARIANTS):
+def _cases(dtype: torch.dtype) -> Iterator[_Case]:
+    names = [name for name in FORMATS if name != "none"]
+    for desc in (*names, *_VARIANTS):
         fmt = QType(desc).format
-        yield (
-            "quantize",
-            desc,
-            partial(trials.for_quantize, fmt=fmt, dim=-1, rotate=False, dtype=dtype),
-        )
+        along_rows = partial(trials.for_quantize, fmt=fmt, dim=-1, rotate=False, dtype=dtype)
+        yield _Case("quantize", desc, along_rows)
         if not fmt.stochastic:
-            yield "unpack", desc, partial(trials.for_unpack, fmt=fmt, dtype=dtype)
-    for desc in _FITTED:
-        fmt, has_zero = QType(desc).format, desc in ("uint4g32", "q4_k")
-        down = partial(trials.for_quantize, fmt=fmt, dim=0, rotate=True, dtype=dtype)
-        yield "quantize", f"{desc}, rotated along tokens", down
-        yield "best_factors", desc, partial(trials.for_best_factors, fmt=fmt)
-        yield (
-            "round_panel",
-            desc,
-            partial(trials.for_round_panel, fmt=fmt, columns=PANEL, has_zero=has_zero),
-        )
-    yield "tensor_range", "nvfp4", lambda x: (x, FORMATS["nvfp4"])
-    yield "matrix_ranges", "nvfp4", lambda x: (x.view(4, -1, len(x)), FORMATS["nvfp4"])
-    yield "keep_mask", "50%", lambda x: (x, len(x) // 2)
-    yield "keep_mask", "2:4", lambda x: (x.view(-1, 4), 2)
+            yield _Case("unpack", desc, partial(trials.for_unpack, fmt=fmt, dtype=dtype))
+    for desc in _GPTQ_FORMATS:
+        fmt = QType(desc).format
+        along_tokens = partial(trials.for_quantize, fmt=fmt, dim=0, rotate=True, dtype=dtype)
+        yield _Case("quantize", f"{desc}, rotated along tokens", along_tokens)
+        yield _Case("best_factors", desc, partial(trials.for_best_factors, fmt=fmt))
+        has_zero = desc in _WITH_ZERO_POINTS
+        panel = partial(trials.for_round_panel, fmt=fmt, columns=PANEL, has_zero=has_zero)
+        yield _Case("round_panel", desc, panel)
+    yield _Case("tensor_range", "nvfp4", lambda x: (x, FORMATS["nvfp4"]))
+    yield _Case("matrix_ranges", "nvfp4", lambda x: (x.view(4, -1, len(x)), FORMATS["nvfp4"]))
+    yield _Case("keep_mask", "50%", lambda x: (x, len(x) // 2))
+    yield _Case("keep_mask", "2:4", lambda x: (x.view(-1, 4), 2))
 
 
-def _ratio(work: Callable[[], object], copy: Callable[[], object], device: torch.device) -> float:
-    def seconds(function: Callable[[], object]) -> float:
-        wait = torch.get_device_module(device).synchronize
+def _time_ratio(
+    work: Callable[[], object], copy: Callable[[], object], device: torch.device
+) -> float:
+    return statistics.median(_seconds(work, device) / _seconds(copy, device) for _ in range(3))
+
+
+def _seconds(function: Callable[[], object], device: torch.device) -> float:
+    """Time a function after one call to warm up. On an accelerator, one call is too short."""
+    calls = 1 if device.type == "cpu" else 10
+    synchronize = torch.get_device_module(device).synchronize
+    function()
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
         function()
-        wait()
-        start = time.perf_counter()
-        for _ in range(1 if device.type == "cpu" else 10):
-            function()
-        wait()
-        return time.perf_counter() - start
-
-    return statistics.median(seconds(work) / seconds(copy) for _ in range(3))
+    synchronize()
+    return time.perf_counter() - start

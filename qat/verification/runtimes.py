@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import logging
 import os
 import shutil
 import signal
@@ -13,200 +14,188 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from qat.exporters.base import loading_class
+from qat.config.settings import VerifySettings
+from qat.exporters.exporting import exporter_for
+from qat.exporters.loading import loading_class
 from qat.exporters.weights import rounded_layers
 from qat.qtypes import QType, fake_quantize
 from qat.storage.pretrained import explaining, load_processor
 from qat.utils.devices import autocast
+from qat.verification.sample import Sample
+from qat.verification.scores import Scores, log_probs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+    from qat.exporters.compressed import CompressedTensors
+
+logger = logging.getLogger(__name__)
+
 VLLM_WORKER = Path(__file__).with_name("vllm_worker.py")
 LEAST_LIMIT = 1e-5
-_MARGIN = 4
-_TOP = 128  # vLLM makes an object of each probability, so it is not asked for them all
-
-
-@dataclass(frozen=True)
-class Scores:
-    """A runtime's log-probabilities at each position: all, or those of the tokens `ids`."""
-
-    log_probs: Tensor
-    ids: Tensor | None = None
-
-    def fit(self, ours: Tensor) -> bool:
-        """Whether these are over the same vocabulary as our log-probabilities."""
-        if self.ids is None:
-            return self.log_probs.shape == ours.shape
-        return bool(self.ids.max() < ours.shape[-1])
-
-    def kl(self, ours: Tensor) -> float:
-        """From our log-probabilities. The tokens that are not listed count as one."""
-        theirs = self.log_probs.double()
-        ours = (ours if self.ids is None else ours.gather(-1, self.ids)).double()
-        listed = (ours.exp() * (ours - theirs)).where(ours.exp() > 0, 0).sum(-1)
-        p, q = ((1 - side.exp().sum(-1)).clamp(min=1e-6) for side in (ours, theirs))
-        return float((listed + p * (p / q).log()).mean().clamp(min=0))
-
-    def agreement(self, ours: Tensor) -> float:
-        """How often the likeliest token is the same."""
-        best = self.log_probs.argmax(-1, keepdim=True)
-        best = best if self.ids is None else self.ids.gather(-1, best)
-        return float((best[:, 0] == ours.argmax(-1)).float().mean())
-
-
-@dataclass(frozen=True)
-class Sample:
-    """What a runtime is given. There is no text if there is no tokenizer."""
-
-    ids: list[int]
-    text: str | None = None
-    """That of `ids`."""
-    probe: str | None = None
-    """The same with special tokens in it, which is only tokenized."""
+"""The KL that any runtime may have."""
+_MARGIN_OVER_NOISE = 4
+_VLLM_TOP_TOKENS = 128  # vLLM makes an object of each probability, so it is not asked for them all.
 
 
 @dataclass(frozen=True)
 class Answer:
+    """What a runtime made of a `Sample`."""
+
     ids: list[int]
-    """What the runtime has read. `scores` are for what follows each of these but the last."""
+    """The tokens that it has read."""
     scores: Scores
-    tokens: list[int] | None
-    """Those of the probe."""
+    """Its predictions after each of those but the last."""
+    probe_ids: list[int] | None
+    """Its tokens for the sample's probe."""
     in_fp32: bool = False
 
 
 @dataclass(frozen=True)
 class Runtime(ABC):
+    """A program that runs exports."""
+
     device: torch.device
     trust_remote_code: bool
     vllm_python: str | None
 
     name: ClassVar[str]
 
+    @abstractmethod
+    def run(self, path: Path, trained: "PreTrainedModel", sample: Sample) -> Answer:
+        """Run the export at `path`. A failure is a ValueError in the runtime's own words."""
+
+    def absence(self) -> str | None:
+        """Say how to get the runtime, if it is not installed."""
+        return None
+
     def input_format(self, weight: QType) -> str | None:
-        """What its kernels round a layer's inputs to, unasked."""
+        """Name the format that its kernels round a layer's inputs to, unasked."""
         return None
 
     @torch.no_grad()
-    def limit(self, trained: "PreTrainedModel", ids: list[int], ours: Tensor) -> float:
-        """The KL that it may have: a multiple of what its precision does to the trained model.
-        That is products and hidden states in bf16, and inputs rounded as by its kernels."""
+    def limit(self, trained: "PreTrainedModel", ids: list[int], expected: Tensor) -> float:
+        """Return the KL that it may have: a multiple of what its precision alone would cause.
 
-        def rounded(qtype: str, _: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-            return fake_quantize(arguments[0], qtype), *arguments[1:]
-
-        def narrowed(_: nn.Module, __: object, hidden: Tensor) -> Tensor:
-            return hidden.bfloat16()
-
+        To find that, the trained model runs with products and hidden states in bf16, and with its
+        inputs rounded as by the runtime's kernels. `expected` is its result without those.
+        """
         with ExitStack() as hooks, autocast(self.device, "bf16"):
-            hooks.enter_context(trained.get_input_embeddings().register_forward_hook(narrowed))
+            embedding = trained.get_input_embeddings()
+            hooks.enter_context(embedding.register_forward_hook(_output_in_bf16))
             for layer in rounded_layers(trained).values():
                 assert layer.spec.weight is not None
                 qtype = self.input_format(layer.spec.weight)
                 if qtype is not None and not isinstance(layer, nn.Embedding):
-                    hooks.enter_context(layer.register_forward_pre_hook(partial(rounded, qtype)))
-            noise = Scores(log_probs(trained, ids, self.device)).kl(ours)
-        return max(_MARGIN * noise, LEAST_LIMIT)
-
-    def absence(self) -> str | None:
-        """How to get it, if it is not installed."""
-        return None
-
-    @abstractmethod
-    def run(self, path: Path, trained: "PreTrainedModel", sample: Sample) -> Answer:
-        """Raises a ValueError, with the runtime's own words, if that fails."""
+                    hook = partial(_round_input, qtype)
+                    hooks.enter_context(layer.register_forward_pre_hook(hook))
+            noise = Scores(log_probs(trained, ids, self.device)).kl(expected)
+        return max(_MARGIN_OVER_NOISE * noise, LEAST_LIMIT)
 
 
 class Transformers(Runtime):
+    """`from_pretrained`, in this process."""
+
     name = "transformers"
 
     @torch.no_grad()
     def run(self, path: Path, trained: "PreTrainedModel", sample: Sample) -> Answer:
         import transformers
 
-        trusted = self.trust_remote_code
         with explaining(str(path), "export"):
             model, report = getattr(transformers, loading_class(trained)).from_pretrained(
-                path, trust_remote_code=trusted, output_loading_info=True
+                path, trust_remote_code=self.trust_remote_code, output_loading_info=True
             )
-            if missing := sorted(report["missing_keys"]):
-                raise OSError(f"it lacks {missing[0]}")
+            if report["missing_keys"]:
+                raise OSError(f"it lacks {min(report['missing_keys'])}")
             scores = Scores(log_probs(model.to(self.device), sample.ids, self.device))
-        tokens = None
+        probe_ids = None
         if sample.probe is not None:
-            tokens = load_processor(str(path), "AutoTokenizer", trusted)(sample.probe).input_ids
-        return Answer(sample.ids, scores, tokens, model.dtype == torch.float32)
+            tokenizer = load_processor(str(path), "AutoTokenizer", self.trust_remote_code)
+            probe_ids = tokenizer(sample.probe).input_ids
+        return Answer(sample.ids, scores, probe_ids, in_fp32=model.dtype == torch.float32)
 
 
 class Vllm(Runtime):
+    """vLLM, in a process of its own.
+
+    It pins its own torch and transformers, so it often has an environment to itself.
+    """
+
     name = "vllm"
-
-    def python(self) -> str | None:
-        """It pins its own torch and transformers, so it often has an environment to itself."""
-        if self.vllm_python is not None:
-            if (named := shutil.which(self.vllm_python)) is None:
-                raise ValueError(f"--vllm-python: there is no program {self.vllm_python}")
-            return str(Path(named).absolute())
-        if importlib.util.find_spec("vllm") is not None:
-            return sys.executable
-        command = shutil.which("vllm")
-        return command and shutil.which("python", path=Path(command).resolve().parent)
-
-    def absence(self) -> str | None:
-        way_out = "pip install vllm, or name the Python that has it with --vllm-python"
-        return None if self.python() else way_out
 
     def run(self, path: Path, trained: "PreTrainedModel", sample: Sample) -> Answer:
         config = trained.config.get_text_config()
         heads = getattr(config, "num_attention_heads", 1)
         width = max(config.hidden_size, heads * (getattr(config, "head_dim", None) or 0))
-        request = {
-            "path": str(path.resolve()),
-            "ids": sample.ids,
-            "text": sample.probe,
-            "top": min(_TOP, config.vocab_size),
-            # Keys and values in bf16, with room for the blocks that it rounds up to or reserves.
-            "cache_bytes": 2**27 + 4 * width * config.num_hidden_layers * (len(sample.ids) + 512),
-            "trust_remote_code": self.trust_remote_code,
-        }
+        # Keys and values in bf16, with room for the blocks that it rounds up to or reserves.
+        cache_bytes = 2**27 + 4 * width * config.num_hidden_layers * (len(sample.ids) + 512)
+        reply = self._ask_worker(
+            {
+                "path": str(path.resolve()),
+                "ids": sample.ids,
+                "text": sample.probe,
+                "top": min(_VLLM_TOP_TOKENS, config.vocab_size),
+                "cache_bytes": cache_bytes,
+                "trust_remote_code": self.trust_remote_code,
+            }
+        )
+        if "error" in reply:
+            raise ValueError(reply["error"])
+        scores = Scores(torch.tensor(reply["log_probs"]), torch.tensor(reply["ids"]))
+        return Answer(sample.ids, scores, reply["tokens"])
+
+    def absence(self) -> str | None:
+        if self._python() is None:
+            return "pip install vllm, or name the Python that has it with --vllm-python"
+        return None
+
+    def _python(self) -> str | None:
+        """Find the interpreter that has vLLM: the named one, ours, or that beside its command."""
+        if self.vllm_python is not None:
+            named = shutil.which(self.vllm_python)
+            if named is None:
+                raise ValueError(f"--vllm-python: there is no program {self.vllm_python}")
+            return str(Path(named).absolute())
+        if importlib.util.find_spec("vllm") is not None:
+            return sys.executable
+        command = shutil.which("vllm")
+        if command is None:
+            return None
+        return shutil.which("python", path=Path(command).resolve().parent)
+
+    def _ask_worker(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Run `vllm_worker.py` on one request, and return its reply."""
         with tempfile.TemporaryDirectory() as folder:
-            asked, reply = Path(folder, "request.json"), Path(folder, "answer.json")
-            asked.write_text(json.dumps(request))
-            done = subprocess.run(
-                [str(self.python()), "-c", VLLM_WORKER.read_text(), asked, reply],
+            request_file = Path(folder, "request.json")
+            reply_file = Path(folder, "answer.json")
+            request_file.write_text(json.dumps(request))
+            process = subprocess.run(
+                [str(self._python()), "-c", VLLM_WORKER.read_text(), request_file, reply_file],
                 env=vllm_environment(),
                 cwd=folder,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 errors="replace",
             )
-            if not reply.is_file():
-                status, last = done.returncode, done.stdout.strip().rpartition("\n")[2]
-                raise ValueError(signal.strsignal(-status) if status < 0 else last)
-            found = json.loads(reply.read_text())
-        if "error" in found:
-            raise ValueError(found["error"])
-        scores = Scores(torch.tensor(found["log_probs"]), torch.tensor(found["ids"]))
-        return Answer(sample.ids, scores, found["tokens"])
+            if reply_file.is_file():
+                reply: dict[str, Any] = json.loads(reply_file.read_text())
+                return reply
+        if process.returncode < 0:
+            raise ValueError(signal.strsignal(-process.returncode))
+        last_line = process.stdout.strip().rpartition("\n")[2]
+        raise ValueError(last_line)
 
 
 class LlamaCpp(Runtime):
+    """llama.cpp's programs. Their wrapper needs the optional `gguf`, so it is imported late."""
+
     name = "llama.cpp"
-
-    def input_format(self, weight: QType) -> str | None:
-        return "int8symg256:fp32" if weight.format.inner else "q8_0"
-
-    def absence(self) -> str | None:
-        from qat.exporters.gguf import llama_cpp
-
-        return None if llama_cpp.is_installed() else "put llama.cpp's programs on the PATH"
 
     def run(self, path: Path, trained: "PreTrainedModel", sample: Sample) -> Answer:
         from qat.exporters.gguf import llama_cpp
@@ -217,25 +206,87 @@ class LlamaCpp(Runtime):
         scores = Scores(logits[:-1].log_softmax(-1))
         return Answer(ids.tolist(), scores, llama_cpp.tokens(path, sample.probe))
 
+    def absence(self) -> str | None:
+        from qat.exporters.gguf import llama_cpp
+
+        if not llama_cpp.is_installed():
+            return "put llama.cpp's programs on the PATH"
+        return None
+
+    def input_format(self, weight: QType) -> str | None:
+        if weight.format.inner:  # Super-blocks are multiplied with inputs in Q8_K.
+            return "int8symg256:fp32"
+        return "q8_0"
+
 
 RUNTIMES: dict[str, type[Runtime]] = {cls.name: cls for cls in (LlamaCpp, Vllm, Transformers)}
 
 
-def log_probs(model: "PreTrainedModel", ids: list[int], device: torch.device) -> Tensor:
-    """At each position but the last, on the CPU."""
-    inputs: dict[str, Any] = {"input_ids": torch.tensor([ids], device=device)}
-    if model.config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = inputs["input_ids"]
-    logits: Tensor = model(**inputs).logits
-    return logits[0, :-1].float().log_softmax(-1).cpu()
+def choose_runtimes(
+    export: Path,
+    target: str,
+    trained: "PreTrainedModel",
+    settings: VerifySettings,
+    device: torch.device,
+) -> list[Runtime]:
+    """Return the installed runtimes that should compute what was trained. Raise if none is."""
+    objections = _objections_by_runtime(target, trained)
+    if settings.runtime is not None:
+        if settings.runtime not in objections:
+            raise ValueError(f"{settings.runtime} does not open {export}; {min(objections)} does")
+        objections = {settings.runtime: None}  # The user's choice runs in any case.
+    chosen = []
+    passed_over: list[str] = []
+    for name, objection in objections.items():
+        if objection is not None:
+            passed_over.append(f"it is not for {name}, where {objection}")
+            continue
+        runtime = RUNTIMES[name](device, settings.trust_remote_code, settings.vllm_python)
+        way_out = runtime.absence()
+        if way_out is None:
+            chosen.append(runtime)
+        else:
+            passed_over.insert(0, f"{name} is not installed; {way_out}")
+    if not chosen:
+        raise ValueError(f"nothing here runs {export}: {'. And '.join(passed_over)}")
+    for reason in passed_over:
+        logger.info("Passed over for %s: %s.", export, reason)
+    return chosen
 
 
 def vllm_environment() -> dict[str, str]:
-    """One process that reports to nobody, fetches nothing, and listens on the loopback alone."""
-    # On a CPU with AMX, it would round the inputs of 4-bit weights, whatever the file says.
-    defaults = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_CPU_INT4_W4A8": "0"}
-    defaults["TORCH_COMPILE_DISABLE"] = "1"  # for one call, compiling costs more than it saves
+    """Ask for one process that reports to nobody, fetches nothing, and listens on the loopback."""
+    defaults = {
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        # On a CPU with AMX, it would round the inputs of 4-bit weights, whatever the file says.
+        "VLLM_CPU_INT4_W4A8": "0",
+        # For one call, compiling costs more than it saves.
+        "TORCH_COMPILE_DISABLE": "1",
+    }
     if sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    own = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
-    return defaults | dict(os.environ) | own | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    forced = {
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    }
+    return defaults | dict(os.environ) | forced
+
+
+def _objections_by_runtime(target: str, trained: "PreTrainedModel") -> dict[str, str | None]:
+    """Name the runtimes that open a target, each with any reason why it would compute otherwise."""
+    exporter = exporter_for(target)  # This refuses a target whose library is missing.
+    if target == "gguf":
+        return {"llama.cpp": None}
+    if target in ("compressed-tensors", "vllm"):
+        return cast("CompressedTensors", exporter).runtime_objections(trained)
+    return {"transformers": None}
+
+
+def _round_input(qtype: str, layer: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return fake_quantize(arguments[0], qtype), *arguments[1:]
+
+
+def _output_in_bf16(module: nn.Module, arguments: object, output: Tensor) -> Tensor:
+    return output.bfloat16()

@@ -10,16 +10,18 @@ from typing import Any
 
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:
-    """For each token but the first: the likeliest ones in its place, and their logarithms."""
+    """List, for each token but the first, the likeliest ones in its place and their log-probs."""
     import torch
     import vllm
     from vllm.platforms import current_platform
 
-    ids, top, text = request["ids"], request["top"], request["text"]
+    ids = request["ids"]
+    top = request["top"]
+    text = request["text"]
     options: dict[str, Any] = {}
-    if current_platform.is_cpu():  # it would take most of the machine's memory
+    if current_platform.is_cpu():  # There, its cache would take most of the machine's memory.
         options["kv_cache_memory_bytes"] = request["cache_bytes"]
-        torch.cpu._init_amx()  # its 4-bit kernel uses AMX without asking the system first
+        torch.cpu._init_amx()  # Its 4-bit kernel uses AMX without asking the system first.
     engine = vllm.LLM(
         request["path"],
         enforce_eager=True,
@@ -34,26 +36,26 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
     )
     sampling = vllm.SamplingParams(max_tokens=1, prompt_logprobs=top, detokenize=False)
     (output,) = engine.generate([{"prompt_token_ids": ids}], sampling, use_tqdm=False)
-    best = [
-        sorted(((entry.logprob, token) for token, entry in place.items()), reverse=True)[:top]
-        for place in output.prompt_logprobs[1:]
-    ]
-    return {
-        "tokens": None if text is None else engine.get_tokenizer().encode(text),
-        "ids": [[token for _, token in place] for place in best],
-        "log_probs": [[value for value, _ in place] for place in best],
-    }
+    reply: dict[str, Any] = {"tokens": None, "ids": [], "log_probs": []}
+    for position in output.prompt_logprobs[1:]:
+        # vLLM also lists the token that is there, even if that is not among the likeliest.
+        ranked = sorted(((entry.logprob, token) for token, entry in position.items()), reverse=True)
+        reply["ids"].append([token for _, token in ranked[:top]])
+        reply["log_probs"].append([log_prob for log_prob, _ in ranked[:top]])
+    if text is not None:
+        reply["tokens"] = engine.get_tokenizer().encode(text)
+    return reply
 
 
 def explained(error: Exception) -> str:
-    """In one line."""
+    """Describe an error in one short line."""
     return " ".join(f"{type(error).__name__}: {error}".split())[:400]
 
 
 if __name__ == "__main__":
-    asked, reply = map(Path, sys.argv[1:])
+    request_file, reply_file = map(Path, sys.argv[1:])
     try:
-        found = answer(json.loads(asked.read_text()))
+        result = answer(json.loads(request_file.read_text()))
     except Exception as error:
-        found = {"error": explained(error)}
-    reply.write_text(json.dumps(found))
+        result = {"error": explained(error)}
+    reply_file.write_text(json.dumps(result))

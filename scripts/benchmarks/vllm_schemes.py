@@ -28,6 +28,7 @@ from qat.conversion.modes import in_float, quantizers
 from qat.exporters import exporting
 from qat.utils.tables import table
 from qat.verification import runtimes
+from qat.verification.scores import Scores, log_probs
 
 SIZES = {"vocab_size": 384, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 512}
@@ -110,7 +111,7 @@ def exported(
     qat.calibrate_inputs(model, [torch.tensor([IDS])])
     qat.export(model, path, target)
 
-    run = partial(runtimes.log_probs, model, IDS, CPU)
+    run = partial(log_probs, model, IDS, CPU)
     found = [run()]
     limit = runtimes.Vllm(CPU, False, None).limit(model, IDS, found[0])
     for quantizer in quantizers(model):
@@ -144,7 +145,7 @@ def main() -> int:
         for title, path in paths.items():
             answer, figures = json.loads(path.with_suffix(".answer").read_text()), [""] * 4
             if "ids" in answer:
-                theirs = runtimes.Scores(*map(torch.tensor, (answer["log_probs"], answer["ids"])))
+                theirs = Scores(*map(torch.tensor, (answer["log_probs"], answer["ids"])))
                 limit, own = ours[title]
                 found = [limit, *map(theirs.kl, own)]
                 answer["state"] = "ran" if found[1] <= limit else "differs"

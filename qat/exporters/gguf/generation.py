@@ -20,25 +20,41 @@ _ENDS_BY_TEXT = (
     "<end_of_turn>",
 )
 # What transformers samples with where the config is silent. The runtimes have other defaults.
-_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
-_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
+_DEFAULT_SAMPLING = {
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
+_GGUF_SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 
 
 def end_tokens(model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> list[int]:
-    """The tokenizer's comes first, since chat templates take their `eos_token` from it."""
-    listed = model.generation_config.eos_token_id
-    found = [tokenizer.eos_token_id, *(listed if isinstance(listed, list | tuple) else [listed])]
+    """List the end tokens. The tokenizer's is first, since chat templates take that as theirs."""
+    in_config = model.generation_config.eos_token_id
+    if not isinstance(in_config, list | tuple):
+        in_config = [in_config]
+    candidates = dict.fromkeys([tokenizer.eos_token_id, *in_config])
     size = model.config.get_text_config().vocab_size
-    return [index for index in dict.fromkeys(found) if index is not None and 0 <= index < size]
+    return [index for index in candidates if index is not None and 0 <= index < size]
 
 
 def sampling(model: "PreTrainedModel") -> dict[str, float]:
-    """By transformers' names. What the config leaves open is left to the runtime."""
+    """Return the sampling defaults, by transformers' names.
+
+    If the config does not say whether to sample, what it leaves open is left to the runtime.
+    """
     config = model.generation_config
-    stated = {name: v for name in _SAMPLING if (v := getattr(config, name, None)) is not None}
-    if config.do_sample is None:
-        return stated
-    return _SAMPLING | stated | ({} if config.do_sample else {"temperature": 0.0})
+    settings = {}
+    if config.do_sample is not None:
+        settings = dict(_DEFAULT_SAMPLING)
+    for name in _DEFAULT_SAMPLING:
+        if getattr(config, name, None) is not None:
+            settings[name] = getattr(config, name)
+    if config.do_sample is not None and not config.do_sample:
+        settings["temperature"] = 0.0
+    return settings
 
 
 def keyed_end_tokens(model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> list[int]:
@@ -62,10 +78,13 @@ def keyed_end_tokens(model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBa
 def add_generation(
     writer: GGUFWriter, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase"
 ) -> None:
+    """Write the end tokens and the sampling defaults."""
     for key, index in zip(_END_KEYS, keyed_end_tokens(model, tokenizer), strict=False):
         writer.add_uint32(f"tokenizer.ggml.{key}_token_id", index)
     ends = end_tokens(model, tokenizer)
-    if len(ends) > 1:  # for Ollama's own engine
+    if len(ends) > 1:  # Ollama's own engine reads this list.
         writer.add_array("tokenizer.ggml.eos_token_ids", ends)
     for name, value in sampling(model).items():
-        getattr(writer, f"add_sampling_{_KEYS.get(name, name)}")(type(_SAMPLING[name])(value))
+        add = getattr(writer, f"add_sampling_{_GGUF_SAMPLING_KEYS.get(name, name)}")
+        number_type = type(_DEFAULT_SAMPLING[name])  # A config may give 1 for 1.0.
+        add(number_type(value))

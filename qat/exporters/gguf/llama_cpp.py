@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 # With larger batches, builds with BLAS multiply dequantized weights, which generation never does.
-_QUANTIZED_KERNELS = "-ub", 16
+_MICRO_BATCH = 16
 
 
 def is_installed() -> bool:
@@ -21,36 +21,53 @@ def is_installed() -> bool:
 
 
 def tokens(path: Path, text: str) -> list[int]:
-    """With the tokens that the file asks for around a text. Special tokens are recognised."""
-    printed = run("llama-tokenize", "-m", path, "--stdin", "--ids", "--no-escape", given=text)
-    found: list[int] = json.loads(printed.splitlines()[-1])
-    return found
+    """Tokenize a text that may hold special tokens, and add those that the file asks for."""
+    printed = run("llama-tokenize", "-m", path, "--stdin", "--ids", "--no-escape", stdin=text)
+    ids: list[int] = json.loads(printed.splitlines()[-1])
+    return ids
 
 
 def logits(path: Path, text: str) -> tuple[Tensor, Tensor]:
-    """llama.cpp's tokens of a plain text, and the logits that its quantized kernels give each."""
+    """Return llama.cpp's tokens of a plain text, and the logits from its quantized kernels."""
     # Each byte is at most a token, and special tokens may stand around them.
-    room = len(text.encode()) + 8
+    most_tokens = len(text.encode()) + 8
     with tempfile.TemporaryDirectory() as folder:
-        prompt, results = Path(folder, "prompt.txt"), Path(folder, "results.gguf")
+        prompt = Path(folder, "prompt.txt")
+        results = Path(folder, "results.gguf")
         prompt.write_bytes(text.encode())
-        sizes = "-c", min(room, 2 * len(tokens(path, text)) + 64), "-b", room, *_QUANTIZED_KERNELS
-        files = "-m", path, "--binary-file", prompt, "-o", results
-        run("llama-results", *files, *sizes, "-t", torch.get_num_threads(), "--no-escape")
-        found = {t.name: torch.tensor(t.data) for t in gguf.GGUFReader(results).tensors}
-    ids = found["tokens"].long()
-    return ids, found["logits"].view(len(ids), -1)
+        options = {
+            "-m": path,
+            "--binary-file": prompt,
+            "-o": results,
+            "-c": min(most_tokens, 2 * len(tokens(path, text)) + 64),
+            "-b": most_tokens,
+            "-ub": _MICRO_BATCH,
+            "-t": torch.get_num_threads(),
+        }
+        arguments = [word for option in options.items() for word in option]
+        run("llama-results", *arguments, "--no-escape")
+        outputs = {t.name: torch.tensor(t.data) for t in gguf.GGUFReader(results).tensors}
+    ids = outputs["tokens"].long()
+    return ids, outputs["logits"].view(len(ids), -1)
 
 
-def run(program: str, *arguments: object, given: str = "") -> str:
-    """What one of llama.cpp's programs prints. The user's defaults for its flags are left out."""
+def run(program: str, *arguments: object, stdin: str = "") -> str:
+    """Run one of llama.cpp's programs, and return what it prints. A failure is a ValueError."""
     if shutil.which(program) is None:
         raise ValueError(f"llama.cpp's {program} is not on the PATH")
-    own = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
+    # These variables hold the user's defaults for its flags.
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_ARG_")}
     command = [program, *map(str, arguments)]
-    done = subprocess.run(command, input=given.encode(), capture_output=True, env=own)
-    if done.returncode:
-        lines = done.stderr.decode(errors="replace").strip().splitlines() or ["it gave no reason"]
-        telling = (line for line in lines if re.search("error|failed", line, re.IGNORECASE))
-        raise ValueError(f"{program} failed: {next(telling, lines[-1]).strip()}")
-    return done.stdout.decode(errors="replace")
+    process = subprocess.run(command, input=stdin.encode(), capture_output=True, env=environment)
+    if process.returncode:
+        raise ValueError(f"{program} failed: {_reason(process.stderr.decode(errors='replace'))}")
+    return process.stdout.decode(errors="replace")
+
+
+def _reason(log: str) -> str:
+    """Pick the line of a failed program's log that is likeliest to say why."""
+    lines = log.strip().splitlines() or ["it gave no reason"]
+    for line in lines:
+        if re.search("error|failed", line, re.IGNORECASE):
+            return line.strip()
+    return lines[-1].strip()

@@ -2,37 +2,28 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jinja2 import TemplateError
-
-from qat.data.tokens import opening
 from qat.exporters import seal
 from qat.exporters.destination import numbered, spare_name
 from qat.exporters.gguf.generation import end_tokens, sampling
+from qat.exporters.gguf.ollama_template import chat_template
 from qat.exporters.source_card import read_text
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-_CONTENT, _DATE = "QatContent", "QatDate"
+_DATE = "QatDate"  # It stands in for the date of the export, which a template may hold.
 _INSTRUCTION = re.compile(
     r'^[ \t]*(PARAMETER[ \t]+\w+|\w+)[ \t]+("""(?s:.*?)"""(?=[ \t\r]*$)|.*)',
     re.MULTILINE | re.IGNORECASE,
 )
 # These say what a model may use, not what it answers.
 _NO_EFFECT = re.compile(r"license|requires|parameter (num_(ctx|batch|gpu|thread)|use_mmap)")
-_UNSEALED_COMMENT = "# Written by qat, and replaced with the model.\n"  # by earlier releases
-_TEMPLATE = """\
-{{- if .System }}{{ %s }}{{ .System }}{{ %s }}{{ else }}{{ %s }}{{ end }}
-{{- range $i, $message := .Messages }}
-{{- $last := eq (len (slice $.Messages $i)) 1 }}
-{{- if eq .Role "user" }}{{ .Content }}{{ if $last }}{{ %s }}{{ else }}{{ %s }}{{ end }}
-{{- else if eq .Role "assistant" }}{{ .Content }}{{ if not $last }}{{ %s }}{{ end }}
-{{- end }}
-{{- end }}"""
+# Earlier releases began a Modelfile so, and gave it no checksum.
+_UNSEALED_COMMENT = "# Written by qat, and replaced with the model.\n"
 
 
 def modelfile(model: "PreTrainedModel", path: Path, tokenizer: "PreTrainedTokenizerBase") -> str:
@@ -46,10 +37,10 @@ def modelfile_name(
     """Choose `Modelfile`, unless there is one that a user wrote or edited, or another model's."""
     unsealed = _UNSEALED_COMMENT + _instructions(model, path, tokenizer)
 
-    def is_ours(file: Path) -> bool:
+    def was_exported(file: Path) -> bool:
         return read_text(file) == unsealed or (seal.is_intact(file) and _is_for(file, path))
 
-    return spare_name(path.parent, _names(path), is_ours)
+    return spare_name(path.parent, _names(path), was_exported)
 
 
 def modelfile_of(path: Path) -> Path | None:
@@ -65,7 +56,6 @@ def modelfile_differences(
     """Name the instructions that the file lacks, and those that it should not have."""
     actual = _parsed(read_text(file))
     for name, value in _parsed(_instructions(model, path, tokenizer, _DATE)):
-        # A template may hold the date of the export.
         pattern = re.escape(f"{name} {value}").replace(_DATE, r"[\w ,:./-]+")
         matching = [pair for pair in actual if re.fullmatch(pattern, " ".join(pair))]
         if not matching:
@@ -76,54 +66,8 @@ def modelfile_differences(
             yield f"{file.name} adds {_shown(name, value)}"
 
 
-def lacks_template(tokenizer: "PreTrainedTokenizerBase") -> bool:
-    """Tell whether the tokenizer has a chat template that cannot be put in Ollama's language."""
-    return bool(tokenizer.chat_template) and chat_template(tokenizer) is None
-
-
-def chat_template(tokenizer: "PreTrainedTokenizerBase", date: str | None = None) -> str | None:
-    """Return a template in Go's language, from what the tokenizer's own puts between messages.
-
-    `date` stands in for today's, where a template asks for that.
-    """
-    first = _between(tokenizer, ["user"], date)
-    later = _between(tokenizer, ["user", "assistant"] * 2 + ["user"], date)
-    if first is None or later is None:
-        return None
-    (start, prompt), (asked, answered) = first, later[1:3]
-    if later != [start, asked, answered, asked, answered, prompt]:
-        return None
-    # Where a template takes no system message, one opens the first turn.
-    system = _between(tokenizer, ["system", "user"], date) or [start, "\n\n", prompt]
-    if system[2] != prompt:
-        return None
-    return _TEMPLATE % tuple(map(_quoted, (*system[:2], start, prompt, asked, answered)))
-
-
-def _between(
-    tokenizer: "PreTrainedTokenizerBase", roles: Sequence[str], date: str | None
-) -> list[str] | None:
-    chat = [{"role": role, "content": f"{_CONTENT}{n}"} for n, role in enumerate(roles)]
-    try:
-        template = tokenizer.get_chat_template()
-        if date is not None:
-            template = re.sub(r"strftime_now\([^()]*\)", repr(date), template)
-        text = tokenizer.apply_chat_template(
-            chat, chat_template=template, tokenize=False, add_generation_prompt=True
-        )
-    except (TemplateError, TypeError, ValueError):
-        return None
-    if opening(tokenizer):  # which Ollama adds itself
-        text = text.removeprefix(tokenizer.bos_token)
-    pieces = re.split(rf"{_CONTENT}(\d)", text)
-    return pieces[::2] if pieces[1::2] == [str(n) for n in range(len(roles))] else None
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
 def _names(path: Path) -> list[str]:
+    """List the names that the Modelfile of the GGUF file `path` may have, the best first."""
     names = ["Modelfile", *numbered(path.stem, ".Modelfile")]
     return [name for name in names if name != path.name]
 
@@ -133,6 +77,7 @@ def _comment(path: Path) -> str:
 
 
 def _is_for(file: Path, path: Path) -> bool:
+    """Tell whether a Modelfile belongs to the GGUF file `path`, by its FROM or by our comment."""
     text = read_text(file)
     sources = [value for name, value in _parsed(text) if name == "from"]
     is_named = any((file.parent / source).resolve() == path.resolve() for source in sources)
@@ -145,6 +90,7 @@ def _instructions(
     tokenizer: "PreTrainedTokenizerBase",
     date: str | None = None,
 ) -> str:
+    """Return a Modelfile without its comments."""
     if re.fullmatch(r"[\w.-]+", path.name):
         lines = [f"FROM ./{path.name}"]
     else:
@@ -163,6 +109,7 @@ def _instructions(
 
 
 def _stop_texts(model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> list[str]:
+    """Return the texts of the end tokens, and the generation config's stop strings."""
     texts = []
     for index in end_tokens(model, tokenizer):
         text = tokenizer.decode([index])
@@ -189,6 +136,7 @@ def _parsed(text: str) -> list[tuple[str, str]]:
 
 
 def _shown(name: str, value: str) -> str:
+    """Describe an instruction for a message. A template is too long to quote."""
     if name.startswith("parameter"):
         return f"the {name} {value!r}"
     return f"a {name.upper()} of {len(value)} characters"

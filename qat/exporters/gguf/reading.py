@@ -2,23 +2,27 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import gguf
 import torch
 from torch import Tensor
 
-from qat.exporters.gguf.tensors import Tensors, scale_name
+from qat.exporters.gguf.tensors import scale_name, tensors_of
 from qat.exporters.weights import confirm
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 # We divide each block's scale by the global scale. llama.cpp multiplies by its reciprocal, and
 # last. Each way rounds twice in fp32, whereas the next code or scale is 6% away.
 _ROUNDING_OF_A_TENSOR_SCALE = 4 * torch.finfo(torch.float32).eps
 
 
-def check_values(tensors: Tensors, path: Path) -> None:
+def check_values(model: "PreTrainedModel", path: Path) -> None:
     """Raise unless the gguf library decodes the file to the values that the model computes with."""
     unchecked = _stored_tensors(path)
-    for name, trained, has_tensor_scale in tensors.trained():
+    for name, trained, has_tensor_scale in tensors_of(model).trained():
         values = _decoded(unchecked.pop(name))
         if has_tensor_scale:
             values = _scaled(values, _decoded(unchecked.pop(scale_name(name))), trained)
@@ -27,10 +31,10 @@ def check_values(tensors: Tensors, path: Path) -> None:
         raise ValueError(f"the file has {min(unchecked)}, which the trained model has not")
 
 
-def code_differences(tensors: Tensors, path: Path) -> Iterator[str]:
+def code_differences(model: "PreTrainedModel", path: Path) -> Iterator[str]:
     """Name the tensors whose codes or scales are not the model's, even if their values are."""
     stored = _stored_tensors(path)
-    for entry in tensors.encoded_layers():
+    for entry in tensors_of(model).encoded_layers():
         if stored[entry.name].data.tobytes() != entry.data.numpy().tobytes():
             yield f"{entry.name} has other codes or scales than were trained"
 

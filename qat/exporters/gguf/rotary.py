@@ -13,71 +13,90 @@ from qat.exporters.gguf.architectures import Architecture, head_width
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig as Config
 
-_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}  # a file cannot set these
+# A file cannot set these.
+_FIXED_IN_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 
 
 def objections(architecture: Architecture, config: "Config") -> Iterator[str]:
+    """Say where llama.cpp would rotate queries and keys otherwise than the config says."""
     if not architecture.rotary:
         return
-    rope, in_windows = _parameters(config)
+    rope = _parameters(config)
     if rope["rope_type"] not in architecture.rotary:
         yield f"llama.cpp has no rotary scaling of type {rope['rope_type']!r} for it"
-    if in_windows is not None and in_windows["rope_type"] != "default":
+    windowed = _windowed_parameters(config)
+    if windowed is not None and windowed["rope_type"] != "default":
         yield "llama.cpp does not scale the rotations of blocks with a sliding window"
-    if in_windows is not None and rope["rope_type"] == "yarn":
+    if rope["rope_type"] != "yarn":
+        return
+    if windowed is not None:
         yield "llama.cpp would apply YaRN to the blocks with a sliding window too"
-    for name, wanted in _YARN.items() if rope["rope_type"] == "yarn" else ():
-        if rope.get(name) not in (None, wanted):
-            yield f"YaRN's {name} is {rope[name]}, and llama.cpp needs {wanted}"
+    for name, fixed in _FIXED_IN_YARN.items():
+        if rope.get(name) not in (None, fixed):
+            yield f"YaRN's {name} is {rope[name]}, and llama.cpp needs {fixed}"
 
 
 def add_settings(writer: GGUFWriter, architecture: Architecture, config: "Config") -> None:
+    """Write the rotations' width, base frequency and scaling."""
     if not architecture.rotary:
         return
-    rope, in_windows = _parameters(config)
-    kind, share = rope["rope_type"], rope.get("partial_rotary_factor", 1)
-    writer.add_rope_dimension_count(int(head_width(config) * share))
+    rope = _parameters(config)
+    rotated_share = rope.get("partial_rotary_factor", 1)
+    writer.add_rope_dimension_count(int(head_width(config) * rotated_share))
     writer.add_rope_freq_base(rope["rope_theta"])
-    if in_windows is not None:
-        writer.add_rope_freq_base_swa(in_windows["rope_theta"])
-    own_gain = 1.0
+    windowed = _windowed_parameters(config)
+    if windowed is not None:
+        writer.add_rope_freq_base_swa(windowed["rope_theta"])
+
+    kind = rope["rope_type"]
+    implied_attention_factor = 1.0
     if kind in ("linear", "yarn"):
-        factor = rope["factor"] or (
-            config.max_position_embeddings / rope["original_max_position_embeddings"]
-        )
+        factor = rope["factor"]
+        if not factor:
+            factor = config.max_position_embeddings / rope["original_max_position_embeddings"]
         writer.add_rope_scaling_type(RopeScalingType(kind))
         writer.add_rope_scaling_factor(factor)
-        own_gain += 0.1 * math.log(max(factor, 1))  # which llama.cpp applies for YaRN unasked
+        # For YaRN, llama.cpp applies this unasked.
+        implied_attention_factor += 0.1 * math.log(max(factor, 1))
     if kind in ("yarn", "longrope"):
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
-        if not math.isclose(gain := _computed(config, kind)[1], own_gain):
-            writer.add_rope_scaling_attn_factors(gain / own_gain)
+        _, attention_factor = _as_transformers_computes(config, kind)
+        if not math.isclose(attention_factor, implied_attention_factor):
+            writer.add_rope_scaling_attn_factors(attention_factor / implied_attention_factor)
 
 
 def factors(architecture: Architecture, config: "Config") -> dict[str, Tensor]:
-    """The tensors that divide each frequency."""
-    rope = _parameters(config)[0] if architecture.rotary else {}
+    """Return the tensors by which llama.cpp divides each frequency, by their names in the file."""
+    if not architecture.rotary:
+        return {}
+    rope = _parameters(config)
     if rope.get("rope_type") == "longrope":
         return {
-            f"rope_factors_{reach}.weight": torch.tensor(rope[f"{reach}_factor"]).float()
-            for reach in ("long", "short")
+            "rope_factors_long.weight": torch.tensor(rope["long_factor"]).float(),
+            "rope_factors_short.weight": torch.tensor(rope["short_factor"]).float(),
         }
     if rope.get("rope_type") == "llama3":
-        actual = _computed(config, "llama3")[0]
-        plain = rope["rope_theta"] ** -(torch.arange(len(actual)) / len(actual))
-        return {"rope_freqs.weight": plain / actual}
+        scaled, _ = _as_transformers_computes(config, "llama3")
+        unscaled = rope["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled))
+        return {"rope_freqs.weight": unscaled / scaled}
     return {}
 
 
-def _parameters(config: "Config") -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """Those of the model, and those of blocks with a sliding window if they have their own."""
-    rope = config.rope_parameters
-    return rope.get("full_attention", rope), rope.get("sliding_attention")
+def _parameters(config: "Config") -> dict[str, Any]:
+    """Return the rotary settings of the blocks that attend to everything."""
+    rope: dict[str, Any] = config.rope_parameters.get("full_attention", config.rope_parameters)
+    return rope
 
 
-def _computed(config: "Config", kind: str) -> tuple[Tensor, float]:
-    """The frequencies, and the gain on queries and keys."""
+def _windowed_parameters(config: "Config") -> dict[str, Any] | None:
+    """Return the rotary settings of the blocks with a sliding window, if they have their own."""
+    rope: dict[str, Any] | None = config.rope_parameters.get("sliding_attention")
+    return rope
+
+
+def _as_transformers_computes(config: "Config", kind: str) -> tuple[Tensor, float]:
+    """Return the frequencies, and the factor on queries and keys."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    found: tuple[Tensor, float] = ROPE_INIT_FUNCTIONS[kind](config)
-    return found
+    frequencies, attention_factor = ROPE_INIT_FUNCTIONS[kind](config)
+    return frequencies, attention_factor

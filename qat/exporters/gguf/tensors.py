@@ -1,6 +1,7 @@
 """A model's tensors under llama.cpp's names, and in its arrangement."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 import gguf
@@ -8,8 +9,8 @@ import torch
 from gguf import GGMLQuantizationType as GgmlType
 from torch import Tensor
 
-from qat.exporters.gguf import rotary
-from qat.exporters.gguf.architectures import Architecture
+from qat.exporters.gguf import architectures, rotary
+from qat.exporters.gguf.architectures import ARCHITECTURES, Architecture
 from qat.exporters.gguf.blocks import as_blocks, kind_of
 from qat.exporters.weights import base_name, float_state, head_is_embedding, rounded_layers
 from qat.layers.base import QuantizedLayer
@@ -89,7 +90,7 @@ class Tensors:
         """Say where the architecture would compute otherwise. Raise for a tensor that it lacks."""
         for key in self._floats:
             self.names(key)
-        if not (self._is_tied or self.architecture.own_head):
+        if not (self._is_tied or self.architecture.has_separate_head):
             yield "llama.cpp takes its embedding for its head, so tie them and give them one format"
         for name, layer in self._layers.items():
             roles = set()
@@ -101,7 +102,7 @@ class Tensors:
             if getattr(layer, "bias", None) is not None and min(roles).startswith("ffn"):
                 # It would scale an MLP's bias together with the product.
                 yield f"llama.cpp has no tensor scale for {name} with its bias, {advice}"
-            elif not roles <= set(self.architecture.scaled):
+            elif not roles <= set(self.architecture.scaled_roles):
                 yield f"llama.cpp has no tensor scale for {name}, {advice}"
 
     def most_overhead(self) -> int:
@@ -187,6 +188,29 @@ class Tensors:
         else:
             return rows
         return rows.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+
+
+def tensors_of(model: "PreTrainedModel") -> Tensors:
+    """Return a model's tensors in the first architecture that computes it. Raise if none does."""
+    model_type = None
+    if hasattr(model, "lm_head"):
+        model_type = getattr(model.config.get_text_config(), "model_type", None)
+    if model_type not in ARCHITECTURES:
+        raise ValueError(
+            f"gguf export knows the causal models {', '.join(ARCHITECTURES)}, not "
+            f"{model_type or type(model).__name__}; export to 'packed' or 'compressed-tensors'"
+        )
+    for architecture in ARCHITECTURES[model_type]:
+        tensors = Tensors(model, architecture)
+        objections = chain(
+            architectures.objections(architecture, tensors.config),
+            rotary.objections(architecture, tensors.config),
+            tensors.objections(),
+        )
+        objection = next(objections, None)
+        if objection is None:
+            return tensors
+    raise ValueError(f"gguf cannot hold this {model_type}: {objection}")
 
 
 def scale_name(name: str) -> str:

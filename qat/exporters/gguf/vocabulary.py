@@ -1,4 +1,4 @@
-"""A Hugging Face tokenizer in GGUF's terms. A wrong one would still run, so none is guessed."""
+"""A Hugging Face tokenizer in GGUF's terms."""
 
 import json
 import re
@@ -9,171 +9,177 @@ from gguf import GGUFWriter, TokenType
 from jinja2 import TemplateError
 
 from qat.data.tokens import opening
+from qat.exporters.base import Tokenizer
+from qat.exporters.gguf.splitting import SENTENCEPIECE, SPACE, kind_of_tokenizer
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-_SHORT = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_WORDS = rf"{_SHORT}|{_LEAD}\p{{L}}+|%s| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-_CASED = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+%s|{_LEAD}{_UPPER}+{_LOWER}*%s|%s"
-    rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-)
-# llama.cpp knows each way of splitting words by a name: one that merges every word from its
-# bytes, and one that first looks the whole word up.
-SPLITS = {
-    _WORDS % r"\p{N}{1,3}": ("dbrx", "llama-bpe"),
-    _WORDS % r"\p{N}": ("qwen2", "qwen2"),
-    _CASED % ("", "", r"\p{N}"): ("tekken", "tekken"),
-    _CASED % (f"{_SHORT}?", f"{_SHORT}?", r"\p{N}{1,3}"): ("gpt-4o", "gpt-4o"),
-}
-_SPACE = "▁"
 PHI3_NAME = re.compile("phi-?3", re.IGNORECASE)
-_PHI3_PLAIN = {"<unk>", "<s>", "<|endoftext|>"}
+"""In a model of such a name, llama.cpp drops the spaces after most special tokens."""
+_PHI3_UNSTRIPPED = {"<unk>", "<s>", "<|endoftext|>"}
+
+
+def text_tokenizer(tokenizer: Tokenizer) -> "PreTrainedTokenizerBase":
+    """Return the tokenizer itself, or that of a processor."""
+    if tokenizer is None:
+        raise ValueError("a gguf file holds the tokenizer; pass one as `tokenizer`")
+    return getattr(tokenizer, "tokenizer", tokenizer)
+
+
+def vocabulary_of(model: "PreTrainedModel", tokenizer: Tokenizer) -> "Vocabulary":
+    return Vocabulary(text_tokenizer(tokenizer), model.config.get_text_config().vocab_size)
 
 
 class Vocabulary:
-    """Making one raises if llama.cpp has no tokenizer of this kind."""
+    """A tokenizer, for an embedding of `size` rows. One that llama.cpp cannot run is refused."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", size: int) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ValueError("gguf export needs a fast tokenizer")
-        self.tokenizer, self.size = tokenizer, size
-        self.described: dict[str, Any] = json.loads(tokenizer.backend_tokenizer.to_str())
-        self.kind, self.splitting = _kind(self.described)
-        self.ids: dict[str, int] = tokenizer.get_vocab()
-        added = self.described["added_tokens"]
+        self.tokenizer = tokenizer
+        self._size = size
+        self._backend: dict[str, Any] = json.loads(tokenizer.backend_tokenizer.to_str())
+        self._kind = kind_of_tokenizer(self._backend)
+        self._is_sentencepiece = self._kind.model == SENTENCEPIECE
+        self._ids: dict[str, int] = tokenizer.get_vocab()
+
         # Gemma 3's small models lack a row for the image token, which they never meet.
-        self.added = [token for token in added if token["id"] < size or not token["special"]]
-        unusable = {token["id"] for token in added} - {token["id"] for token in self.added}
-        needed = tokenizer.bos_token_id, tokenizer.eos_token_id
-        if max({*self.ids.values()} - unusable | {index or 0 for index in needed}) >= size:
+        added = self._backend["added_tokens"]
+        rowless = {token["id"] for token in added if token["special"] and token["id"] >= size}
+        self._added = [token for token in added if token["id"] not in rowless]
+        needed = set(self._ids.values()) - rowless
+        needed |= {tokenizer.bos_token_id or 0, tokenizer.eos_token_id or 0}
+        if max(needed) >= size:
             raise ValueError(
-                f"the tokenizer has {len(self.ids)} tokens, and the model's embedding {size} rows"
+                f"the tokenizer has {len(self._ids)} tokens, and the model's embedding {size} rows"
             )
-        self.spaces_a_text = self.kind == "llama" and tokenizer.tokenize("a")[0].startswith(_SPACE)
-        # llama.cpp adds a space both to a text and after each special token, or to neither. Where
-        # the tokenizer does only the first, a chat that opens with a special token needs neither.
-        self.space_prefix = self.spaces_a_text and not (
-            self._spaces_only_a_text and self._chats_open_with_added_token
-        )
 
     def limits(self) -> Iterator[str]:
         """Describe the texts that llama.cpp would tokenize otherwise."""
-        if self.spaces_a_text and not self.space_prefix:
+        if self._spaces_a_text() and not self._needs_space_prefix():
             yield (
                 "llama.cpp gives chats this tokenizer's tokens. For that it adds no space to a "
                 "plain prompt, as this tokenizer does (legacy=False), so begin one with a space."
             )
-        elif self._spaces_only_a_text:
+        elif self._spaces_only_a_text():
             yield (
                 "llama.cpp adds a space after each special token, and this tokenizer does not "
                 "(legacy=False), so chats get other tokens there. To train on the tokens that "
                 'llama.cpp will give, set "legacy": true in tokenizer_config.json.'
             )
-        right = not self._strips_as_phi3
-        greedy = [t["content"] for t in self.added if t["lstrip"] or (t["rstrip"] and right)]
-        if greedy:
-            named = ", ".join(greedy[:3])
-            yield f"llama.cpp keeps the spaces beside {named}, which this tokenizer drops."
+        strips_after_too = self._strips_as_phi3()
+        stripping = []
+        for token in self._added:
+            if token["lstrip"] or (token["rstrip"] and not strips_after_too):
+                stripping.append(token["content"])
+        if stripping:
+            examples = ", ".join(stripping[:3])
+            yield f"llama.cpp keeps the spaces beside {examples}, which this tokenizer drops."
 
     def model_name(self, name: str) -> str:
-        """llama.cpp drops the spaces after special tokens if the model is named as Phi-3 is."""
-        if self._strips_as_phi3:
-            return name if PHI3_NAME.search(name) else f"{name} (Phi-3)"
-        return PHI3_NAME.sub("Phi 3", name)
+        """Adjust a name, so that it matches `PHI3_NAME` only if this tokenizer is like Phi-3's."""
+        if not self._strips_as_phi3():
+            return PHI3_NAME.sub("Phi 3", name)
+        if PHI3_NAME.search(name):
+            return name
+        return f"{name} (Phi-3)"
 
     def add_to(self, writer: GGUFWriter) -> None:
-        tokenizer, by_id = self.tokenizer, {index: token for token, index in self.ids.items()}
-        tokens = [by_id.get(index, f"[PAD{index}]") for index in range(self.size)]
-        types = [TokenType.NORMAL if i in by_id else TokenType.UNUSED for i in range(self.size)]
-        for added in self.added:
-            if added["special"]:
-                types[added["id"]] = TokenType.CONTROL
-            elif self.kind != "llama" or _SPACE not in added["content"]:  # or it would print so
-                types[added["id"]] = TokenType.USER_DEFINED
-        listed = self.described["model"]["merges"]
-        merges = [m.split(" ") if isinstance(m, str) else m for m in listed]
-
-        writer.add_tokenizer_model(self.kind)
-        writer.add_tokenizer_pre(self.splitting)
-        if self.kind == "llama":  # SentencePiece merges the pair with the best score first
-            ranks = {a + b: rank for rank, (a, b) in reversed(list(enumerate(merges)))}
-            writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-            for index, token in enumerate(tokens):
-                if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
-                    types[index] = TokenType.BYTE
-            if tokenizer.unk_token_id is not None:
-                types[tokenizer.unk_token_id] = TokenType.UNKNOWN
-            writer.add_add_space_prefix(self.space_prefix)
+        """Write the tokens, the merges, the special tokens and the chat templates."""
+        texts = {index: text for text, index in self._ids.items()}
+        tokens = [texts.get(index, f"[PAD{index}]") for index in range(self._size)]
+        writer.add_tokenizer_model(self._kind.model)
+        writer.add_tokenizer_pre(self._kind.pre_tokenizer)
+        if self._is_sentencepiece:
+            writer.add_token_scores(self._scores(tokens))
+            writer.add_add_space_prefix(self._needs_space_prefix())
         else:
-            writer.add_token_merges([" ".join(pair) for pair in merges])
+            writer.add_token_merges([" ".join(pair) for pair in self._merges()])
         writer.add_token_list(tokens)
-        writer.add_token_types(types)
-        for role in ("bos", "unk", "pad"):
-            if (index := getattr(tokenizer, f"{role}_token_id")) is not None and index < self.size:
-                getattr(writer, f"add_{role}_token_id")(index)
-        writer.add_add_bos_token(bool(opening(tokenizer)))
-        writer.add_add_eos_token(tokenizer("a")["input_ids"][-1] == tokenizer.eos_token_id)
-        if isinstance(templates := tokenizer.chat_template, dict):
+        writer.add_token_types(self._token_types(tokens))
+        self._add_special_tokens(writer)
+        templates = self.tokenizer.chat_template
+        if isinstance(templates, dict):
             writer.add_chat_template([{"name": k, "template": v} for k, v in templates.items()])
         elif templates:
             writer.add_chat_template(templates)
 
-    @property
-    def _spaces_only_a_text(self) -> bool:
-        marks = [token["content"] for token in self.added if token["special"]]
-        if not (self.spaces_a_text and marks):
-            return False
-        return bool(self.tokenizer.tokenize(f"{marks[-1]}a")[-1] == "a")
+    def _merges(self) -> Iterator[list[str]]:
+        for merge in self._backend["model"]["merges"]:
+            if isinstance(merge, str):  # Older files join the two with a space.
+                merge = merge.split(" ")
+            yield merge
 
-    @property
+    def _scores(self, tokens: list[str]) -> list[float]:
+        """Score tokens by their first merge, since SentencePiece makes the best one first."""
+        merges = list(self._merges())
+        ranks: dict[str, int] = {}
+        for rank, (left, right) in enumerate(merges):
+            ranks.setdefault(left + right, rank)
+        return [-float(ranks.get(token, len(merges))) for token in tokens]
+
+    def _token_types(self, tokens: list[str]) -> list[TokenType]:
+        types = [TokenType.UNUSED] * self._size
+        for index in self._ids.values():
+            if index < self._size:
+                types[index] = TokenType.NORMAL
+        for token in self._added:
+            # llama.cpp prints a user-defined token as it is, so SPACE would not become a space.
+            holds_spaces = self._is_sentencepiece and SPACE in token["content"]
+            if token["special"]:
+                types[token["id"]] = TokenType.CONTROL
+            elif not holds_spaces:
+                types[token["id"]] = TokenType.USER_DEFINED
+        if self._is_sentencepiece:
+            for index, text in enumerate(tokens):
+                if re.fullmatch(r"<0x[0-9A-F]{2}>", text):
+                    types[index] = TokenType.BYTE
+            if self.tokenizer.unk_token_id is not None:
+                types[self.tokenizer.unk_token_id] = TokenType.UNKNOWN
+        return types
+
+    def _add_special_tokens(self, writer: GGUFWriter) -> None:
+        """Write all but the end tokens, which also depend on the generation config."""
+        tokenizer = self.tokenizer
+        for role in ("bos", "unk", "pad"):
+            index = getattr(tokenizer, f"{role}_token_id")
+            if index is not None and index < self._size:
+                getattr(writer, f"add_{role}_token_id")(index)
+        writer.add_add_bos_token(bool(opening(tokenizer)))
+        writer.add_add_eos_token(tokenizer("a")["input_ids"][-1] == tokenizer.eos_token_id)
+
+    def _needs_space_prefix(self) -> bool:
+        """Choose whether llama.cpp adds a space both to a text and after each special token.
+
+        It cannot do the first alone. Where the tokenizer does, a chat that opens with a special
+        token needs neither.
+        """
+        if self._spaces_only_a_text() and self._chats_open_with_added_token():
+            return False
+        return self._spaces_a_text()
+
+    def _spaces_a_text(self) -> bool:
+        """Tell whether the tokenizer puts a space before a text."""
+        return self._is_sentencepiece and self.tokenizer.tokenize("a")[0].startswith(SPACE)
+
+    def _spaces_only_a_text(self) -> bool:
+        """Tell whether the tokenizer puts a space before a text, but none after a special token."""
+        special = [token["content"] for token in self._added if token["special"]]
+        if not (special and self._spaces_a_text()):
+            return False
+        return bool(self.tokenizer.tokenize(f"{special[-1]}a")[-1] == "a")
+
     def _chats_open_with_added_token(self) -> bool:
         chat = [{"role": "user", "content": "a"}]
         try:
             text = self.tokenizer.apply_chat_template(chat, tokenize=False)
         except (TemplateError, TypeError, ValueError):  # Also if there is no template.
             return False
-        return bool(text.startswith(tuple(token["content"] for token in self.added)))
+        return bool(text.startswith(tuple(token["content"] for token in self._added)))
 
-    @property
     def _strips_as_phi3(self) -> bool:
-        stripping = [t["rstrip"] for t in self.added if t["content"] not in _PHI3_PLAIN]
-        return bool(stripping) and all(stripping) and self.ids.keys() >= {"</s>", *_PHI3_PLAIN}
-
-
-def _kind(described: dict[str, Any]) -> tuple[str, str]:
-    """llama.cpp's names for the tokenizer's model and for its splitting of words."""
-    model, steps = described["model"], list(_steps(described["pre_tokenizer"], "pretokenizers"))
-    kinds = [step["type"] for step in steps]
-    for step in _steps(described["normalizer"], "normalizers"):
-        if step["type"] != "NFC" and _SPACE not in (step.get("prepend"), step.get("content")):
-            raise ValueError(f"llama.cpp cannot apply this tokenizer's {step['type']} normalizer")
-    if model.get("type") == "BPE":
-        spaces = (s["type"] == "Metaspace" or s.get("pattern") == {"String": " "} for s in steps)
-        if model.get("byte_fallback") and all(spaces):
-            return "llama", "default"
-        if kinds[-1:] == ["ByteLevel"] and not steps[-1]["add_prefix_space"]:
-            own_split = steps[-1]["use_regex"]
-            if own_split and len(steps) == 1:
-                return "gpt2", "gpt-2"
-            if own_split and kinds[:-1] == ["Digits"] and steps[0]["individual_digits"]:
-                return "gpt2", "smollm"
-            regex = steps[0].get("pattern", {}).get("Regex", "")
-            for known, names in SPLITS.items() if len(steps) == 2 and not own_split else ():
-                if regex.endswith(known.removeprefix(_SHORT)):  # which has several spellings
-                    return "gpt2", names[bool(model.get("ignore_merges"))]
-    raise ValueError(
-        f"gguf export does not know this tokenizer ({model.get('type')} after {kinds}); export to "
-        "'compressed-tensors' or 'packed'"
-    )
-
-
-def _steps(step: dict[str, Any] | None, sequence: str) -> Iterator[dict[str, Any]]:
-    if step is not None and sequence in step:
-        for inner in step[sequence]:
-            yield from _steps(inner, sequence)
-    elif step is not None:
-        yield step
+        """Tell whether the added tokens swallow the spaces after them, just as Phi-3's do."""
+        strips = [t["rstrip"] for t in self._added if t["content"] not in _PHI3_UNSTRIPPED]
+        has_phi3_tokens = self._ids.keys() >= {"</s>", *_PHI3_UNSTRIPPED}
+        return bool(strips) and all(strips) and has_phi3_tokens

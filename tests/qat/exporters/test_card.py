@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 import qat
 import tiny
 from qat.exporters.card import tuned_card
-from qat.exporters.record import remembered_model
+from qat.exporters.model_notes import remembered_model
 
 OWN = "---\r\nlicense: other\r\nlicense_name: heron-1.0\r\n---\r\n```\r\n<b>é</b>\r\n```\r\n"
 TERMS = "Use it kindly. <script>x</script>"

@@ -15,8 +15,8 @@ import tiny
 from for_gguf import exported, fields, needs_llama_cpp
 from qat.exporters import exporting
 from qat.exporters.gguf import llama_cpp
-from qat.exporters.gguf.ollama import chat_template
-from qat.exporters.gguf.vocabulary import SPLITS
+from qat.exporters.gguf.ollama_template import chat_template
+from qat.exporters.gguf.splitting import SPLITS
 
 TEXTS = [
     "The miller's 1234567 apples, DON'T they'LL cost €5.50?",

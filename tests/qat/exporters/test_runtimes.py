@@ -179,6 +179,7 @@ def test_refusals_name_the_layer_and_the_way_out(target, spec, message, tmp_path
 
 def test_a_missing_library_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
-    monkeypatch.delitem(sys.modules, "qat.exporters.gguf.exporter", raising=False)
+    for module in ("exporter", "blocks"):
+        monkeypatch.delitem(sys.modules, f"qat.exporters.gguf.{module}", raising=False)
     with pytest.raises(ValueError, match="pip install gguf"):
         exporting.exporter_for("gguf")

@@ -17,7 +17,7 @@ import qat
 import tiny
 from qat import LayerSpec, Plan
 from qat.conversion.modes import quantized_layers
-from qat.exporters import exporting
+from qat.exporters import exporting, vllm
 from qat.exporters.compressed_schemes import scheme_of
 from qat.storage.compressed import decode, in_words
 from tiny import close, same
@@ -89,6 +89,14 @@ def test_what_it_would_not_compute_is_refused(plan, kind, message):
         exporting.check(net, "vllm", None)
 
 
+def test_problems_name_their_layers_and_the_nearest_spec():
+    net = tiny.model(**WIDE)
+    qat.prepare(net, Plan([("down_proj", LayerSpec("int4g32", "int8"))]))
+    (problem,) = exporting.exporter_for("vllm").problems(net, None)
+    assert problem.layers == tuple(quantized_layers(net)) and problem.nearest == INT4
+    assert exporting.exporter_for("packed").problems(net, None) == []
+
+
 def test_a_run_is_refused_before_it_begins(run_settings):
     with pytest.raises(ValueError, match="vllm cannot hold"):
         qat.train(**run_settings, weights="int4g32", inputs="int8", export="vllm")
@@ -111,8 +119,8 @@ def test_each_accepted_scheme_is_in_the_benchmark_and_each_way_out_is_accepted()
     inputs = [f for f in formats if f is None or not re.match("u|int[23567]", f)]
     accepted = set()
     for weight, own in product(formats, inputs):
-        nearest = exporter.nearest(exporter.as_served(LayerSpec(weight, own)))
-        assert exporter.nearest(nearest) == nearest, (weight, own)
+        nearest = vllm.nearest(exporter.as_served(LayerSpec(weight, own)))
+        assert vllm.nearest(nearest) == nearest, (weight, own)
         accepted |= {kind(nearest)} if nearest.weight else set()
     assert accepted == tried
 

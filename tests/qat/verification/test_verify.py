@@ -15,7 +15,8 @@ import qat
 import tiny
 from qat.exporters import exporting
 from qat.verification.inspection import Findings, inspect
-from qat.verification.runtimes import RUNTIMES, Scores
+from qat.verification.runtimes import RUNTIMES
+from qat.verification.scores import Scores
 
 DOWN = "model.layers.1.mlp.down_proj"
 RELEASED = Path(__file__).parents[1] / "exporters/released"
@@ -198,8 +199,24 @@ def test_a_gguf_files_metadata_and_modelfile_are_compared(make, tokenizer, tmp_p
         damaged = shutil.copytree(sound, tmp_path / str(number))
         damage(damaged)
         assert named in "; ".join(findings(damaged).settings)
+    damaged = shutil.copytree(sound, tmp_path / "codes")
+    (down,) = (t for t in gguf.GGUFReader(damaged / "export", "r+").tensors if "1.ffn_d" in t.name)
+    down.data[0, 2] ^= 1
+    assert "blk.1.ffn_down.weight did not read back" in findings(damaged).weights[0]
     (sound / "Modelfile").unlink()
     assert findings(sound) == Findings(absent=["Modelfile"])
+
+
+def test_a_gguf_files_tensor_scales_are_compared_to_the_last_bit(make, tokenizer, tmp_path):
+    path = make("gguf", "nvfp4")
+    trained = qat.load(tmp_path / "trained")
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path, "r+").tensors}
+    scale = tensors["blk.1.ffn_down.scale"].data
+    scale.view("int32")[0] ^= 1
+    assert inspect(path, "gguf", trained, tokenizer, False).weights
+    scale *= 1.00001
+    with pytest.raises(ValueError, match=r"blk\.1\.ffn_down\.weight did not read back"):
+        exporting.exporter_for("gguf").verify(trained, path)
 
 
 def test_the_date_in_a_modelfile_may_be_that_of_the_export(tmp_path):
