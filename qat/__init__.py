@@ -6,10 +6,9 @@ line starts without torch.
 
 import lazy_loader
 
-from qat import _moved
 from qat.integrations import registration
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-_moved.install()
+# This lets transformers' `from_pretrained` open our packed and prepared checkpoints.
 registration.install()

@@ -2,12 +2,9 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import torch
 import transformers
 from safetensors.torch import load_file
 
@@ -107,37 +104,3 @@ def test_a_stopped_run_of_version_3_goes_on_from_its_work(name, unbroken, runs_3
     assert metrics["losses"] == pytest.approx(expected["losses"], rel=1e-2)
     assert metrics["trained"]["kl"] == pytest.approx(expected["trained"]["kl"], rel=1e-2)
     close(*(dict(qat.load(folder).state_dict()) for folder in (name, unbroken)), 1e-3)
-
-
-def unpickled(name):
-    return torch.load(FILES / f"pickles-1/{name}.pt", weights_only=False)
-
-
-@pytest.mark.parametrize("name", ["fused", "packed", "encoder"])
-@torch.no_grad()
-def test_whole_pickled_models(name):
-    net, expected = unpickled(name), load_file(FILES / "pickles-1/outputs.safetensors")
-    found = net(expected["x"]) if name == "encoder" else net(expected["input_ids"]).logits
-    close(found, expected[name])
-
-
-def test_a_pickled_model_goes_on_from_where_it_was(tmp_path):
-    net, ids = unpickled("fused"), tiny.ids() % 32
-    before = tiny.logits(net, ids)
-    qat.unfuse(net)
-    qat.merge_adapters(net)
-    assert all(parameter.requires_grad for parameter in net.parameters())
-    qat.save(net, tmp_path)
-    close(tiny.logits(qat.load(tmp_path), ids), before)
-
-
-def test_pickled_results():
-    found = unpickled("results")
-    assert found["plan"] == qat.Plan([("mlp", "w4a4")]) and found["family"].name == "llama"
-    assert len(found["report"].changed) == 7 and found["policies"].changed
-    assert found["metrics"].tokens == 30 and found["packed"].unpack().shape == (2, 5, 16)
-
-
-def test_a_pickle_opens_before_qat_is_imported():
-    code = "import sys, torch; torch.load(sys.argv[1], weights_only=False)"
-    subprocess.run([sys.executable, "-c", code, FILES / "pickles-1/packed.pt"], check=True)
