@@ -1,8 +1,8 @@
-"""What all quantized layers share: adopting a float layer, and assigning formats."""
+"""The base class of quantized layers, which adopts a float layer and assigns formats to it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,87 +16,105 @@ from qat.qtypes.sharding import is_sharded
 
 
 class QuantizedLayer(nn.Module):
-    """A layer with one `Quantizer` child for each of its weight matrices."""
+    """A layer that has one `Quantizer` child for each of its weight parameters."""
 
     quantizer: Quantizer
     weight: Any
     bias: Any
-    # Which of "input" (after the weight), "grad" and "output" (after the input) copy a format.
     follows: frozenset[str]
+    """The operands that copy another's format: "input" copies the weight's, and "grad" and
+    "output" copy the input's."""
 
-    def _attach(self) -> None:
+    def _add_quantizers(self) -> None:
         for name in self.weight_names():
             self.add_module(_quantizer_name(name), Quantizer().train(self.training))
         self.follows = frozenset({"input", "grad"})
 
     @classmethod
     def adopt(cls, layer: nn.Module) -> Self:
-        """A layer of this class with the parameters, hooks and attributes of `layer`."""
-        new: Self = shallow_copy(layer, cls)
+        """Return a layer of this class with the parameters, hooks and attributes of `layer`."""
+        adopted: Self = shallow_copy(layer, cls)
         if not isinstance(layer, QuantizedLayer):
-            new._attach()
-            new._fast_forward = vars(new).pop("_fast_forward", False)
-        return new
+            adopted._add_quantizers()
+            # A script may have set the flag on the float layer, where it is a plain attribute.
+            adopted._fast_forward = vars(adopted).pop("_fast_forward", False)
+        return adopted
 
     def weight_names(self) -> tuple[str, ...]:
+        """Return the names of the parameters that are quantized."""
         return ("weight",)
 
     def quantizers(self) -> dict[str, Quantizer]:
-        """By the name of the parameter that each one quantizes."""
+        """Return the quantizers, by the name of the parameter that each one quantizes."""
         return {name: getattr(self, _quantizer_name(name)) for name in self.weight_names()}
 
     @property
     def spec(self) -> LayerSpec:
+        """The layer's formats, which all of its quantizers share."""
         return next(iter(self.quantizers().values())).spec
 
     def configure(self, spec: LayerSpec, follows: frozenset[str] = frozenset()) -> None:
+        """Give the layer `spec`, except that the operands in `follows` copy another's format."""
         if "input" in follows:
             spec = replace(spec, input=spec.weight)
-        followers: dict[str, Any] = dict.fromkeys(follows - {"input"}, spec.input)
-        spec = replace(spec, kv=None, **followers)
+        copied_formats: dict[str, Any] = dict.fromkeys(follows - {"input"}, spec.input)
+        # Keys and values are quantized by the attention module, not by its layers.
+        spec = replace(spec, kv=None, **copied_formats)
         self.follows = follows
         for quantizer in self.quantizers().values():
             quantizer.configure(spec)
 
     def product(self) -> Matmul:
+        """Return the kind of product that the layer computes."""
         return MATMUL
 
     def matrices(self, name: str) -> tuple[Tensor, ...]:
-        """The weights that the parameter `name` holds, as `product` takes them."""
+        """Return the weights that the parameter `name` holds, laid out as `product` takes them."""
         return (getattr(self, name),)
 
     def from_matrices(self, matrices: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-        """The parameter of this shape, from what `pack` has packed."""
+        """Assemble a parameter of this shape from matrices that are laid out as `pack` does."""
         return matrices[0]
 
     def pack(self, name: str) -> list[PackedTensor]:
+        """Return the codes and scales of each matrix of the parameter `name`."""
         quantizer = self.quantizers()[name]
         if quantizer.stored is not None:
             return quantizer.stored.matrices()  # type: ignore[operator]
-        return [quantizer.pack(m, self.product(), i) for i, m in enumerate(self.matrices(name))]
+        product = self.product()
+        matrices = self.matrices(name)
+        return [quantizer.pack(matrix, product, slot) for slot, matrix in enumerate(matrices)]
 
     @torch.no_grad()
     def rounded(self, name: str = "weight", dtype: torch.dtype | None = None) -> Tensor:
-        """The parameter as the forward pass multiplies by it."""
-        quantizer, parameter, product = self.quantizers()[name], getattr(self, name), self.product()
-        dtype, stored = dtype or parameter.dtype, cast(Any, quantizer.stored)
+        """Return the parameter `name` with the values that the forward pass multiplies by."""
+        quantizer = self.quantizers()[name]
+        parameter = getattr(self, name)
+        if dtype is None:
+            dtype = parameter.dtype
+
+        stored: Any = quantizer.stored
         if stored is not None:
-            return self.from_matrices([m.unpack() for m in stored.matrices(dtype)], stored.shape)
-        operands = (
-            quantizer.weight_operand(m, dtype, product, i)
-            for i, m in enumerate(self.matrices(name))
-        )
+            unpacked = [matrix.unpack() for matrix in stored.matrices(dtype)]
+            return self.from_matrices(unpacked, stored.shape)
+
+        product = self.product()
         qtype = quantizer.spec.weight or QType("none")
-        return self.from_matrices(
-            [product.to_matrices(w.quantized, qtype) for w in operands], parameter.shape
-        )
+        rounded = []
+        for slot, matrix in enumerate(self.matrices(name)):
+            operand = quantizer.weight_operand(matrix, dtype, product, slot)
+            rounded.append(product.to_matrices(operand.quantized, qtype))
+        return self.from_matrices(rounded, parameter.shape)
 
     def transfer(self, layer: nn.Module) -> None:
         """Take over the very `Parameter` objects of `layer`, and its train or eval mode."""
-        ours, theirs = self.weight.shape, layer.weight.shape
-        if ours != theirs:
-            raise ValueError(f"cannot take a weight of shape {theirs} into a layer of shape {ours}")
-        self.weight, self.bias = layer.weight, layer.bias
+        if layer.weight.shape != self.weight.shape:
+            raise ValueError(
+                f"cannot take a weight of shape {layer.weight.shape} into a layer of shape "
+                f"{self.weight.shape}"
+            )
+        self.weight = layer.weight
+        self.bias = layer.bias
         self.train(layer.training)
 
     def assign_qparams(self, Q: QType | str) -> None:
@@ -104,6 +122,7 @@ class QuantizedLayer(nn.Module):
         self.configure(replace(self.spec, weight=QType(Q)), self.follows)
 
     def assign_input_qparams(self, Q: QType | str) -> None:
+        """Set the input's format, which from now on does not follow the weight's."""
         self.configure(replace(self.spec, input=QType(Q)), self.follows - {"input"})
 
     def set_quant_grad(self, flag: bool | QType | str) -> None:
@@ -116,7 +135,7 @@ class QuantizedLayer(nn.Module):
 
     @property
     def _fast_forward(self) -> bool:
-        """`set_fastforward` for one layer, as quant_cy's scripts spell it."""
+        """This is `set_fastforward` for one layer, under the name that quant_cy's scripts use."""
         return all(quantizer.fastforward for quantizer in self.quantizers().values())
 
     @_fast_forward.setter
@@ -125,12 +144,13 @@ class QuantizedLayer(nn.Module):
             quantizer.fastforward = bool(value)
             quantizer.cache.clear()
 
-    def _set_format(self, operand: str, given: bool | QType | str, spec: LayerSpec) -> None:
+    def _set_format(self, operand: str, choice: bool | QType | str, spec: LayerSpec) -> None:
+        """Apply `spec`, with `operand` in a format, following the input (True) or in float."""
         follows = self.follows - {operand}
         formats: dict[str, Any] = {operand: None}
-        if isinstance(given, QType | str):
-            formats[operand] = QType(given)
-        elif given:
+        if isinstance(choice, QType | str):
+            formats[operand] = QType(choice)
+        elif choice:
             follows |= {operand}
         self.configure(replace(spec, **formats), follows)
 
@@ -142,28 +162,35 @@ class QuantizedLayer(nn.Module):
 
 
 def is_bare(module: nn.Module) -> bool:
-    """Whether a call runs the `forward` of the module's class and nothing else.
-
-    Torch has no public list of a module's hooks.
-    """
-    forward = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return not (forward or module._backward_hooks or module._backward_pre_hooks)
+    """Return whether a call runs the `forward` of the module's class and nothing else."""
+    if "forward" in vars(module):
+        return False
+    # Torch has no public list of a module's hooks.
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
 
 
 def shallow_copy(module: nn.Module, cls: type[Any]) -> Any:
-    """An instance of `cls` that shares the parameters, children and hooks of `module`.
+    """Return an instance of `cls` that shares the parameters, children and hooks of `module`.
 
     Sharing the hooks' tables keeps the handles that remove them working. Torch has no public way
     to give a module another class.
     """
-    new = object.__new__(cls)
-    new.__dict__.update(module.__dict__)
+    copy = object.__new__(cls)
+    vars(copy).update(vars(module))
     for table in ("_parameters", "_buffers", "_modules"):
-        new.__dict__[table] = module.__dict__[table].copy()
-    if any(map(is_sharded, module.parameters(recurse=False))):
-        new._parameters = module._parameters  # where FSDP2 puts what it has gathered
-    return new
+        vars(copy)[table] = vars(module)[table].copy()
+    if any(is_sharded(parameter) for parameter in module.parameters(recurse=False)):
+        # FSDP2 puts the parameters that it has gathered into the original's table.
+        copy._parameters = module._parameters
+    return copy
 
 
 def _quantizer_name(weight_name: str) -> str:
-    return "quantizer" if weight_name == "weight" else f"{weight_name}_quantizer"
+    if weight_name == "weight":
+        return "quantizer"
+    return f"{weight_name}_quantizer"

@@ -1,4 +1,4 @@
-"""Frozen weights that are held in less room than fp32, and widened for the length of a call."""
+"""These modules hold a frozen weight in less memory than fp32, and upcast it for each call."""
 
 import torch
 from torch import Tensor, nn
@@ -8,22 +8,26 @@ from qat.qtypes.hadamard import rotate_channels
 
 
 class NarrowWeight(nn.Module):
-    """In 16 bits. The buffer is of integers, so that no cast of the model widens it."""
+    """Holds a weight in 16 bits. The buffer is of integers, so no cast of the model upcasts it."""
 
     bits: Tensor
 
     def __init__(self, weight: Tensor, rotation: int) -> None:
         super().__init__()
-        self.dtype, self.rotation = weight.dtype, rotation
+        self.dtype = weight.dtype
+        self.rotation = rotation
         self.register_buffer("bits", weight.view(torch.int16), persistent=False)
 
     def forward(self) -> Tensor:
+        """Return the latent weight in fp32."""
         return rotate_channels(self.bits.view(self.dtype).float(), self.rotation)
 
 
 class CodedWeight(PackedWeight):
-    """As its codes and scales."""
+    """Holds a weight as its codes and scales."""
 
     def forward(self) -> Tensor:
-        rounded, fmt = self.matrices()[0].unpack(), self.qtype.format
+        """Return a latent weight in fp32 that rounds to these codes and scales."""
+        rounded = self.matrices()[0].unpack()
+        fmt = self.qtype.format
         return fmt.rule.latent(rounded, rounded, fmt)

@@ -1,4 +1,9 @@
-"""The one autograd function behind linear, convolution and expert layers."""
+"""The one autograd function behind linear, convolution and expert layers.
+
+A layer computes three products: Y = X Wᵀ in forward, and dX = dY W and dW = dYᵀ X in backward. A
+`LayerSpec` gives the format of each of the six operands, and a `Matmul` the kind of product. The
+gradients pass straight through the rounding, to the float X and W.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,28 +13,32 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qat.layers.grouped import Grouped
-from qat.layers.products import MATMUL, Cast, Matmul
+from qat.layers.products import Cast, Matmul
 from qat.layers.sources import Source
 from qat.layers.spec import LayerSpec
 from qat.qtypes import QType, hadamard
 from qat.qtypes.ops import detached, matrix_ranges, quantize
 
-_UNCHANGED = QType("none")
+_FLOAT = QType("none")
 
 
-class Remade:
-    """An input that backward quantizes again, once for all the layers that read it."""
+class RequantizedInput:
+    """Lets the layers that share an input quantize it only once in backward, too."""
 
     def __init__(self) -> None:
-        self.readers = self._waiting = 0
+        self.readers = 0
+        self._readers_left = 0
         self._value: Tensor | None = None
 
-    def get(self, make: Callable[[], Tensor]) -> Tensor:
+    def get(self, requantize: Callable[[], Tensor]) -> Tensor:
+        """Return the input, which the first reader computes and the last one releases."""
+        if self._value is None:
+            self._value = requantize()
+            self._readers_left = self.readers
         value = self._value
-        if value is None:
-            value, self._waiting = make(), self.readers
-        self._waiting -= 1
-        self._value = value if self._waiting else None
+        self._readers_left -= 1
+        if not self._readers_left:
+            self._value = None
         return value
 
 
@@ -37,22 +46,28 @@ class Operand(NamedTuple):
     """An operand of the forward product, with what it takes to quantize it again."""
 
     value: Tensor
-    quantized: Tensor  # in the product's dtype; carries no gradient
-    whole_range: Tensor | None = None
+    """The float values, which receive the gradient."""
+    quantized: Tensor
+    """The rounded values, in the product's dtype and without a gradient."""
+    amax: Tensor | None = None
+    """The per-tensor amax, if the format has a tensor scale."""
     block_ranges: Tensor | None = None
-    remade: Remade | None = None  # of an input that layers share
+    """The ranges behind the blocks' scales, if they are frozen or learned."""
+    requantized: RequantizedInput | None = None
+    """Only an input that several layers share has this."""
 
 
 def cast_activation(
-    x: Tensor, qtype: QType | None, product: Matmul, dtype: torch.dtype, whole: Tensor | None = None
+    x: Tensor, qtype: QType | None, product: Matmul, dtype: torch.dtype, amax: Tensor | None = None
 ) -> Tensor:
+    """Round an input, an output or a gradient to `qtype`, in blocks along its channels."""
     if qtype is None:
-        return _unrounded(x, dtype)
-    if product is MATMUL:
-        return quantize(x, qtype, whole_range=whole, dtype=dtype)
-    return product.along_channels(
-        x, lambda t, dim: quantize(t, qtype, dim, whole_range=whole, dtype=dtype)
-    )
+        return detached(x).to(dtype)
+
+    def cast(tensor: Tensor, dim: int) -> Tensor:
+        return quantize(tensor, qtype, dim, whole_range=amax, dtype=dtype)
+
+    return product.along_channels(x, cast)
 
 
 def cast_weight(
@@ -60,16 +75,19 @@ def cast_weight(
     qtype: QType | None,
     product: Matmul,
     dtype: torch.dtype,
-    whole: Tensor | None = None,
-    blocks: Tensor | None = None,
+    amax: Tensor | None = None,
+    block_ranges: Tensor | None = None,
     dim: int = -1,
 ) -> Tensor:
+    """Round a weight to `qtype`, in blocks along its inputs (`dim` -1) or its outputs (-2)."""
     if qtype is None:
-        return _unrounded(weight, dtype)
+        return detached(weight).to(dtype)
     matrices = product.to_matrices(detached(weight), qtype)
-    if whole is None and isinstance(product, Grouped) and qtype.format.has_tensor_scale:
-        whole = matrix_ranges(matrices, qtype)
-    rounded = quantize(matrices, qtype, dim, whole_range=whole, block_ranges=blocks, dtype=dtype)
+    if amax is None and isinstance(product, Grouped) and qtype.format.has_tensor_scale:
+        amax = matrix_ranges(matrices, qtype)  # each expert has a tensor scale of its own
+    rounded = quantize(
+        matrices, qtype, dim, whole_range=amax, block_ranges=block_ranges, dtype=dtype
+    )
     return product.from_matrices(rounded, weight.shape, qtype)
 
 
@@ -79,50 +97,74 @@ def multiply(
     bias: Tensor | None,
     spec: LayerSpec,
     product: Matmul,
-    keep: bool = False,
+    keep_quantized: bool = False,
     source: Source | None = None,
-    forward: Matmul | None = None,
+    forward_product: Matmul | None = None,
 ) -> Tensor:
-    """The product of the quantized operands, with the gradients that `spec` describes.
+    """Return the product of the quantized operands, with the gradients that `spec` describes.
 
-    Backward quantizes the operands again, which costs little and saves holding a second copy of
-    each, unless `keep` is set. `forward` takes the place of `product` for the output alone.
+    Backward quantizes the float operands again, which costs little and saves holding a second copy
+    of each. An operand that was rounded at random cannot be repeated, so it is saved as it is.
+
+    Args:
+        keep_quantized: Save the quantized operands even where they could be repeated.
+        source: How backward can rebuild the float `x`, which then need not be saved.
+        forward_product: Takes the place of `product` for the output alone.
     """
+    if forward_product is None:
+        forward_product = product
     if not torch.is_grad_enabled():
-        return _output(x.quantized, weight.quantized, bias, forward or product)
+        return _output(x.quantized, weight.quantized, bias, forward_product)
 
-    x_ready = spec.dw_input is None and (keep or _is_random(spec.input))
-    w_ready = spec.dx_weight is None and (keep or _is_random(spec.weight))
-    x_kept: tuple[Tensor, ...] = (x.value,)
-    rebuild = None
+    saves_quantized_w = spec.dx_weight is None and (keep_quantized or _is_stochastic(spec.weight))
+    saved_w = weight.value
+    if saves_quantized_w:
+        saved_w = weight.quantized
+
+    saves_quantized_x = spec.dw_input is None and (keep_quantized or _is_stochastic(spec.input))
+    saved_x: tuple[Tensor, ...] = (x.value,)
+    rebuild_x = None
     if not weight.value.requires_grad:
-        x_kept = ()
-    elif source is not None and not x_ready:
-        rebuild, x_kept = source
-    elif x_ready or (spec.input is None and spec.dw_input is None):
-        x_kept, x_ready = (x.quantized,), True
-    w_kept = weight.quantized if w_ready else weight.value
+        saved_x = ()  # only dW needs X
+    elif source is not None and not saves_quantized_x:
+        rebuild_x = source.rebuild
+        saved_x = source.parts
+    elif saves_quantized_x or (spec.input is None and spec.dw_input is None):
+        saved_x = (x.quantized,)
+        saves_quantized_x = True
 
-    remade = x.remade if x_kept and spec.dw_input is None and not x_ready else None
-    if remade is not None:
-        remade.readers += 1
-    plan = _Backward(spec, product, x_ready, w_ready, rebuild, remade)
-    apart = Tensor.detach if torch.compiler.is_compiling() else detached  # it takes no tensor twice
-    result: Tensor = _Product.apply(
-        x.value, weight.value, bias, plan, forward or product,
-        apart(x.quantized), apart(weight.quantized),
-        x.whole_range, weight.whole_range, weight.block_ranges, *map(apart, (w_kept, *x_kept)),
-    )  # fmt: skip
-    return result
+    shared_x = None
+    if x.requantized is not None and saved_x and spec.dw_input is None and not saves_quantized_x:
+        shared_x = x.requantized
+        shared_x.readers += 1
+
+    plan = _BackwardPlan(spec, product, saves_quantized_x, saves_quantized_w, rebuild_x, shared_x)
+    y: Tensor = _Product.apply(
+        x.value,
+        weight.value,
+        bias,
+        plan,
+        forward_product,
+        _without_gradient(x.quantized),
+        _without_gradient(weight.quantized),
+        x.amax,
+        weight.amax,
+        weight.block_ranges,
+        _without_gradient(saved_w),
+        *[_without_gradient(part) for part in saved_x],
+    )
+    return y
 
 
-class _Backward(NamedTuple):
+class _BackwardPlan(NamedTuple):
+    """Tells backward what was saved for it, and how to get its operands from that."""
+
     spec: LayerSpec
     product: Matmul
-    x_ready: bool  # whether what is saved is quantized already
-    w_ready: bool
-    rebuild: Callable[..., Tensor] | None
-    remade: Remade | None
+    x_is_quantized: bool
+    w_is_quantized: bool
+    rebuild_x: Callable[..., Tensor] | None
+    shared_x: RequantizedInput | None
 
 
 class _Product(torch.autograd.Function):
@@ -132,76 +174,104 @@ class _Product(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        plan: _Backward,
-        product: Matmul,
+        plan: _BackwardPlan,
+        forward_product: Matmul,
         xq: Tensor,
         wq: Tensor,
         *saved: Tensor | None,
     ) -> Tensor:
-        ctx.plan, ctx.x_shape = plan, x.shape
+        """Multiply `xq` by `wq`. The float `x` and `weight` are here to receive the gradients."""
+        ctx.plan = plan
+        ctx.x_shape = x.shape
         ctx.save_for_backward(*saved)
-        return _output(xq, wq, bias, product)
+        return _output(xq, wq, bias, forward_product)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        spec, product, x_ready, w_ready, rebuild, remade = ctx.plan
-        x_range, w_range, block_ranges, w, *x_kept = ctx.saved_tensors
+        plan: _BackwardPlan = ctx.plan
+        spec = plan.spec
+        product = plan.product
+        x_amax, w_amax, block_ranges, saved_w, *saved_x = ctx.saved_tensors
         dtype = dy.dtype
         dx = dw = db = None
 
         if ctx.needs_input_grad[0]:
-            wq = w
             if spec.dx_weight is not None:
-                wq = cast_weight(w, spec.dx_weight, product, dtype, dim=-2)
-            elif not w_ready:
-                wq = cast_weight(w, spec.weight, product, dtype, w_range, block_ranges)
-            dyq = cast_activation(dy, _first(spec.dx_grad, spec.grad), product, dtype)
+                wq = cast_weight(saved_w, spec.dx_weight, product, dtype, dim=-2)
+            elif plan.w_is_quantized:
+                wq = saved_w
+            else:
+                wq = cast_weight(saved_w, spec.weight, product, dtype, w_amax, block_ranges)
+            dyq = cast_activation(dy, _grad_format(spec.dx_grad, spec), product, dtype)
             dx = product.input_grad(dyq, wq, ctx.x_shape)
 
-        def remake() -> Tensor:
-            x: Tensor = x_kept[0] if rebuild is None else rebuild(*x_kept).reshape(ctx.x_shape)
-            if spec.dw_input is None and not x_ready:
-                x = cast_activation(x, spec.input, product, dtype, x_range)
+        def restore_x() -> Tensor:
+            """Return X as forward multiplied it, or in float if dW has its own format for it."""
+            x: Tensor = saved_x[0]
+            if plan.rebuild_x is not None:
+                x = plan.rebuild_x(*saved_x).reshape(ctx.x_shape)
+            if spec.dw_input is None and not plan.x_is_quantized:
+                x = cast_activation(x, spec.input, product, dtype, x_amax)
             return x
 
         if ctx.needs_input_grad[1]:
-            x = remake() if remade is None else remade.get(remake)
-            formats = _first(spec.dw_grad, spec.grad), spec.dw_input
-            casts = None
-            if formats[0] is not None or formats[1] is not None:
-                casts = tuple(_token_cast(qtype, spec.hadamard, dtype) for qtype in formats)
-            dw = product.weight_grad(dy, x, w.shape, casts)
+            x = restore_x() if plan.shared_x is None else plan.shared_x.get(restore_x)
+            dw = product.weight_grad(dy, x, saved_w.shape, _weight_grad_casts(spec, dtype))
 
         if ctx.needs_input_grad[2]:
             db = product.bias_grad(dy)
-        return dx, dw, db, *[None] * (8 + len(x_kept))
 
-
-def _unrounded(x: Tensor, dtype: torch.dtype) -> Tensor:
-    x = detached(x)
-    return x if x.dtype == dtype else x.to(dtype)
+        # The eight arguments from `plan` to the saved weight have no gradient, nor has `saved_x`.
+        no_gradients = [None] * (8 + len(saved_x))
+        return dx, dw, db, *no_gradients
 
 
 def _output(xq: Tensor, wq: Tensor, bias: Tensor | None, product: Matmul) -> Tensor:
-    return product.output(xq, wq, None if bias is None else bias.to(wq.dtype))
+    if bias is not None:
+        bias = bias.to(wq.dtype)
+    return product.output(xq, wq, bias)
 
 
-def _token_cast(qtype: QType | None, rotate: bool, dtype: torch.dtype) -> Cast:
+def _without_gradient(tensor: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        # The compiler refuses an autograd function that is given one tensor twice.
+        return tensor.detach()
+    return detached(tensor)
+
+
+def _weight_grad_casts(spec: LayerSpec, dtype: torch.dtype) -> tuple[Cast, Cast] | None:
+    """Return the casts of dY and of X for dW, or None if neither has a format there."""
+    dy_format = _grad_format(spec.dw_grad, spec)
+    if dy_format is None and spec.dw_input is None:
+        return None
+    cast_dy = _cast_along_tokens(dy_format, spec.hadamard, dtype)
+    cast_x = _cast_along_tokens(spec.dw_input, spec.hadamard, dtype)
+    return cast_dy, cast_x
+
+
+def _cast_along_tokens(qtype: QType | None, rotate: bool, dtype: torch.dtype) -> Cast:
+    """Return a cast of [..., tokens, channels], after a Hadamard rotation if `rotate` is set."""
+
     def cast(matrix: Tensor, dim: int) -> Tensor:
-        if qtype is None and not rotate:
-            return matrix
-        if rotate and matrix.shape[-2] % hadamard.SIZE:
-            matrix = F.pad(matrix, (0, 0, 0, -matrix.shape[-2] % hadamard.SIZE))
-        return quantize(
-            matrix, _UNCHANGED if qtype is None else qtype, dim, rotate=rotate, dtype=dtype
-        )
+        if rotate:
+            missing_tokens = -matrix.shape[-2] % hadamard.SIZE
+            if missing_tokens:
+                matrix = F.pad(matrix, (0, 0, 0, missing_tokens))
+        if qtype is not None:
+            return quantize(matrix, qtype, dim, rotate=rotate, dtype=dtype)
+        if rotate:  # both operands must be rotated for the product to stay the same
+            return quantize(matrix, _FLOAT, dim, rotate=True, dtype=dtype)
+        return matrix
 
     return cast
 
 
-def _first(special: QType | None, general: QType | None) -> QType | None:
-    return general if special is None else special
+def _grad_format(override: QType | None, spec: LayerSpec) -> QType | None:
+    """Return the format of dY in one backward product, whose own setting is `override`."""
+    if override is None:
+        return spec.grad
+    return override
 
 
-def _is_random(qtype: QType | None) -> bool:
+def _is_stochastic(qtype: QType | None) -> bool:
     return qtype is not None and qtype.format.stochastic

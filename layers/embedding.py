@@ -1,4 +1,4 @@
-"""An embedding with a quantized table."""
+"""Embeddings with a quantized table."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,7 +8,10 @@ from qat.qtypes.ops import straight_through
 
 
 class QEmbedding(QuantizedLayer, nn.Embedding):
-    """Blocks run along the embedding's width, so a tied head of the same format rounds alike."""
+    """An `nn.Embedding` that looks up rounded rows.
+
+    Blocks run along the embedding's width, so a tied head of the same format rounds alike.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         rounded = self.quantizer.weight_operand(self.weight, self.weight.dtype).quantized
@@ -16,16 +19,15 @@ class QEmbedding(QuantizedLayer, nn.Embedding):
         return F.embedding(
             input,
             table,
-            self.padding_idx,
-            None,
-            self.norm_type,
-            self.scale_grad_by_freq,
-            self.sparse,
+            padding_idx=self.padding_idx,
+            norm_type=self.norm_type,
+            scale_grad_by_freq=self.scale_grad_by_freq,
+            sparse=self.sparse,
         )
 
 
 class QScaledEmbedding(QEmbedding):
-    """Gemma's embedding, which multiplies what it looks up by `embed_scale`."""
+    """Gemma's embedding, which multiplies the rows that it looks up by `embed_scale`."""
 
     embed_scale: Tensor
 

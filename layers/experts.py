@@ -1,8 +1,8 @@
-"""The experts of a mixture-of-experts block, as transformers fuses them into 3-D parameters."""
+"""Quantized experts of a mixture-of-experts block, which transformers holds as 3-D parameters."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,99 +14,132 @@ from qat.qtypes import hadamard
 
 
 class QExperts(QuantizedLayer):
-    """Each expert's matrices have their own weight scales. The tensor scales of inputs and
-    gradients are shared by all, so an expert that calibration never reached has one too."""
+    """Replaces a module that follows transformers' experts interface.
 
+    Each expert's matrices have their own weight scales. The tensor scales of inputs and gradients
+    are shared by all experts, so one that calibration never reached has them too.
+
+    Some models mark a token that goes to no expert with the index after the last expert's.
+    """
+
+    # These attributes come from the adopted module.
     has_gate: bool
     has_bias: bool
     is_transposed: bool
     act_fn: Callable[[Tensor], Tensor]
-    gating: Callable[[nn.Module, Tensor], Tensor]
-    finishing: Callable[[nn.Module, Tensor, Tensor], Tensor] | None = None
     down_proj: Tensor
+    # These are methods of the adopted module's class, so they take the module first.
+    apply_gate: Callable[[nn.Module, Tensor], Tensor]
+    apply_post_norm: Callable[[nn.Module, Tensor, Tensor], Tensor] | None = None
 
     @staticmethod
     def accepts(module: nn.Module) -> bool:
-        """Whether `module` follows transformers' experts interface."""
-        return all(hasattr(module, a) for a in ("has_gate", "is_transposed", "_apply_gate"))
+        """Return whether `module` follows transformers' experts interface."""
+        return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "_apply_gate"))
 
     @classmethod
     def adopt(cls, layer: nn.Module) -> Self:
-        new = super().adopt(layer)
+        adopted = super().adopt(layer)
         if not isinstance(layer, QExperts):
-            new.gating = type(layer)._apply_gate  # type: ignore[attr-defined]
+            float_class: Any = type(layer)
+            adopted.apply_gate = float_class._apply_gate
             if getattr(layer, "has_post_expert_norm", False):
-                new.finishing = type(layer)._apply_post_expert_norm  # type: ignore[attr-defined]
-        return new
+                adopted.apply_post_norm = float_class._apply_post_expert_norm
+        return adopted
 
     def weight_names(self) -> tuple[str, ...]:
-        return ("gate_up_proj" if self.has_gate else "up_proj", "down_proj")
+        if self.has_gate:
+            return ("gate_up_proj", "down_proj")
+        return ("up_proj", "down_proj")
 
     def matrices(self, name: str) -> tuple[Tensor, ...]:
-        """Each expert's weight as [out, in]."""
-        return self._stack(name).unbind(0)
+        """Return each expert's weight as [out, in]."""
+        return self._weights(name).unbind(0)
 
     def from_matrices(self, matrices: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-        stack = torch.stack(tuple(matrices))
-        return stack.mT if self.is_transposed else stack
+        return self._transpose_if_stored_so(torch.stack(tuple(matrices)))
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        (tokens, each), count = top_k_index.shape, len(self.down_proj)
-        # Some models mark a token that goes to no expert with the next index.
-        choices, real = (
-            top_k_index.flatten().clamp(max=count - 1).long(),
-            top_k_index.flatten() < count,
-        )
-        y = self._run(hidden_states[:, None].expand(-1, each, -1).flatten(0, 1), choices, real)
-        if self.finishing is not None:
-            y = self.finishing(self, y, choices)
-        y = y.unflatten(0, (tokens, each)) * top_k_weights[..., None]
+        tokens, top_k = top_k_index.shape
+        expert_count = len(self.down_proj)
+        # From here on there is a row for each pair of a token and an expert that it chose.
+        choices = top_k_index.flatten().clamp(max=expert_count - 1).long()
+        is_routed = top_k_index.flatten() < expert_count
+        x = hidden_states[:, None].expand(-1, top_k, -1).flatten(0, 1)
+        y = self._run_experts(x, choices, is_routed)
+        if self.apply_post_norm is not None:
+            y = self.apply_post_norm(self, y, choices)
+        y = y.unflatten(0, (tokens, top_k)) * top_k_weights[..., None]
         return y.sum(1).to(hidden_states.dtype)
 
-    def _run(self, x: Tensor, choices: Tensor, real: Tensor) -> Tensor:
-        """Each row through its expert. Those that are not `real` reach no range and no gradient."""
-        (up_name, up), (down_name, down) = self.quantizers().items()
-        product, places = sort_by_expert(choices, len(self.down_proj), _token_block(self.spec))
-        rows = len(product.owners)
-        used = real.new_zeros(rows).index_copy(0, places, real)[:, None]
-        x = x.new_zeros(rows, x.shape[1]).index_copy(0, places, x).where(used, 0)
-        x = self.activate(up(x, self._stack(up_name), self._biases(up_name), product, None))
-        y: Tensor = down(
-            x.where(used, 0), self._stack(down_name), self._biases(down_name), product, None
-        )
-        return y.index_select(0, places).where(real[:, None], 0)
-
-    def _stack(self, name: str) -> Tensor:
-        stack: Tensor = getattr(self, name)
-        return stack.mT if self.is_transposed else stack
-
-    def _biases(self, name: str) -> Tensor | None:
-        return getattr(self, f"{name}_bias") if self.has_bias else None
-
     def activate(self, x: Tensor) -> Tensor:
-        """What lies between an expert's two products."""
-        return self.gating(self, x) if self.has_gate else self.act_fn(x)
+        """Apply the gate or the activation that lies between an expert's two products."""
+        if self.has_gate:
+            return self.apply_gate(self, x)
+        return self.act_fn(x)
 
     def routing(
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """From the arguments of a call: the tokens, and each expert's share in each of them."""
-        shares = top_k_weights.new_zeros(len(hidden_states), len(self.matrices("down_proj")) + 1)
-        # Some models mark a token that goes to no expert with the next index.
-        indices = top_k_index.clamp(max=shares.shape[1] - 1)
-        return hidden_states, shares.scatter_add_(1, indices, top_k_weights)[:, :-1]
+        """Turn the arguments of a call into its tokens, and routing weights [tokens, experts]."""
+        expert_count = len(self.matrices("down_proj"))
+        # One more column collects the tokens that go to no expert.
+        weights = top_k_weights.new_zeros(len(hidden_states), expert_count + 1)
+        weights.scatter_add_(1, top_k_index.clamp(max=expert_count), top_k_weights)
+        return hidden_states, weights[:, :-1]
 
     def bias_of(self, name: str, expert: int) -> Tensor | None:
-        return getattr(self, f"{name}_bias")[expert] if self.has_bias else None
+        """Return the bias that one expert adds after its product with the parameter `name`."""
+        biases = self._biases(name)
+        if biases is None:
+            return None
+        return biases[expert]
+
+    def _run_experts(self, x: Tensor, choices: Tensor, is_routed: Tensor) -> Tensor:
+        """Send each row of `x` through the expert that `choices` names for it.
+
+        Padding and rows that are not routed are zeroed, so they reach no amax and no gradient.
+        """
+        (up_name, up), (down_name, down) = self.quantizers().items()
+        product, positions = sort_by_expert(choices, len(self.down_proj), _row_alignment(self.spec))
+        rows = len(product.row_experts)
+        is_used = is_routed.new_zeros(rows).index_copy(0, positions, is_routed)[:, None]
+
+        x = x.new_zeros(rows, x.shape[1]).index_copy(0, positions, x).where(is_used, 0)
+        x = up(x, self._weights(up_name), self._biases(up_name), product, slot=None)
+        x = self.activate(x).where(is_used, 0)
+        y: Tensor = down(x, self._weights(down_name), self._biases(down_name), product, slot=None)
+        return y.index_select(0, positions).where(is_routed[:, None], 0)
+
+    def _weights(self, name: str) -> Tensor:
+        """Return the parameter `name` as [experts, out, in]."""
+        return self._transpose_if_stored_so(getattr(self, name))
+
+    def _transpose_if_stored_so(self, stack: Tensor) -> Tensor:
+        if self.is_transposed:
+            return stack.mT
+        return stack
+
+    def _biases(self, name: str) -> Tensor | None:
+        if not self.has_bias:
+            return None
+        biases: Tensor = getattr(self, f"{name}_bias")
+        return biases
 
 
 class QDenseExperts(QExperts):
-    """Llama 4's. Each is given every token, multiplied by its share in it, which is mostly zero."""
+    """Replaces Llama 4's experts, which are called with [experts * tokens, width].
 
-    has_gate, has_bias, is_transposed = True, False, True
+    Each expert is given every token, multiplied by its routing weight, which is mostly zero.
+    """
+
+    has_gate = True
+    has_bias = False
+    is_transposed = True
 
     @classmethod
     def adopt(cls, layer: nn.Module) -> Self:
+        # The module lacks the interface's methods, which `QExperts.adopt` would take over.
         return super(QExperts, cls).adopt(layer)
 
     def activate(self, x: Tensor) -> Tensor:
@@ -115,20 +148,28 @@ class QDenseExperts(QExperts):
 
     def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
         rows = torch.arange(len(hidden_states), device=hidden_states.device)
-        choices = rows // max(len(rows) // len(self.down_proj), 1)
-        return self._run(hidden_states, choices, torch.ones_like(rows, dtype=torch.bool))
+        tokens = max(len(rows) // len(self.down_proj), 1)
+        is_routed = torch.ones_like(rows, dtype=torch.bool)
+        return self._run_experts(hidden_states, rows // tokens, is_routed)
 
     def routing(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        """Return each token's mean over the experts that it reaches, and a 1 for each of those."""
         by_expert = hidden_states.unflatten(0, (len(self.matrices("down_proj")), -1))
-        used = by_expert.any(-1).T.to(hidden_states.dtype)
-        return by_expert.sum(0) / used.sum(1, keepdim=True).clamp(min=1), used
+        reached = by_expert.any(-1).T.to(hidden_states.dtype)
+        return by_expert.sum(0) / reached.sum(1, keepdim=True).clamp(min=1), reached
 
 
-def _token_block(spec: LayerSpec) -> int:
-    """How many rows in a run may share a scale or a rotation."""
-    by_token = [spec.dw_grad or spec.grad, spec.dw_input]
-    by_channel = [spec.input, spec.output, spec.dx_grad or spec.grad]
-    sizes = [q.format.block[1] for q in by_token if q] + [
-        q.format.block[0] for q in by_channel if q
-    ]
-    return math.lcm(*sizes, hadamard.SIZE if spec.hadamard else 1)
+def _row_alignment(spec: LayerSpec) -> int:
+    """Return the multiple at which experts' rows must start, to share no scale or rotation."""
+    sizes = []
+    # The operands of dW are blocked along the tokens.
+    for qtype in (spec.dw_grad or spec.grad, spec.dw_input):
+        if qtype:
+            sizes.append(qtype.format.block[1])
+    # The others are blocked along the channels, but a 2-D block spans several tokens too.
+    for qtype in (spec.input, spec.output, spec.dx_grad or spec.grad):
+        if qtype:
+            sizes.append(qtype.format.block[0])
+    if spec.hadamard:
+        sizes.append(hadamard.SIZE)
+    return math.lcm(1, *sizes)

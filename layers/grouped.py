@@ -1,10 +1,9 @@
-"""The products of all experts at once, on tokens that are sorted by expert.
+"""Grouped products multiply for all experts at once, on rows that are sorted by expert.
 
-No shape here depends on the routing, so the host never waits to learn it.
+No shape here depends on the routing, so the host never waits for the device to learn it.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,93 +16,116 @@ _ALIGNMENT = 8  # values; torch's kernels want rows that start at multiples of 1
 
 @dataclass(frozen=True, eq=False)
 class Grouped(Matmul):
-    """X is [rows, in] and W is [experts, out, in]."""
+    """The products of a stack of experts, where X is [rows, in] and W is [experts, out, in]."""
 
     ends: Tensor
-    """Where each expert's rows end."""
-    owners: Tensor
-    """Each row's expert."""
+    """For each expert, the index after its last row."""
+    row_experts: Tensor
+    """For each row, its expert."""
 
     def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        y = _grouped(x, weight.mT, self.ends)
-        return y if bias is None else y + bias[self.owners]
+        y = _grouped_product(x, weight.mT, self.ends)
+        if bias is None:
+            return y
+        return y + bias[self.row_experts]
 
     def input_grad(self, dy: Tensor, weight: Tensor, x_shape: torch.Size) -> Tensor:
-        return _grouped(dy, weight, self.ends)
+        return _grouped_product(dy, weight, self.ends)
 
     def weight_grad(
         self, dy: Tensor, x: Tensor, w_shape: torch.Size, casts: tuple[Cast, Cast] | None
     ) -> Tensor:
-        if casts is not None:
-            dy, x = casts[0](dy, -2), casts[1](x, -2)
-        return _grouped(dy.T, x, self.ends)
+        dy, x = self.along_tokens(dy, x, casts)
+        return _grouped_product(dy.T, x, self.ends)
 
     def bias_grad(self, dy: Tensor) -> Tensor:
         experts = torch.arange(len(self.ends), device=dy.device)
-        return (experts[:, None] == self.owners).to(dy.dtype) @ dy
+        return (experts[:, None] == self.row_experts).to(dy.dtype) @ dy
 
 
-class Sorted(NamedTuple):
-    product: Grouped
-    places: Tensor
-    """The row of each choice of an expert."""
+def sort_by_expert(choices: Tensor, experts: int, multiple: int) -> tuple[Grouped, Tensor]:
+    """Return the product for rows that are sorted by expert, and the row of each of the `choices`.
 
-
-def sort_by_expert(choices: Tensor, experts: int, multiple: int) -> Sorted:
-    """Each expert's rows begin at a `multiple`, so that no block along the tokens holds two's."""
+    Each expert's rows start at a `multiple`, so that no block along the tokens mixes two experts.
+    """
     counts = choices.new_zeros(experts).scatter_add_(0, choices, torch.ones_like(choices))
     padding = -counts % multiple
-    ordered, order = choices.sort(stable=True)
+    padding_before = padding.cumsum(0) - padding
+    sorted_choices, order = choices.sort(stable=True)
     ranks = torch.arange(len(choices), device=choices.device)
-    places = torch.empty_like(order).scatter_(
-        0, order, ranks + (padding.cumsum(0) - padding)[ordered]
-    )
-    rows = -(-(len(choices) + experts * (multiple - 1)) // multiple) * multiple
-    ends = F.pad(
-        (counts + padding).cumsum(0)[:-1], (0, 1), value=rows
-    )  # the last takes the spare rows
-    owners = torch.bucketize(torch.arange(rows, device=choices.device), ends, right=True)
-    return Sorted(Grouped(ends.int(), owners), places)
+    positions = torch.empty_like(order).scatter_(0, order, ranks + padding_before[sorted_choices])
+
+    # There are rows for the most padding that any routing needs. The last expert takes the rest.
+    most_rows = len(choices) + experts * (multiple - 1)
+    rows = (most_rows + multiple - 1) // multiple * multiple
+    ends = F.pad((counts + padding).cumsum(0)[:-1], (0, 1), value=rows)
+    row_experts = torch.bucketize(torch.arange(rows, device=choices.device), ends, right=True)
+    return Grouped(ends.int(), row_experts), positions
 
 
-def _grouped(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+def _grouped_product(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """Return `a @ b` for each expert, in one of two forms.
+
+    If `b` is a stack of matrices, `ends` divides the rows of `a`, and the result is a matrix. If
+    `b` is a matrix, `ends` divides the axis that is summed over, and the result is a stack.
+    """
     result: Tensor = torch.ops.qat.grouped_product(a, b, ends)
     return result
 
 
-def _on_any_device(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    """With a stack `b`, `ends` divide the rows of `a`. Otherwise they divide the axis that is
-    summed over, and the result is a stack."""
-    shape = _shape(a, b, ends)
-    if not (a.numel() and b.numel()):
-        return a.new_zeros(shape)
-    if a.device.type not in ("cpu", "mps") and a.dtype != torch.float64:
-        if b.ndim == 3:
-            y = F.grouped_mm(_aligned(a, -1), _aligned(_aligned(b, -1), -2), offs=ends)
-            return y[:, : shape[1]].contiguous()
-        y = F.grouped_mm(_aligned(a.T, -1).T, _aligned(b, -1), offs=ends)
-        idle = ends.diff(prepend=ends.new_zeros(1)) == 0  # not every kernel writes their part
-        return y[:, : shape[1], : shape[2]].masked_fill(idle[:, None, None], 0).contiguous()
-    out, start = a.new_empty(shape), 0
+def _multiply(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """Implement the operator `qat::grouped_product`."""
+    if a.numel() == 0 or b.numel() == 0:
+        return a.new_zeros(_result_shape(a, b, ends))
+    if a.device.type in ("cpu", "mps") or a.dtype == torch.float64:
+        return _multiply_in_a_loop(a, b, ends)
+    return _multiply_in_one_kernel(a, b, ends)
+
+
+def _multiply_in_one_kernel(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    columns = b.shape[-1]
+    if b.ndim == 3:
+        y = F.grouped_mm(_aligned(a, -1), _aligned(_aligned(b, -1), -2), offs=ends)
+        return y[:, :columns].contiguous()
+    y = F.grouped_mm(_aligned(a.T, -1).T, _aligned(b, -1), offs=ends)
+    # Not every kernel writes the result of an expert that has no rows.
+    has_no_rows = ends.diff(prepend=ends.new_zeros(1)) == 0
+    return y[:, : a.shape[0], :columns].masked_fill(has_no_rows[:, None, None], 0).contiguous()
+
+
+def _multiply_in_a_loop(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    result = _empty_result(a, b, ends)
+    start = 0
     for expert, end in enumerate(ends.tolist()):
         if b.ndim == 2:
-            torch.mm(a[:, start:end], b[start:end], out=out[expert])
+            torch.mm(a[:, start:end], b[start:end], out=result[expert])
         elif end > start:
-            torch.mm(a[start:end], b[expert], out=out[start:end])
+            torch.mm(a[start:end], b[expert], out=result[start:end])
         start = end
-    return out
+    return result
 
 
 def _aligned(x: Tensor, dim: int) -> Tensor:
-    extra = -x.shape[dim] % _ALIGNMENT
-    return F.pad(x, (0, extra) if dim == -1 else (0, 0, 0, extra)) if extra else x
+    """Pad the last axis (`dim` -1) or the one before it (-2) to a multiple of `_ALIGNMENT`."""
+    missing = -x.shape[dim] % _ALIGNMENT
+    if not missing:
+        return x
+    if dim == -1:
+        return F.pad(x, (0, missing))
+    return F.pad(x, (0, 0, 0, missing))
 
 
-def _shape(a: Tensor, b: Tensor, ends: Tensor) -> tuple[int, ...]:
-    return (*ends.shape[: b.ndim == 2], a.shape[0], b.shape[-1])
+def _result_shape(a: Tensor, b: Tensor, ends: Tensor) -> tuple[int, ...]:
+    if b.ndim == 3:
+        return (a.shape[0], b.shape[-1])
+    return (ends.shape[0], a.shape[0], b.shape[-1])
+
+
+def _empty_result(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    return a.new_empty(_result_shape(a, b, ends))
 
 
 _library = torch.library.Library("qat", "FRAGMENT")
 _library.define("grouped_product(Tensor a, Tensor b, Tensor ends) -> Tensor")
-_library.impl("grouped_product", _on_any_device, "CompositeExplicitAutograd")
-_library.impl("grouped_product", lambda a, b, ends: a.new_empty(_shape(a, b, ends)), "Meta")
+_library.impl("grouped_product", _multiply, "CompositeExplicitAutograd")
+_library.impl("grouped_product", _empty_result, "Meta")

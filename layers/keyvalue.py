@@ -1,8 +1,8 @@
 """Quantized keys and values for transformers' attention modules.
 
 Every such module hands its keys (after the rotary embedding) and values to `cache.update`, whatever
-attention backend follows. Standing in for the cache therefore quantizes the same tensors in
-training and in generation, each token once.
+attention backend follows. Wrapping the cache therefore quantizes the same tensors in training and
+in generation, each token once.
 """
 
 import inspect
@@ -18,45 +18,50 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past")
 
 
 class KeyValueQuantizer(Observer):
-    """Blocks run along the width of a head."""
+    """Rounds an attention module's keys and values, in blocks along the width of a head."""
 
     RANGES = ("key_range", "value_range")
 
     def __init__(self, qtype: QType, argument: str) -> None:
+        """`argument` is the keyword under which the attention module takes its cache."""
         super().__init__()
-        self.qtype, self.argument = qtype, argument
+        self.qtype = qtype
+        self.argument = argument
 
     def forward(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         return self._round("key_range", key), self._round("value_range", value)
 
-    def _round(self, name: str, x: Tensor) -> Tensor:
-        whole = self.activation_range(name, x, self.qtype)
-        return straight_through(x, quantize(x, self.qtype, whole_range=whole))
+    def _round(self, range_name: str, x: Tensor) -> Tensor:
+        amax = self.activation_range(range_name, x, self.qtype)
+        return straight_through(x, quantize(x, self.qtype, whole_range=amax))
 
     def extra_repr(self) -> str:
         return str(self.qtype)
 
 
 def cache_argument(module: nn.Module) -> str | None:
-    """The name under which an attention module takes its cache, or None for other modules."""
+    """Return the keyword under which an attention module takes its cache, or None for others."""
     if not type(module).__name__.endswith("Attention"):
         return None
     parameters = inspect.signature(type(module).forward).parameters
-    return next((name for name in _CACHE_ARGUMENTS if name in parameters), None)
+    for name in _CACHE_ARGUMENTS:
+        if name in parameters:
+            return name
+    return None
 
 
 def quantize_keys_and_values(attention: nn.Module, qtype: QType | None) -> None:
-    """Give `attention` this format, in place of any earlier one."""
+    """Give the keys and values of `attention` this format, in place of any earlier one."""
     current = getattr(attention, "kv_quantizer", None)
-    if current is not None and current.qtype == qtype:
-        return
     if qtype is None:
         if current is not None:
-            attention.add_module("kv_quantizer", None)
+            attention.add_module("kv_quantizer", None)  # the hooks stay, and do nothing
+        return
+    if current is not None and current.qtype == qtype:
         return
     if not hasattr(attention, "kv_quantizer"):
-        attention.register_forward_pre_hook(_swap_cache, with_kwargs=True)
-        attention.register_forward_hook(_check_used, with_kwargs=True)
+        attention.register_forward_pre_hook(_wrap_cache, with_kwargs=True)
+        attention.register_forward_hook(_check_cache_was_used, with_kwargs=True)
         attention.register_load_state_dict_pre_hook(load_ranges)
     argument = cache_argument(attention)
     assert argument is not None
@@ -64,30 +69,35 @@ def quantize_keys_and_values(attention: nn.Module, qtype: QType | None) -> None:
 
 
 class _QuantizingCache:
+    """Wraps a cache for one call, and rounds what is put into it. The cache may be None."""
+
     def __init__(self, quantizer: KeyValueQuantizer, cache: Any) -> None:
-        self.quantizer, self.cache, self.used = quantizer, cache, False
+        self.quantizer = quantizer
+        self.cache = cache
+        self.was_used = False
 
     def update(self, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-        self.used = True
+        self.was_used = True
         key, value = self.quantizer(key, value)
-        return (
-            (key, value) if self.cache is None else self.cache.update(key, value, *args, **kwargs)
-        )
+        if self.cache is None:
+            return key, value
+        return self.cache.update(key, value, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.cache, name)
 
 
-def _swap_cache(attention: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if (quantizer := attention.kv_quantizer) is None:
-        return None
-    stand_in = _QuantizingCache(quantizer, kwargs.get(quantizer.argument))
-    return args, {**kwargs, quantizer.argument: stand_in}
-
-
-def _check_used(attention: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+def _wrap_cache(attention: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     quantizer = attention.kv_quantizer
-    if quantizer is not None and not kwargs[quantizer.argument].used:
+    if quantizer is None:
+        return None
+    wrapper = _QuantizingCache(quantizer, kwargs.get(quantizer.argument))
+    return args, {**kwargs, quantizer.argument: wrapper}
+
+
+def _check_cache_was_used(attention: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    quantizer = attention.kv_quantizer
+    if quantizer is not None and not kwargs[quantizer.argument].was_used:
         raise ValueError(
             f"{type(attention).__name__} does not pass its keys and values through the cache, so "
             "they cannot be quantized; remove `kv` from the plan"

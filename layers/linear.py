@@ -1,4 +1,4 @@
-"""Linear layers: quantized, sparse, both, and GPT-2's transposed kind."""
+"""Linear layers that are quantized, sparse or both, and GPT-2's transposed kind."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,23 +11,25 @@ from qat.layers.products import Matmul
 
 
 class Projection(QuantizedLayer):
-    """A layer that is one matrix product."""
+    """A quantized layer that is one matrix product."""
 
-    shortcut: Matmul | None = None
-    """For the length of a call: a packed weight's product, if the quantizer has nothing to add."""
+    packed_product: Matmul | None = None
+    """A packed layer sets this for the length of a call in which the quantizer has nothing to do.
+    For one token on a CPU, going past the quantizer saves a good part of the time."""
 
     def matrix(self) -> Tensor:
-        """The weight as [out, in]."""
+        """Return the weight as [out, in]."""
         return self.weight
 
     def matrices(self, name: str) -> tuple[Tensor, ...]:
         return (self.matrix(),)
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.shortcut is not None:
-            return self.shortcut.output(input, input, self.bias)  # it holds the weight
-        result: Tensor = self.quantizer(input, self.matrix(), self.bias)
-        return result
+        if self.packed_product is not None:
+            # The product holds the codes, and ignores the empty weight that it is passed.
+            return self.packed_product.output(input, self.weight, self.bias)
+        y: Tensor = self.quantizer(input, self.matrix(), self.bias)
+        return y
 
 
 class QLinear(Projection, nn.Linear):
@@ -35,10 +37,12 @@ class QLinear(Projection, nn.Linear):
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True, **kwargs: Any):
         nn.Linear.__init__(self, in_features, out_features, bias, **kwargs)
-        self._attach()
+        self._add_quantizers()
 
 
-class _Sparse(Projection, nn.Linear):
+class _SparseLinear(Projection, nn.Linear):
+    """The base of `SLinear` and `QSLinear`, which gives them their `sparse_ratio`."""
+
     def __init__(
         self,
         in_features: int,
@@ -48,7 +52,7 @@ class _Sparse(Projection, nn.Linear):
         **kwargs: Any,
     ):
         nn.Linear.__init__(self, in_features, out_features, bias, **kwargs)
-        self._attach()
+        self._add_quantizers()
         self.sparse_ratio = sparse_ratio
 
     @property
@@ -61,17 +65,17 @@ class _Sparse(Projection, nn.Linear):
         self.configure(replace(self.spec, sparsity=value, threshold=0.0), self.follows)
 
 
-class SLinear(_Sparse):
+class SLinear(_SparseLinear):
     """An `nn.Linear` that zeroes the `int(sparse_ratio * in_features)` smallest inputs of each
     token."""
 
 
-class QSLinear(_Sparse, QLinear):
+class QSLinear(_SparseLinear, QLinear):
     """A `QLinear` that zeroes inputs as `SLinear` does, before it quantizes them."""
 
 
 class QConv1D(Projection):
-    """The counterpart of transformers' `Conv1D`: a linear layer whose weight is [in, out]."""
+    """Replaces transformers' `Conv1D`, which is a linear layer whose weight is [in, out]."""
 
     def matrix(self) -> Tensor:
         return self.weight.t()

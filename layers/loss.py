@@ -1,95 +1,127 @@
-"""The output head and its loss, a few tokens at a time, so that all the logits never exist."""
+"""The output head and its loss, computed in chunks of tokens so that all the logits never exist."""
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-IGNORED = -100
-UNLABELLED = -1  # a prediction that is compared with a reference's, and has no right answer
-_RULED_OUT = -1e30  # stands for a log-probability of -inf, which would make 0 * inf
-# Logits in one chunk. The head's weight is read once for each, so few rows make a slow product.
-_CPU_CHUNK, _DEVICE_CHUNK = 2**25, 2**26
+IGNORED = -100  # the label of a token that does not count
+UNLABELLED = -1  # the label of one that is compared with a reference, and has no right answer
+_LOWEST_LOG_PROBABILITY = -1e30  # stands for -inf, which would make 0 * inf
+
+# A chunk has about this many logits. The head's weight is read once for each chunk, so one of few
+# tokens makes a slow product.
+_CPU_CHUNK = 2**25
+_DEVICE_CHUNK = 2**26
+_TOKEN_MULTIPLE = 16  # of the tokens in a chunk
+# On a CPU, the softmax takes a chunk in slivers of this many logits, which stay in the cache.
 _CPU_SLIVER = 2**19
-# MKL writes long rows faster in parts, and when they lie no multiple of a page apart.
-_CPU_TILE, _CPU_PADDING = 1024, 16
 
 
 class Logits(NamedTuple):
-    """Logits that are not computed yet: `softcap * tanh((hidden @ weight.T + bias) / softcap)`."""
+    """Logits that are not computed yet: `softcap * tanh((hidden @ weight.T + bias) / softcap)`.
 
-    hidden: Tensor  # [tokens, width]; the logits themselves if there is no weight
+    `hidden` is [tokens, width]. If there is no `weight`, it holds the head's output already.
+    """
+
+    hidden: Tensor
     weight: Tensor | None = None
     bias: Tensor | None = None
     softcap: float | None = None
 
     def rows(self, index: Tensor | slice) -> "Logits":
+        """Return the logits of some of the tokens."""
         return self._replace(hidden=self.hidden[index])
 
     @property
     def vocabulary(self) -> int:
-        return self.hidden.shape[-1] if self.weight is None else len(self.weight)
+        """The number of logits for each token."""
+        if self.weight is None:
+            return self.hidden.shape[-1]
+        return len(self.weight)
 
     def chunks(self) -> list[slice]:
-        """The tokens, in parts of about one size."""
-        tokens, limit = len(self.hidden), _CPU_CHUNK if self.hidden.is_cpu else _DEVICE_CHUNK
-        count = max(math.ceil(tokens / max(limit // self.vocabulary, 16)), 1)
-        size = max(math.ceil(tokens / count / 16), 1) * 16
-        return [slice(start, start + size) for start in range(0, tokens, size)]
+        """Divide the tokens into chunks of about equal size."""
+        tokens = len(self.hidden)
+        max_logits = _CPU_CHUNK if self.hidden.is_cpu else _DEVICE_CHUNK
+        max_tokens = max(max_logits // self.vocabulary, _TOKEN_MULTIPLE)
+        count = max(math.ceil(tokens / max_tokens), 1)
+        size = max(math.ceil(tokens / count / _TOKEN_MULTIPLE), 1) * _TOKEN_MULTIPLE
+        return _slices(tokens, size)
 
     def project(self, chunks: Sequence[slice]) -> Iterator["Logits"]:
-        """Each chunk with the head applied, without a gradient. Each overwrites the last, since
-        memory that is fresh from the system costs a good part of the product's time."""
+        """Yield each chunk with the head applied, without a gradient.
+
+        Each chunk overwrites the one before it, so that only one is ever in memory.
+        """
         hidden, weight, bias, softcap = self.cast()
         if weight is None or not chunks:
-            yield from map(self.rows, chunks)
+            for rows in chunks:
+                yield self.rows(rows)
             return
-        tiled = hidden.is_cpu and hidden.dtype == torch.float32
-        width, padding = (_CPU_TILE, _CPU_PADDING) if tiled else (len(weight), 0)
-        room = hidden.new_empty(len(hidden[chunks[0]]), len(weight) + padding)[:, : len(weight)]
+        buffer = hidden.new_empty(len(hidden[chunks[0]]), len(weight))
         for rows in chunks:
             x = hidden[rows]
-            for start in range(0, len(weight), width):
-                tile = slice(start, start + width)
-                multiply = torch.mm if bias is None else partial(torch.addmm, bias[tile])
-                multiply(x, weight[tile].T, out=room[: len(x), tile])
-            yield Logits(room[: len(x)], softcap=softcap)
+            output = buffer[: len(x)]
+            if bias is None:
+                torch.mm(x, weight.T, out=output)
+            else:
+                torch.addmm(bias, x, weight.T, out=output)
+            yield Logits(output, softcap=softcap)
 
-    def slivers(self) -> Iterator[slice]:
-        """Few enough rows for many passes over their logits to stay in a CPU's cache."""
-        size = max(_CPU_SLIVER // self.hidden.shape[-1], 2) if self.hidden.is_cpu else 2**31
-        return (slice(start, start + size) for start in range(0, len(self.hidden), size))
+    def slivers(self) -> list[slice]:
+        """Divide a projected chunk for the softmax and its temporaries. Only a CPU needs that."""
+        tokens = len(self.hidden)
+        if not self.hidden.is_cpu:
+            return _slices(tokens, max(tokens, 1))
+        return _slices(tokens, max(_CPU_SLIVER // self.hidden.shape[-1], 2))
 
     def compute(self) -> Tensor:
-        """The logits, in at least fp32."""
-        logits = (
-            self.hidden if self.weight is None else F.linear(self.hidden, self.weight, self.bias)
-        )
+        """Return the logits, in at least fp32."""
+        logits = self.hidden
+        if self.weight is not None:
+            logits = F.linear(self.hidden, self.weight, self.bias)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
+        if self.softcap is not None:
+            logits = (logits / self.softcap).tanh() * self.softcap
+        return logits
 
     def cast(self) -> "Logits":
-        """The operands in autocast's dtype, so that they are converted once for all chunks."""
+        """Convert the operands to autocast's dtype, so that this happens once for all chunks."""
         device = self.hidden.device.type
         if self.weight is None or not torch.is_autocast_enabled(device):
             return self
         dtype = torch.get_autocast_dtype(device)
-        bias = None if self.bias is None else self.bias.to(dtype)
+        bias = self.bias
+        if bias is not None:
+            bias = bias.to(dtype)
         return Logits(self.hidden.to(dtype), self.weight.to(dtype), bias, self.softcap)
 
 
 def summed_loss(logits: Logits, target: Tensor | Logits, counted: Tensor | None = None) -> Tensor:
-    """Cross-entropy against token ids, or KL(target ‖ logits), summed over the `counted` tokens."""
-    if counted is not None:  # the others may hold anything
-        logits = logits._replace(hidden=logits.hidden.where(counted[:, None], 0))
-        target = target if isinstance(target, Logits) else target.where(counted, 0)
-    needs = [t is not None and t.requires_grad and torch.is_grad_enabled() for t in logits[:3]]
-    result: Tensor = _ChunkedLoss.apply(*logits, target, counted, needs)
-    return result
+    """Return the cross-entropy against token ids, or KL(target ‖ logits), summed over the tokens.
+
+    If the mask `counted` is given, the tokens outside it are left out, whatever they hold.
+    """
+    hidden, weight, bias, softcap = logits
+    if counted is not None:
+        hidden = hidden.where(counted[:, None], 0)
+        if not isinstance(target, Logits):
+            target = target.where(counted, 0)
+    # Inside the function's forward, autograd is always off, so it cannot ask this itself.
+    needs_grad = [_needs_grad(hidden), _needs_grad(weight), _needs_grad(bias)]
+    total: Tensor = _ChunkedLoss.apply(hidden, weight, bias, softcap, target, counted, needs_grad)
+    return total
+
+
+def divergence(log_p: Tensor, log_q: Tensor, p: Tensor) -> Tensor:
+    """Return KL(p ‖ q) of each row. This overwrites `log_p`, and clamps `log_q` in place."""
+    log_p.clamp_(min=_LOWEST_LOG_PROBABILITY)
+    log_q.clamp_(min=_LOWEST_LOG_PROBABILITY)
+    return log_p.sub_(log_q).mul_(p).sum(-1)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -104,72 +136,112 @@ class _ChunkedLoss(torch.autograd.Function):
         softcap: float | None,
         target: Tensor | Logits,
         counted: Tensor | None,
-        needs: list[bool],
+        needs_grad: list[bool],
     ) -> Tensor:
-        whole = Logits(hidden, weight, bias, softcap).cast()
-        wide = torch.promote_types(hidden.dtype, torch.float32)
-        total = hidden.new_zeros((), dtype=wide)
-        d_hidden, d_weight, d_bias = (
-            torch.zeros_like(t, dtype=wide) if need and t is not None else None
-            for t, need in zip((hidden, weight, bias), needs, strict=True)
-        )
-        chunks = whole.chunks()
-        targets: Iterator[Tensor | Logits] = (
-            target.project(chunks) if isinstance(target, Logits) else (target[c] for c in chunks)
-        )
-        for rows, logits, wanted in zip(chunks, whole.project(chunks), targets, strict=True):
-            chunk = whole.rows(rows)
-            grad = logits.hidden if weight is not None else torch.empty_like(logits.hidden)
-            for part in logits.slivers():
-                values = logits.rows(part).compute()
-                loss, slope = _loss_and_gradient(values, wanted, part)
+        head = Logits(hidden, weight, bias, softcap).cast()
+        sum_dtype = torch.promote_types(hidden.dtype, torch.float32)
+        total = hidden.new_zeros((), dtype=sum_dtype)
+        d_hidden = _zero_gradient(hidden, needs_grad[0], sum_dtype)
+        d_weight = _zero_gradient(weight, needs_grad[1], sum_dtype)
+        d_bias = _zero_gradient(bias, needs_grad[2], sum_dtype)
+
+        chunks = head.chunks()
+        targets = _in_chunks(target, chunks)
+        for rows, chunk, chunk_target in zip(chunks, head.project(chunks), targets, strict=True):
+            # The gradient overwrites the logits, unless those are the caller's own tensor.
+            d_logits = chunk.hidden
+            if weight is None:
+                d_logits = torch.empty_like(chunk.hidden)
+
+            for sliver in chunk.slivers():
+                logits = chunk.rows(sliver).compute()
+                losses, gradient = _losses_and_gradient(logits, chunk_target, sliver)
                 if counted is not None:
-                    ignored = ~counted[rows][part]
-                    loss, slope = (
-                        loss.masked_fill_(ignored, 0),
-                        slope.masked_fill_(ignored[:, None], 0),
-                    )
-                total += loss.sum()
-                if any(needs):
-                    grad[part] = slope if softcap is None else slope * (1 - (values / softcap) ** 2)
+                    ignored = ~counted[rows][sliver]
+                    losses.masked_fill_(ignored, 0)
+                    gradient.masked_fill_(ignored[:, None], 0)
+                total += losses.sum()
+                if any(needs_grad):
+                    if softcap is not None:
+                        gradient = gradient * (1 - (logits / softcap) ** 2)  # tanh's derivative
+                    d_logits[sliver] = gradient
+
             if d_bias is not None:
-                d_bias += grad.sum(0, dtype=wide)
+                d_bias += d_logits.sum(0, dtype=sum_dtype)
             if d_hidden is not None:
-                d_hidden[rows] = grad if chunk.weight is None else grad @ chunk.weight
-            if d_weight is not None and grad.dtype == wide:
-                d_weight.addmm_(grad.T, chunk.hidden)
-            elif d_weight is not None:
-                d_weight += grad.T @ chunk.hidden
+                if head.weight is None:
+                    d_hidden[rows] = d_logits
+                else:
+                    d_hidden[rows] = d_logits @ head.weight
+            if d_weight is not None:
+                _add_product(d_weight, d_logits.T, head.hidden[rows])
+
         ctx.save_for_backward(d_hidden, d_weight, d_bias)
         return total
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        # The head's gradient is often the model's largest tensor: no copy, unless it is used again.
-        again = torch.compiler.is_compiling() or _graph_is_kept()
-        times = Tensor.mul if again or torch.is_grad_enabled() else Tensor.mul_
-        return *(None if g is None else times(g, scale) for g in ctx.saved_tensors), *[None] * 4
+    def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
+        # The head's gradient is often the model's largest tensor, so it is scaled in place, unless
+        # it may be needed again.
+        must_copy = torch.compiler.is_compiling() or _graph_is_retained() or torch.is_grad_enabled()
+        gradients: list[Tensor | None] = []
+        for gradient in ctx.saved_tensors:
+            if gradient is None:
+                gradients.append(None)
+            elif must_copy:
+                gradients.append(gradient * d_total)
+            else:
+                gradients.append(gradient.mul_(d_total))
+        d_hidden, d_weight, d_bias = gradients
+        return d_hidden, d_weight, d_bias, None, None, None, None
 
 
-def divergence(log_p: Tensor, log_q: Tensor, p: Tensor) -> Tensor:
-    """KL(p ‖ q) of each row. Overwrites `log_p`."""
-    return log_p.clamp_(min=_RULED_OUT).sub_(log_q.clamp_(min=_RULED_OUT)).mul_(p).sum(-1)
-
-
-def _graph_is_kept() -> bool:
-    """Whether backward was given `retain_graph`. Torch has no public question for this."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()
-
-
-def _loss_and_gradient(
+def _losses_and_gradient(
     logits: Tensor, target: Tensor | Logits, rows: slice
 ) -> tuple[Tensor, Tensor]:
+    """Return each token's loss against these `rows` of `target`, and the gradient of the logits.
+
+    For both losses the gradient is q - p, where p is the target's distribution or a one-hot label.
+    """
     log_q = logits.log_softmax(-1)
     if isinstance(target, Logits):
         log_p = target.rows(rows).compute().log_softmax(-1)
         p = log_p.exp()
-        loss = divergence(log_p, log_q, p)
-        return loss, log_q.exp_().sub_(p)
+        losses = divergence(log_p, log_q, p)
+        return losses, log_q.exp_().sub_(p)
     ids = target[rows, None]
-    loss = -log_q.gather(-1, ids)[:, 0]
-    return loss, log_q.exp_().scatter_add_(-1, ids, log_q.new_full(ids.shape, -1))
+    losses = -log_q.gather(-1, ids)[:, 0]
+    return losses, log_q.exp_().scatter_add_(-1, ids, log_q.new_full(ids.shape, -1))
+
+
+def _in_chunks(target: Tensor | Logits, chunks: Sequence[slice]) -> Iterator[Tensor | Logits]:
+    if isinstance(target, Logits):
+        return target.project(chunks)
+    return (target[rows] for rows in chunks)
+
+
+def _slices(length: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, length, size)]
+
+
+def _needs_grad(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _zero_gradient(tensor: Tensor | None, is_needed: bool, dtype: torch.dtype) -> Tensor | None:
+    if tensor is None or not is_needed:
+        return None
+    return torch.zeros_like(tensor, dtype=dtype)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """Add `a @ b` to `total`, without a temporary if their dtypes allow that."""
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    else:
+        total += a @ b
+
+
+def _graph_is_retained() -> bool:
+    """Return whether backward was given `retain_graph`. Torch has no public way to ask."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()

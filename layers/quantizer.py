@@ -1,4 +1,4 @@
-"""`Quantizer`: the settings and state that go with one weight matrix."""
+"""A `Quantizer` holds the formats and the state that go with one weight parameter."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, Self
@@ -10,7 +10,7 @@ from qat.layers import core, low_bit
 from qat.layers.adapter import Adapter
 from qat.layers.cache import SharedInput, WeightCache
 from qat.layers.core import Operand
-from qat.layers.products import MATMUL, Convolution, Matmul
+from qat.layers.products import MATMUL, Convolution, Matmul, flatten_tokens
 from qat.layers.ranges import Observer
 from qat.layers.sources import source_of
 from qat.layers.sparsity import sparsify
@@ -21,53 +21,67 @@ from qat.qtypes.ops import detached, matrix_ranges, straight_through, tensor_ran
 
 
 class Quantizer(Observer):
-    """Runs one product of a layer as its `LayerSpec` says. Training, evaluation and export all
-    take the quantized weight from here."""
+    """Runs one product of a layer, with the operands rounded as its `LayerSpec` says.
+
+    Training, evaluation and export all take the quantized weight from here, so they cannot
+    disagree. The layer owns the weight, and passes it to each call.
+
+    A parameter may be a stack of matrices, such as experts, each with its own ranges. The argument
+    `slot` is then the index of the matrix that is passed, or None if it is the whole stack.
+    """
 
     RANGES = ("input_range", "output_range", "weight_range", "block_ranges")
+    # These three are the frozen amax behind each operand's tensor scale.
     input_range: Tensor | None
     output_range: Tensor | None
     weight_range: Tensor | None
+    # These are the searched or learned ranges behind the scales of the weight's blocks.
     block_ranges: Tensor | None
-    low_bit = False
-    """Whether the forward product runs on real low-bit operands, where the device can."""
 
     def __init__(self) -> None:
         super().__init__()
         self.spec = LayerSpec()
+        # In fast-forward mode, the rounded weight is kept in `cache` until the weight changes.
         self.fastforward = False
-        # The layers, this one's included, whose weights share one tensor scale.
-        self.peers: tuple[Any, ...] = ()
-        self.shared_input: SharedInput | None = None
-        # Maps (weight, block ranges) to what is quantized in their place, while it trains.
-        self.adapter: Adapter | None = None
-        # The packed weight, in a layer that holds nothing else.
-        self.stored: nn.Module | None = None
         self.cache = WeightCache()
-        # The methods that have fitted this weight to its format, by name.
+        # If set, the forward product runs on real low-bit operands where the device can do that.
+        self.low_bit = False
+        # The weights of these layers, which include this one, share one tensor scale.
+        self.peers: tuple[Any, ...] = ()
+        # Layers that read the same input quantize it once, through this.
+        self.shared_input: SharedInput | None = None
+        # An adapter trains in place of the weight, and gives the values that are rounded.
+        self.adapter: Adapter | None = None
+        # A packed layer holds its weight here, as a `PackedWeight`, and nowhere else.
+        self.stored: nn.Module | None = None
+        # These are the names of the methods that have fitted the weight to its format.
         self.history: tuple[str, ...] = ()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"history": (), **state})  # the first release kept none
 
     @property
     def input_treatment(self) -> Hashable:
-        """Equal for layers that do the same to their input."""
+        """A key that is equal for layers that do the same to their input."""
         return self.spec.input, self.spec.sparsity, self.spec.threshold, self.spec.rotation
 
     def configure(self, spec: LayerSpec) -> None:
-        """Take a new spec, and forget the ranges that were found for another."""
-        old, self.spec = self.spec, spec
-        if (old.weight, old.rotation) != (spec.weight, spec.rotation):
-            self.weight_range = self.block_ranges = None
+        """Take a new spec, and forget the state that was found for other formats."""
+        old = self.spec
+        self.spec = spec
+        weight_changed = spec.weight != old.weight
+        input_changed = spec.input != old.input
+        rotation_changed = spec.rotation != old.rotation
+        if weight_changed or rotation_changed:
+            self.weight_range = None
+            self.block_ranges = None
             self.history = ()
-        if (old.input, old.rotation) != (spec.input, spec.rotation):
+        if input_changed or rotation_changed:
             self.input_range = None
-        self.low_bit = self.low_bit and (old.weight, old.input) == (spec.weight, spec.input)
-        if old.output != spec.output:
+        if weight_changed or input_changed:
+            self.low_bit = False
+        if spec.output != old.output:
             self.output_range = None
-        for quantizer in (self, *(peer.quantizer for peer in self.peers)):
-            quantizer.cache.clear()
+        self.cache.clear()
+        for peer in self.peers:
+            peer.quantizer.cache.clear()
 
     def forward(
         self,
@@ -77,161 +91,202 @@ class Quantizer(Observer):
         product: Matmul = MATMUL,
         slot: int | None = 0,
     ) -> Tensor:
-        """`slot` tells apart the matrices of a stack, such as experts, each with its own ranges.
-        None stands for the whole stack."""
-        spec, device = self.spec, "cpu" if x.is_cpu else x.device.type
-        x_dtype, w_dtype = x.dtype, weight.dtype
-        if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
-            x_dtype = w_dtype = torch.get_autocast_dtype(device)
-        source = source_of(x) if x.requires_grad and not spec.changes_input else None
-        flat = type(product) is Matmul and self._needs_matrix(x)
+        """Round `x` and `weight`, multiply them, and round the output if it has a format."""
+        spec = self.spec
+        x_dtype, weight_dtype = _operand_dtypes(x, weight)
+        is_linear = type(product) is Matmul
+        source = None
+        if x.requires_grad and not spec.changes_input:
+            source = source_of(x)
 
-        if self.shared_input is not None and self._may_share():
-            how, frozen = (self.input_treatment, x_dtype, flat), self._buffers["input_range"]
-            x_operand = self.shared_input.get(
-                x, how, frozen, lambda: self.input_operand(x, x_dtype, product, flat)
-            )
-        else:
-            x_operand = self.input_operand(x, x_dtype, product, flat)
-        w_operand = self.weight_operand(weight, w_dtype, product, slot)
-        keep = self.fastforward or self.stored is not None
-        real = None
-        if not weight.numel() and self.stored is not None:
-            real = self.stored.product()  # type: ignore[operator]
-        elif self.low_bit and product is MATMUL and spec.weight is not None:
-            cached = w_operand.value is w_operand.quantized
-            latent = w_operand._replace(value=self.latent(weight)[0]) if cached else w_operand
-            real = low_bit.product_for(x_operand, latent, spec)
-        y = core.multiply(x_operand, w_operand, bias, spec, product, keep, source, real)
+        x_operand = self._shared_input_operand(x, x_dtype, product, is_linear)
+        weight_operand = self.weight_operand(weight, weight_dtype, product, slot)
+        y = core.multiply(
+            x_operand,
+            weight_operand,
+            bias,
+            spec,
+            product,
+            keep_quantized=self.fastforward or self.stored is not None,
+            source=source,
+            forward_product=self._product_on_codes(x_operand, weight_operand, weight, product),
+        )
 
         if spec.output is not None:
-            whole = self.activation_range("output_range", y, spec.output)
-            y = straight_through(y, core.cast_activation(y, spec.output, product, y.dtype, whole))
-        return y.reshape(*x.shape[:-1], y.shape[-1]) if flat else y
+            amax = self.activation_range("output_range", y, spec.output)
+            y = straight_through(y, core.cast_activation(y, spec.output, product, y.dtype, amax))
+        if is_linear:
+            y = y.reshape(*x.shape[:-1], y.shape[-1])
+        return y
 
     def input_operand(
         self, x: Tensor, dtype: torch.dtype, product: Matmul = MATMUL, flat: bool = True
     ) -> Operand:
+        """Sparsify, rotate and round the input. With `flat`, its tokens are put on one axis."""
         spec = self.spec
         if flat:
-            x = x.flatten(0, -2) if x.ndim > 1 else x[None]
+            x = flatten_tokens(x)
         if spec.changes_input and not isinstance(product, Convolution):
             x = rotate_channels(sparsify(x, spec), spec.rotation)
-        whole = self.activation_range("input_range", x, spec.input)
-        return Operand(x, core.cast_activation(x, spec.input, product, dtype, whole), whole)
+        amax = self.activation_range("input_range", x, spec.input)
+        return Operand(x, core.cast_activation(x, spec.input, product, dtype, amax), amax)
 
     def weight_operand(
         self, weight: Tensor, dtype: torch.dtype, product: Matmul = MATMUL, slot: int | None = 0
     ) -> Operand:
-        qtype = self.spec.weight
-        if self.stored is not None:
+        """Round the weight, or in fast-forward mode take it from the cache."""
+        if self.stored is not None:  # the layer has unpacked it for this call
             return Operand(weight, weight.to(dtype))
-        fresh = not self.fastforward or qtype is None or qtype.format.stochastic
-        if fresh or torch.compiler.is_compiling():
+        if not self._may_cache_weight():
             return self._round_weight(weight, dtype, product, slot)
 
-        ranges = self._buffers  # a module's attributes are slow to look up, for one token
-        others = [r for r in (ranges["weight_range"], ranges["block_ranges"]) if r is not None]
-        if ranges["weight_range"] is None:
-            others += [w for w in map(_weight_of, self.peers) if w is not weight]
-        if self.adapter is not None:
-            others += self.adapter.parameters()
+        def round_for_cache() -> Operand:
+            # The latent values may be a copy of the weight, which the cache must not keep alive.
+            operand = self._round_weight(weight, dtype, product, slot)
+            return operand._replace(value=operand.quantized)
 
-        def make() -> Operand:
-            made = self._round_weight(weight, dtype, product, slot)
-            return made._replace(value=made.quantized)
-
-        cached = self.cache.get(slot, weight, others, dtype, make)
-        return cached._replace(value=self.latent(weight)[0]) if torch.is_grad_enabled() else cached
+        operand = self.cache.get(slot, weight, self._dependencies(weight), dtype, round_for_cache)
+        if torch.is_grad_enabled():
+            latent, _ = self.latent(weight)
+            operand = operand._replace(value=latent)
+        return operand
 
     def latent(self, weight: Tensor, slot: int | None = 0) -> tuple[Tensor, Tensor | None]:
-        """The float values that are rounded, and their blocks' ranges if those are state."""
-        compact = getattr(self.adapter, "compact", None)
-        weight = rotate_channels(weight, self.spec.rotation) if compact is None else compact()
+        """Return the float values that are rounded, and their blocks' ranges if those are state.
+
+        The values are the weight after the spec's rotation and the adapter.
+        """
         if self.adapter is None:
-            return weight, _part(self.block_ranges, slot, 4)
-        adapted: tuple[Tensor, Tensor | None] = self.adapter(weight, self.block_ranges)
-        return adapted
+            latent = rotate_channels(weight, self.spec.rotation)
+            return latent, _ranges_of_slot(self.block_ranges, slot, matrix_ndim=4)
+        compact = getattr(self.adapter, "compact", None)
+        if compact is not None:  # the adapter holds the frozen weight, and gives it rotated
+            return self.adapter(compact(), self.block_ranges)
+        return self.adapter(rotate_channels(weight, self.spec.rotation), self.block_ranges)
 
     def round(self, latent: Tensor) -> Tensor:
-        """A latent matrix on the grid of the current scales."""
-        whole = self.tensor_amax(latent)
+        """Round a latent matrix to the grid of the current scales."""
+        amax = self.tensor_amax(latent)
         return core.cast_weight(
-            latent, self.spec.weight, MATMUL, latent.dtype, whole, self.block_ranges
+            latent, self.spec.weight, MATMUL, latent.dtype, amax, self.block_ranges
         )
 
     def tensor_amax(self, latent: Tensor, slot: int | None = 0) -> Tensor | None:
-        """The range behind the weight's tensor scale, if its format has one."""
+        """Return the amax behind the weight's tensor scale, or None if its format has none.
+
+        Unless it is frozen, it is the largest of this weight's and of its peers' in that format.
+        """
         qtype = self.spec.weight
         if qtype is None or not qtype.format.has_tensor_scale:
             return None
         if self.weight_range is not None:
-            return _part(self.weight_range, slot, 1)
-        whole = tensor_range(latent, qtype) if slot is not None else matrix_ranges(latent, qtype)
+            return _ranges_of_slot(self.weight_range, slot, matrix_ndim=1)
+
+        amax = matrix_ranges(latent, qtype) if slot is None else tensor_range(latent, qtype)
         for peer in self.peers:
-            other = peer.quantizer
-            if other is not self and other.spec.weight is not None:
-                if other.spec.weight.desc != qtype.desc:
-                    continue
-                theirs = other.latent(detached(peer.matrix()))[0]
-                whole = torch.maximum(whole, tensor_range(theirs, qtype))
-        return whole
+            peer_qtype = peer.quantizer.spec.weight
+            if peer.quantizer is self or peer_qtype is None or peer_qtype.desc != qtype.desc:
+                continue
+            peer_latent, _ = peer.quantizer.latent(detached(peer.matrix()))
+            amax = torch.maximum(amax, tensor_range(peer_latent, qtype))
+        return amax
 
     @torch.no_grad()
     def pack(self, weight: Tensor, product: Matmul = MATMUL, slot: int | None = 0) -> PackedTensor:
-        """The codes and scales of the very weight that `forward` multiplies by."""
+        """Return the codes and scales of the very weight that `forward` multiplies by."""
         qtype = self.spec.weight
         assert qtype is not None
-        value, blocks = self.latent(weight, slot)
-        matrices = product.to_matrices(value, qtype)
-        return pack(matrices, qtype, whole_range=self.tensor_amax(value, slot), block_ranges=blocks)
+        latent, block_ranges = self.latent(weight, slot)
+        amax = self.tensor_amax(latent, slot)
+        matrices = product.to_matrices(latent, qtype)
+        return pack(matrices, qtype, whole_range=amax, block_ranges=block_ranges)
 
-    def _round_weight(
-        self, weight: Tensor, dtype: torch.dtype, product: Matmul, slot: int | None
-    ) -> Operand:
-        value, blocks = self.latent(weight, slot)
-        whole = self.tensor_amax(value, slot)
-        rounded = core.cast_weight(value, self.spec.weight, product, dtype, whole, blocks)
-        return Operand(value, rounded, whole, blocks)
-
-    def _needs_matrix(self, x: Tensor) -> bool:
-        """Whether the tokens must be put on one axis, which for a single token costs as much as
-        rounding it. Backward needs that, and so do blocks that span tokens."""
-        if (
-            torch.is_grad_enabled()
-            or self.low_bit
-            or type(x) is not Tensor
-            or x.ndim != 3
-            or not x.is_contiguous()
-        ):
-            return True
-        qtype = self.spec.input
-        return self.spec.output is not None or (qtype is not None and qtype.format.block[0] > 1)
-
-    def _may_share(self) -> bool:
-        if self.observed is not None or torch.compiler.is_compiling():
-            return False  # the compiler finds common work itself
-        return self.spec.input is None or not self.spec.input.format.stochastic
-
-    def adopt_ranges(
-        self, state: dict[str, Tensor], prefix: str, like: Tensor, whole: bool
+    def prepare_to_load(
+        self, state: dict[str, Tensor], prefix: str, weight: Tensor, replaces_weight: bool
     ) -> None:
-        super().adopt_ranges(state, prefix, like, whole)
-        self.history = () if whole else self.history  # it was that of other weights
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.cache.clear()
-        return super()._apply(fn, recurse)
+        super().prepare_to_load(state, prefix, weight, replaces_weight)
+        if replaces_weight:
+            self.history = ()  # it described the weight that is being replaced
 
     def extra_repr(self) -> str:
         return str(self.spec)
 
+    def _shared_input_operand(
+        self, x: Tensor, dtype: torch.dtype, product: Matmul, flat: bool
+    ) -> Operand:
+        """Return `input_operand`, or take it from a sibling layer that has just made the same."""
 
-def _part(ranges: Tensor | None, slot: int | None, ndim: int) -> Tensor | None:
-    """The ranges of a stack of matrices have one more axis than the `ndim` of a single one's."""
-    return ranges if ranges is None or slot is None or ranges.ndim <= ndim else ranges[slot]
+        def quantize_input() -> Operand:
+            return self.input_operand(x, dtype, product, flat)
+
+        if self.shared_input is None or not self._may_share_input():
+            return quantize_input()
+        treatment = (self.input_treatment, dtype, flat)
+        return self.shared_input.get(x, treatment, self.input_range, quantize_input)
+
+    def _may_share_input(self) -> bool:
+        if self.observed is not None:  # during calibration, each layer must see its input
+            return False
+        if torch.compiler.is_compiling():  # the compiler finds common work itself
+            return False
+        return self.spec.input is None or not self.spec.input.format.stochastic
+
+    def _may_cache_weight(self) -> bool:
+        if not self.fastforward or torch.compiler.is_compiling():
+            return False
+        return self.spec.weight is not None and not self.spec.weight.format.stochastic
+
+    def _dependencies(self, weight: Tensor) -> list[Tensor]:
+        """Return the tensors beside `weight` that its rounding depends on."""
+        tensors = []
+        if self.weight_range is not None:
+            tensors.append(self.weight_range)
+        else:
+            tensors.extend(peer.weight for peer in self.peers if peer.weight is not weight)
+        if self.block_ranges is not None:
+            tensors.append(self.block_ranges)
+        if self.adapter is not None:
+            tensors.extend(self.adapter.parameters())
+        return tensors
+
+    def _round_weight(
+        self, weight: Tensor, dtype: torch.dtype, product: Matmul, slot: int | None
+    ) -> Operand:
+        latent, block_ranges = self.latent(weight, slot)
+        amax = self.tensor_amax(latent, slot)
+        rounded = core.cast_weight(latent, self.spec.weight, product, dtype, amax, block_ranges)
+        return Operand(latent, rounded, amax, block_ranges)
+
+    def _product_on_codes(
+        self, x_operand: Operand, weight_operand: Operand, weight: Tensor, product: Matmul
+    ) -> Matmul | None:
+        """Return a forward product that reads packed or real low-bit operands, if one applies."""
+        if self.stored is not None and weight.numel() == 0:  # the layer left its weight packed
+            return self.stored.product()  # type: ignore[operator]
+        if not self.low_bit or product is not MATMUL or self.spec.weight is None:
+            return None
+        if weight_operand.value is weight_operand.quantized:
+            # The operand comes from the cache, without the latent values that decide the codes.
+            latent, _ = self.latent(weight)
+            weight_operand = weight_operand._replace(value=latent)
+        return low_bit.product_for(x_operand, weight_operand, self.spec)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.cache.clear()  # the model is being moved or cast
+        return super()._apply(fn, recurse)
 
 
-def _weight_of(layer: Any) -> Tensor:
-    weight: Tensor | None = layer._parameters.get("weight")
-    return layer.weight if weight is None else weight
+def _operand_dtypes(x: Tensor, weight: Tensor) -> tuple[torch.dtype, torch.dtype]:
+    """Return the dtypes in which `x` and `weight` are multiplied: autocast's, or their own."""
+    device = x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device)
+        return dtype, dtype
+    return x.dtype, weight.dtype
+
+
+def _ranges_of_slot(ranges: Tensor | None, slot: int | None, matrix_ndim: int) -> Tensor | None:
+    """Return one matrix's ranges. A stack's have one more axis than the `matrix_ndim` of those."""
+    if ranges is None or slot is None or ranges.ndim <= matrix_ndim:
+        return ranges
+    return ranges[slot]

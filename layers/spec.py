@@ -1,4 +1,4 @@
-"""`LayerSpec`: what one layer does to its operands."""
+"""A `LayerSpec` says what one layer does to its operands."""
 
 import difflib
 import math
@@ -10,8 +10,12 @@ from typing import Any
 
 from qat.qtypes import QType
 
-_FORWARD = ("weight", "input", "grad", "output", "kv")
-_BACKWARD = ("dx_grad", "dx_weight", "dw_grad", "dw_input")
+# For these operands, the format "none" means the same as None.
+_MAIN_OPERANDS = ("weight", "input", "grad", "output", "kv")
+# These override a format in one backward product: None keeps it, and "none" means float.
+_BACKWARD_OVERRIDES = ("dx_grad", "dx_weight", "dw_grad", "dw_input")
+_OPERANDS = _MAIN_OPERANDS + _BACKWARD_OVERRIDES
+_ROTATION_SIZES = (0, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -25,20 +29,22 @@ class LayerSpec:
     weight: QType | None
     input: QType | None
     grad: QType | None
-    """dY in both backward products."""
+    """The format of dY in both backward products."""
     dx_grad: QType | None
-    """dY in dX, in place of `grad`."""
+    """The format of dY in dX, in place of `grad`."""
     dx_weight: QType | None
-    """W in dX, quantized afresh. `None` reuses the forward pass's W; "none" takes the float W."""
+    """The format in which dX quantizes W afresh. `None` reuses the forward pass's W, and "none"
+    takes the float W."""
     dw_grad: QType | None
-    """dY in dW, in place of `grad`."""
+    """The format of dY in dW, in place of `grad`."""
     dw_input: QType | None
-    """X in dW, quantized afresh. `None` reuses the forward pass's X; "none" takes the float X."""
+    """The format in which dW quantizes X afresh. `None` reuses the forward pass's X, and "none"
+    takes the float X."""
     hadamard: bool
-    """Rotate both operands of dW along the tokens before quantizing them."""
+    """Whether both operands of dW are rotated along the tokens before they are quantized."""
     output: QType | None
     kv: QType | None
-    """Keys and values, in the attention modules that the rule matches."""
+    """The format of keys and values, in the attention modules that the rule matches."""
     sparsity: float | str
     """The share of each token's inputs to zero, smallest first, or "N:M" to keep N of every M."""
     threshold: float
@@ -63,44 +69,57 @@ class LayerSpec:
         threshold: float = 0.0,
         rotation: int = 0,
     ) -> None:
-        values = dict(locals())
-        for name in (*_FORWARD, *_BACKWARD):
-            qtype = None if values[name] is None else QType(values[name])
-            values[name] = None if name in _FORWARD and str(qtype) == "none" else qtype
-            if name.endswith("grad") and str(qtype).startswith("nvf4"):
-                warnings.warn(
-                    "nvf4 has no tensor scale, so gradients below about 0.006 vanish; use nvfp4",
-                    stacklevel=2,
-                )
-        values["sparsity"] = _checked_sparsity(sparsity)
+        values: dict[str, Any] = {
+            "weight": weight,
+            "input": input,
+            "grad": grad,
+            "output": output,
+            "kv": kv,
+            "dx_grad": dx_grad,
+            "dx_weight": dx_weight,
+            "dw_grad": dw_grad,
+            "dw_input": dw_input,
+        }
+        for operand in _OPERANDS:
+            values[operand] = _parse_format(operand, values[operand])
+        sparsity = _parse_sparsity(sparsity)
         if not isinstance(hadamard, bool):
             raise ValueError(f"hadamard is true or false, not {hadamard!r}")
         if not isinstance(threshold, int | float) or not 0 <= threshold < math.inf:
             raise ValueError(f"threshold must be a finite number, at least 0, not {threshold!r}")
-        if threshold and values["sparsity"]:
+        if threshold and sparsity:
             raise ValueError("a layer takes either a sparsity or a threshold, not both")
-        if type(rotation) is not int or rotation not in (0, *(2**n for n in range(1, 11))):
+        if type(rotation) is not int or rotation not in _ROTATION_SIZES:
             raise ValueError(f"rotation must be 0 or a power of two up to 1024, not {rotation!r}")
-        for field in fields(self):
-            object.__setattr__(self, field.name, values[field.name])
+        values.update(hadamard=hadamard, sparsity=sparsity, threshold=threshold, rotation=rotation)
+        for name, value in values.items():
+            object.__setattr__(self, name, value)  # the class is frozen
 
     @property
     def changes_input(self) -> bool:
-        """Whether the input is thinned or rotated before it is quantized."""
+        """Whether the input is sparsified or rotated before it is quantized."""
         return bool(self.sparsity or self.threshold or self.rotation)
 
     @property
     def qtypes(self) -> list[QType]:
-        values = (getattr(self, name) for name in (*_FORWARD, *_BACKWARD))
-        return [qtype for qtype in values if qtype is not None]
+        """The formats of all the operands that have one."""
+        formats = [getattr(self, operand) for operand in _OPERANDS]
+        return [qtype for qtype in formats if qtype is not None]
 
     def to_dict(self) -> dict[str, Any]:
-        """The settings that differ from the defaults, ready for JSON."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {k: str(v) if isinstance(v, QType) else v for k, v in values.items() if v}
+        """Return the settings that differ from the defaults, ready for JSON."""
+        settings = {}
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, QType):
+                value = str(value)
+            if value:
+                settings[field.name] = value
+        return settings
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "LayerSpec":
+        """Build a spec from what `to_dict` returned, or from a mapping in a user's plan."""
         if not isinstance(values, Mapping):
             raise ValueError(f"a layer spec is a mapping such as {{weight: nvfp4}}, not {values!r}")
         known = [field.name for field in fields(cls)]
@@ -111,13 +130,32 @@ class LayerSpec:
         return cls(**values)
 
     def __str__(self) -> str:
-        return ", ".join(f"{key}={value}" for key, value in self.to_dict().items()) or "float"
+        settings = self.to_dict()
+        if not settings:
+            return "float"
+        return ", ".join(f"{name}={value}" for name, value in settings.items())
 
     def __repr__(self) -> str:
-        return f"LayerSpec({', '.join(f'{k}={v!r}' for k, v in self.to_dict().items())})"
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.to_dict().items())
+        return f"LayerSpec({arguments})"
 
 
-def _checked_sparsity(sparsity: float | str) -> float | str:
+def _parse_format(operand: str, value: QType | str | None) -> QType | None:
+    if value is None:
+        return None
+    qtype = QType(value)
+    if operand in _MAIN_OPERANDS and str(qtype) == "none":
+        return None
+    if operand.endswith("grad") and str(qtype).startswith("nvf4"):
+        warnings.warn(
+            "nvf4 has no tensor scale, so gradients below about 0.006 vanish; use nvfp4",
+            stacklevel=3,
+        )
+    return qtype
+
+
+def _parse_sparsity(sparsity: float | str) -> float | str:
+    """Return a ratio as a float, or a pattern as a plain "N:M"."""
     if isinstance(sparsity, str):
         pattern = re.fullmatch(r"([0-9]{1,2}):([0-9]{1,2})", sparsity.strip())
         if pattern and 0 < int(pattern[1]) < int(pattern[2]):

@@ -13,10 +13,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from qat.layers import tied
 from qat.layers.base import is_bare
 from qat.layers.loss import Logits
-from qat.structure.families import BUILT_IN
 from qat.structure.stacks import head_of
 from qat.structure.trace import Stop
 from qat.tasks.head_probe import LogitTransform, observe_transform, twin_with_head
@@ -41,11 +39,10 @@ def logits_of(model: "PreTrainedModel", batch: Mapping[str, Any], chunked: bool 
         output = call(model, batch)
         return Logits(getattr(output, "logits", output).flatten(0, -2))
     head = model.get_output_embeddings()
-    batch, weight = _embedded(model, batch) or (batch, head.weight)
     hidden = _head_input(model, plain.name, batch).flatten(0, -2)
     if plain.transform.factor != 1:
         hidden = hidden * plain.transform.factor
-    return Logits(hidden, weight, head.bias, plain.transform.softcap)
+    return Logits(hidden, head.weight, head.bias, plain.transform.softcap)
 
 
 def has_plain_head(model: nn.Module) -> bool:
@@ -59,20 +56,6 @@ def softcap_of(model: nn.Module) -> float | None:
     if plain is None:
         return None
     return plain.transform.softcap
-
-
-def _embedded(
-    model: "PreTrainedModel", batch: Mapping[str, Any]
-) -> tuple[dict[str, Any], Tensor] | None:
-    """The batch with its ids looked up, and the head's weight, if one gradient can serve both."""
-    # A model of another family may need the ids for more than their embeddings.
-    if model.config.model_type not in BUILT_IN or not is_bare(model.base_model):
-        return None
-    table, inputs = model.get_input_embeddings(), dict(batch)
-    if "inputs_embeds" in batch or not tied.can_join(table, model.get_output_embeddings()):
-        return None
-    inputs["inputs_embeds"], weight = tied.look_up(table, inputs.pop("input_ids"))
-    return inputs, weight
 
 
 def _plain_head(model: nn.Module) -> _PlainHead | None:

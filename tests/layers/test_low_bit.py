@@ -8,7 +8,7 @@ from torch import nn
 
 import qat
 import tiny
-from qat.layers import low_bit
+from qat.layers import low_bit, scaled_mm
 from qat.layers.core import Operand
 from qat.qtypes.ops import tensor_range
 from samples import awkward
@@ -17,8 +17,8 @@ from tiny import close, same
 
 def encoded(x, desc):
     qtype = qat.QType(desc)
-    whole = tensor_range(x, qtype) if qtype.format.has_tensor_scale else None
-    return low_bit.encode(Operand(x, x, whole), qtype)
+    amax = tensor_range(x, qtype) if qtype.format.has_tensor_scale else None
+    return scaled_mm.encode(Operand(x, x, amax), qtype)
 
 
 def test_mxfp8_is_laid_out_as_torchao_does_it():
@@ -37,10 +37,10 @@ def test_torchao_reads_our_nvfp4_operands(desc):
     from torchao.prototype.mx_formats.utils import from_blocked
 
     x = awkward("normal", (200, 160))
-    data, (tiles, whole), *_ = encoded(x, desc)
+    data, (tiles, amax), *_ = encoded(x, desc)
     scales = from_blocked(tiles.view(torch.uint8), 200, 10).view(tiles.dtype).float()
     values = f4_unpacked_to_f32(unpack_uint4(data.view(torch.uint8)))
-    close(values * scales.repeat_interleave(16, 1) * whole, qat.fake_quantize(x, desc), 1e-6)
+    close(values * scales.repeat_interleave(16, 1) * amax, qat.fake_quantize(x, desc), 1e-6)
 
 
 @pytest.mark.parametrize("desc", ["fp8", "fp8:tensor", "mxfp8", "nvfp4"])
@@ -51,7 +51,7 @@ def test_torch_accepts_the_shapes_and_dtypes(desc):
         )
 
     x, weight = awkward("normal", (200, 160), torch.bfloat16), awkward("normal", (96, 160))
-    product = low_bit.LowBit(on_meta(encoded(x, desc)), on_meta(encoded(weight, desc)))
+    product = scaled_mm.ScaledMatmul(on_meta(encoded(x, desc)), on_meta(encoded(weight, desc)))
     assert product.output(x, weight, None).shape == (200, 96)
 
 
@@ -73,7 +73,7 @@ def test_fp8_products_really_run(desc, monkeypatch):
 def test_what_the_device_lacks_stays_simulated_and_says_so(run_settings, caplog):
     with pytest.raises(ValueError, match="this model has none"):
         qat.train(**run_settings, low_bit_products=True)
-    low_bit._trusted.cache_clear()
+    low_bit._matches_simulation.cache_clear()
     given = {"inputs": "nvfp4", "stages": "train", "device": "cpu", "low_bit_products": True}
     assert qat.train(**run_settings | given)["losses"]
     assert caplog.text.count("nvfp4 stays simulated on cpu") == 1

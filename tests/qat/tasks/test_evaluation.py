@@ -14,7 +14,6 @@ from tiny import close, same
 def _many_chunks(monkeypatch):
     monkeypatch.setattr(loss, "_CPU_CHUNK", 1)
     monkeypatch.setattr(loss, "_CPU_SLIVER", 5 * tiny.VOCABULARY)
-    monkeypatch.setattr(loss, "_CPU_TILE", 100)
 
 
 def pair(kind="llama"):
@@ -94,14 +93,6 @@ def test_a_tied_embedding_gets_one_dense_gradient_however_often_backward_runs(ki
         (found * scale).backward(retain_graph=True)
     close(tiny.gradients(net, found), expected, 1e-4)
     assert net.lm_head.weight.grad.layout == torch.strided
-
-
-def test_the_loss_allocates_one_matrix_for_a_tied_embedding():
-    net, ids = tiny.model(vocab_size=1000), tiny.ids()
-    size = net.lm_head.weight.nbytes
-    with torch.profiler.profile(profile_memory=True) as profile:
-        qat.lm_loss(net, ids).backward()
-    assert sum(event.self_cpu_memory_usage >= size for event in profile.events()) == 1
 
 
 def test_a_loss_on_hidden_states_alone_reaches_a_tied_embedding():
