@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 FORMAT = "qat-samples"
 # The version is part of the key. Raise it when a change to sampling gives other tokens.
-VERSION = 3
+VERSION = 4
 
 
 def key_of(model: "PreTrainedModel", request: object) -> str:
