@@ -238,16 +238,12 @@ class Quantizer(Observer):
 
     def _dependencies(self, weight: Tensor) -> list[Tensor]:
         """Return the tensors beside `weight` that its rounding depends on."""
-        tensors = []
-        if self.weight_range is not None:
-            tensors.append(self.weight_range)
-        else:
-            tensors.extend(peer.weight for peer in self.peers if peer.weight is not weight)
-        if self.block_ranges is not None:
-            tensors.append(self.block_ranges)
+        tensors = [self.weight_range, self.block_ranges]
+        if self.weight_range is None:  # then the tensor scale is measured on the peers too
+            tensors.extend(peer.weight for peer in self.peers)
         if self.adapter is not None:
             tensors.extend(self.adapter.parameters())
-        return tensors
+        return [tensor for tensor in tensors if tensor is not None and tensor is not weight]
 
     def _round_weight(
         self, weight: Tensor, dtype: torch.dtype, product: Matmul, slot: int | None
