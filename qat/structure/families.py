@@ -166,7 +166,6 @@ FAMILIES: list[Family] = [
         norms=("input_layernorm", "pre_mlp_layernorm"),
     ),
 ]
-BUILT_IN = frozenset(family.name for family in FAMILIES)
 
 
 def register_family(family: Family) -> None:
