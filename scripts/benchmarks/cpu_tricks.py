@@ -106,7 +106,7 @@ def peak_bytes(operation: Operation) -> int:
     with torch.profiler.profile(profile_memory=True) as profile:
         operation()
     # The public summary has each operator's net change, but not the order of the allocations.
-    events: Any = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events: Any = profile.profiler.kineto_results.events()
     changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
     return max(itertools.accumulate(size for _, size in changes))
 
