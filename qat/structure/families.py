@@ -1,6 +1,7 @@
-"""The table of model families: the one place that knows where a block keeps what.
+"""The table of model families, which says where each family's block keeps its parts.
 
-A new family is a new row. `accessors.py` reads tensors through it.
+It serves what cannot be observed: fused modules, tensor-parallel splits, and the names that
+runtimes and plans use. No stage needs a row. `accessors.py` reads a block's tensors through it.
 """
 
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ class Family:
     """Where one family's block keeps its projections and norms. Paths are relative to it."""
 
     name: str
-    """transformers' `model_type`."""
+    """The `model_type` in transformers' config."""
     block: str
     """The name of the block's class."""
     attention: str
@@ -22,27 +23,33 @@ class Family:
     qkv: tuple[str, ...]
     """Three projections inside `attention`, or one that is fused."""
     out: str
+    """The attention's output projection."""
     mlp_in: tuple[str, ...]
-    """(gate, up), or one projection; none for a mixture of experts."""
+    """The gate and up projections, or a single one. A mixture of experts has none."""
     down: str | None
+    """The MLP's output projection. A mixture of experts has none."""
     norms: tuple[str, str]
     """The norms of the attention and of the MLP."""
     gated: bool = False
-    """With one `mlp_in`: whether it holds the gate's rows, then the up projection's."""
+    """Whether the MLP has a gate. A single `mlp_in` then holds the gate's rows first."""
     interleaved: bool = False
-    """A fused QKV holds each key-value head's queries, key and value together."""
+    """Whether a fused QKV holds each key-value head's queries, key and value together."""
     transposed: bool = False
-    """Weights are [in, out]."""
+    """Whether weights are stored as [in, out]."""
     scaled: bool = True
+    """Whether attention scores are divided by the root of the head's size."""
     placement: Literal["pre", "post", "branch", "sandwich"] = "pre"
-    """x + f(norm(x)); norm(x + f(x)); x + norm(f(x)); or x + post_norm(f(norm(x)))."""
+    """In this order: x + f(norm(x)), norm(x + f(x)), x + norm(f(x)), x + post_norm(f(norm(x)))."""
     post_norms: tuple[str, ...] = ()
+    """The norms after the attention and after the MLP, in a "sandwich"."""
     norm_style: Literal["layer", "llama", "olmo", "gemma", "t5"] = "layer"
     """LayerNorm, or RMSNorm with that family's order of casts."""
     heads: str = "config.num_attention_heads"
-    """An attribute path from `attention`. The other sizes follow from the weights."""
+    """The attribute path from `attention` to the number of heads."""
     rotary: bool = False
+    """Whether positions enter as rotary embeddings."""
     alibi: bool = False
+    """Whether positions enter as ALiBi's biases of the scores."""
 
 
 _LLAMA = Family(
@@ -90,7 +97,7 @@ _BAICHUAN = replace(
     norm_style="t5",
     heads="num_heads",
 )
-_POST = ("post_attention_layernorm", "post_feedforward_layernorm")
+_POST_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
 
 FAMILIES: list[Family] = [
     _LLAMA,
@@ -105,7 +112,7 @@ FAMILIES: list[Family] = [
         name="gemma2",
         block="Gemma2DecoderLayer",
         norms=("input_layernorm", "pre_feedforward_layernorm"),
-        post_norms=_POST,
+        post_norms=_POST_NORMS,
         placement="sandwich",
         norm_style="gemma",
     ),
@@ -113,7 +120,7 @@ FAMILIES: list[Family] = [
         _LLAMA,
         name="olmo2",
         block="Olmo2DecoderLayer",
-        norms=_POST,
+        norms=_POST_NORMS,
         placement="branch",
         norm_style="olmo",
     ),
@@ -153,7 +160,7 @@ FAMILIES: list[Family] = [
     _BAICHUAN,
     replace(_BAICHUAN, block="BaichuanLayer", rotary=False, alibi=True),
     _MEGATRON_LM,
-    # Its earliest layers call the module `attention`, and stack whole Q, K and V.
+    # Early versions of Megatron-LM call the module `attention`, and do not interleave the heads.
     replace(_MEGATRON_LM, attention="attention", out="attention.dense", interleaved=False),
     replace(
         _MEGATRON_LM,
@@ -183,61 +190,83 @@ def register_family(family: Family) -> None:
 
 
 def family_of(module: nn.Module) -> Family | None:
-    """The row that describes `module`, if it is a known block."""
-    names = {cls.__name__ for cls in type(module).__mro__}
+    """Return the row that describes `module`, if it is a known block."""
+    class_names = {cls.__name__ for cls in type(module).__mro__}
     for family in FAMILIES:
-        if (
-            family.block in names
-            and find(module, f"{family.attention}.{family.qkv[0]}") is not None
-        ):
+        # Unrelated models have classes of the same name, so the layout must fit as well.
+        first_projection = f"{family.attention}.{family.qkv[0]}"
+        if family.block in class_names and find(module, first_projection) is not None:
             return family
     return None
 
 
 def find(module: nn.Module, path: str) -> nn.Module | None:
+    """Return the submodule at `path`, or None if there is none."""
     try:
         return module.get_submodule(path)
     except AttributeError:
         return None
 
 
+def child_name(parent: str, child: str) -> str:
+    """Return the full name of a submodule. The root's name is empty."""
+    if not parent:
+        return child
+    return f"{parent}.{child}"
+
+
 def roles(model: nn.Module) -> dict[str, str]:
-    """The role of each projection in the known blocks of `model`, by its name."""
-    found = {}
+    """Return the role of each projection in the known blocks of `model`, by its full name."""
+    role_by_name = {}
     for name, module in model.named_modules():
-        if family := family_of(module):
-            prefix = f"{name}." if name else ""
-            found.update({prefix + path: role for role, path in role_paths(family).items()})
-    return found
+        family = family_of(module)
+        if family is None:
+            continue
+        for role, path in role_paths(family).items():
+            role_by_name[child_name(name, path)] = role
+    return role_by_name
 
 
 def role_paths(family: Family) -> dict[str, str]:
-    """A block's projections, in the order in which they run."""
-    qkv = ("q", "k", "v") if len(family.qkv) == 3 else ("qkv",)
-    mlp = {2: ("gate", "up"), 1: ("gate_up" if family.gated else "up",), 0: ()}[len(family.mlp_in)]
-    return {
-        **{
-            f"attention_{r}": f"{family.attention}.{p}"
-            for r, p in zip(qkv, family.qkv, strict=True)
-        },
-        "attention_out": family.out,
-        **{f"mlp_{r}": path for r, path in zip(mlp, family.mlp_in, strict=True)},
-        **({"mlp_down": family.down} if family.down else {}),
-    }
+    """Return the path of each of a block's projections by its role, in running order."""
+    qkv_roles = ["attention_qkv"]
+    if len(family.qkv) == 3:
+        qkv_roles = ["attention_q", "attention_k", "attention_v"]
+    paths = {}
+    for role, name in zip(qkv_roles, family.qkv, strict=True):
+        paths[role] = f"{family.attention}.{name}"
+    paths["attention_out"] = family.out
+    paths.update(zip(_mlp_in_roles(family), family.mlp_in, strict=True))
+    if family.down:
+        paths["mlp_down"] = family.down
+    return paths
 
 
 def fused_sets(model: nn.Module) -> list[tuple[str, ...]]:
-    """The names of layers that read one input, and that servers join into one matrix.
+    """Return the names of layers that read one input, and that servers join into one matrix.
 
     Siblings are recognised by the table's names wherever they stand, so this also serves the many
     families that have no row but name their layers as Llama does.
     """
-    known = {f.qkv for f in FAMILIES} | {
-        tuple(p.split(".")[-1] for p in f.mlp_in) for f in FAMILIES
-    }
-    return [
-        tuple(f"{name}.{child}" if name else child for child in siblings)
-        for name, module in model.named_modules()
-        for siblings in sorted(known)
-        if len(siblings) > 1 and all(find(module, child) is not None for child in siblings)
-    ]
+    known_siblings = set()
+    for family in FAMILIES:
+        known_siblings.add(family.qkv)
+        known_siblings.add(tuple(path.split(".")[-1] for path in family.mlp_in))
+    candidates = sorted(siblings for siblings in known_siblings if len(siblings) > 1)
+
+    sets = []
+    for name, module in model.named_modules():
+        for siblings in candidates:
+            if all(find(module, child) is not None for child in siblings):
+                sets.append(tuple(child_name(name, child) for child in siblings))
+    return sets
+
+
+def _mlp_in_roles(family: Family) -> list[str]:
+    if not family.mlp_in:
+        return []
+    if len(family.mlp_in) == 2:
+        return ["mlp_gate", "mlp_up"]
+    if family.gated:
+        return ["mlp_gate_up"]
+    return ["mlp_up"]

@@ -1,4 +1,4 @@
-"""Weight matrices, whatever layer holds them, and the groups of them that read one input."""
+"""Gives linear layers, convolutions and experts one interface, as weight matrices."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,36 +17,39 @@ from qat.qtypes import QType
 
 @dataclass(frozen=True)
 class Matrix:
-    """One product of a model, seen as Y = X Wᵀ. This kind is a linear layer's."""
+    """One product of a model, seen as Y = X Wᵀ. This base class serves linear layers."""
 
     module: nn.Module
     transposed: bool = False
-    """Whether a float layer keeps its weight as [in, out]. A converted one knows."""
+    """Whether a float layer keeps its weight as [in, out]. A converted layer knows that itself."""
 
     def weight(self) -> Tensor:
-        """A view, as [out, in]."""
+        """Return a view of the weight as [out, in]."""
         if isinstance(self.module, Projection):
             return self.module.matrix()
         weight = cast(Tensor, self.module.weight)
-        return weight.T if self.transposed else weight
+        if self.transposed:
+            return weight.T
+        return weight
 
     def rows(self, x: Tensor) -> Tensor:
-        """The input of a call, as [tokens, in]."""
+        """Return the input `x` of a call as [tokens, in]."""
         return x.reshape(-1, x.shape[-1])
 
     def quantized_rows(self, x: Tensor) -> Tensor:
-        """What the layer makes of that input before it multiplies."""
+        """Return the rows of `x` as the layer multiplies them, after its input quantizer."""
         return self.quantizer.input_operand(self.rows(x), x.dtype).quantized
 
     def blocked(self, values: Tensor) -> Tensor:
-        """Values like the weight's, arranged as the quantizer divides them into blocks."""
+        """Arrange values of shape [out, in] as the quantizer divides them into blocks."""
         return values
 
     def unblocked(self, values: Tensor) -> Tensor:
+        """Undo `blocked`."""
         return values
 
     def freeze(self, name: str, ranges: Tensor) -> None:
-        """Fix this matrix's `weight_range` or `block_ranges`."""
+        """Set this matrix's `weight_range` or `block_ranges`, as `name` says."""
         setattr(self.quantizer, name, ranges)
 
     @property
@@ -55,11 +58,11 @@ class Matrix:
 
     @property
     def quantizer(self) -> Quantizer:
-        """Of a converted layer."""
+        """The quantizer of this weight. Only a converted layer has one."""
         return cast(QuantizedLayer, self.module).quantizer
 
     def edit_rows(self, rows: Tensor | slice, edit: Callable[[Tensor], Tensor]) -> None:
-        """Change some outputs: these rows of the weight, and their biases."""
+        """Apply `edit` in place to these rows of the weight, and to their biases."""
         for tensor in (self.weight(), self.bias):
             if tensor is not None:
                 tensor[rows] = edit(tensor[rows]).to(tensor.dtype)
@@ -67,7 +70,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Kernel(Matrix):
-    """A convolution's, of one group. A token is a patch of the image."""
+    """The weight of a convolution with one group. Its tokens are the patches of the image."""
 
     module: QConv2d
 
@@ -78,26 +81,27 @@ class Kernel(Matrix):
         return self._patches(self.module.padded(x))
 
     def quantized_rows(self, x: Tensor) -> Tensor:
-        padded, product = self.module.padded(x), self.module.product()
-        return self._patches(
-            self.quantizer.input_operand(padded, x.dtype, product, False).quantized
-        )
+        padded = self.module.padded(x)
+        operand = self.quantizer.input_operand(padded, x.dtype, self.module.product(), False)
+        return self._patches(operand.quantized)
 
     def blocked(self, values: Tensor) -> Tensor:
         kernels = values.reshape(-1, *self.module.weight.shape[1:])
-        return self.module.product().to_matrices(kernels, self.module.spec.weight or QType("none"))
+        qtype = self.module.spec.weight or QType("none")
+        return self.module.product().to_matrices(kernels, qtype)
 
     def unblocked(self, values: Tensor) -> Tensor:
         return self.module.from_matrices([values], self.module.weight.shape).flatten(1)
 
     def _patches(self, x: Tensor) -> Tensor:
-        size, how = self.module.kernel_size, self.module.product()
-        return F.unfold(x, size, how.dilation, how.padding, how.stride).mT.flatten(0, 1)
+        conv = self.module.product()
+        columns = F.unfold(x, self.module.kernel_size, conv.dilation, conv.padding, conv.stride)
+        return columns.mT.flatten(0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Expert(Matrix):
-    """One expert's part of the parameter `name`."""
+    """The matrix of expert number `slot`, in the 3-D parameter `name` that holds all experts."""
 
     module: QExperts
     name: str
@@ -108,8 +112,8 @@ class Expert(Matrix):
 
     def freeze(self, name: str, ranges: Tensor) -> None:
         if getattr(self.quantizer, name) is None:
-            count = len(getattr(self.module, self.name))
-            setattr(self.quantizer, name, ranges.new_ones(count, *ranges.shape))
+            experts = len(getattr(self.module, self.name))
+            setattr(self.quantizer, name, ranges.new_ones(experts, *ranges.shape))
         getattr(self.quantizer, name)[self.slot] = ranges
 
     @property
@@ -122,21 +126,25 @@ class Expert(Matrix):
 
 
 def matrix_of(module: nn.Module) -> Matrix | None:
-    """For a linear layer, converted or not, and for a converted convolution of one group."""
+    """Return the matrix of any linear layer, or of a converted convolution with one group."""
     if isinstance(module, QConv2d):
-        return Kernel(module) if module.groups == 1 and module.weight.is_contiguous() else None
+        if module.groups == 1 and module.weight.is_contiguous():
+            return Kernel(module)
+        return None
     if isinstance(module, Projection | nn.Linear):
         return Matrix(module)
-    return Matrix(module, transposed=True) if type(module).__name__ == "Conv1D" else None
+    if type(module).__name__ == "Conv1D":  # GPT-2's linear layer
+        return Matrix(module, transposed=True)
+    return None
 
 
 @dataclass(frozen=True)
 class Group:
-    """Matrices that read the same tensor, and treat it and their weights alike."""
+    """Matrices that read the same tensor, and quantize it and their weights alike."""
 
     matrices: tuple[Matrix, ...]
     residual: nn.Module | None = None
-    """If their output is added to the residual stream: the module that read it last."""
+    """The norm that reads the residual stream, if the group's output is then added to it."""
 
     @property
     def first(self) -> Matrix:

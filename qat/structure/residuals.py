@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.layers.base import QuantizedLayer
-from qat.structure.sites import own_matrices
+from qat.structure.counterparts import own_matrices
 
 # A pattern steps through the residues of a prime, so it has both signs and no short period.
 _PRIME = 101

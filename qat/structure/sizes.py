@@ -1,7 +1,9 @@
 """The few counts from which the memory and the time of any work on a model follow."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Self, cast
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from torch import nn
 
 from qat.structure.matrices import matrix_of
 from qat.structure.stacks import blocks_or_none
@@ -11,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class Cost(NamedTuple):
+    """What a piece of work needs."""
+
     memory: float
     """Bytes on the device at the peak."""
     operations: float
@@ -19,42 +23,60 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True)
 class Sizes:
-    """Counts of values. A model that keeps no list of blocks counts as one block."""
+    """The sizes of a model. A model that keeps no list of blocks counts as one block."""
 
     blocks: int
+    """The number of blocks."""
     block: int
-    """The parameters of the largest block."""
+    """The number of parameters in the largest block."""
     inside: int
+    """The number of parameters in all blocks."""
     outside: int
-    """The parameters of all the blocks, and the others."""
+    """The number of all other parameters."""
     width: int
+    """The hidden size, or 0 if the config has none."""
     vocabulary: int
+    """The number of tokens, or 0 if the config has none."""
     matrices: tuple[tuple[int, int], ...]
     """The shapes of the largest block's matrices, as (outputs, inputs)."""
 
     @classmethod
     def of(cls, model: "PreTrainedModel") -> Self:
-        """From shapes alone."""
+        """Measure a model by its shapes alone, so that a meta model will do."""
         blocks = blocks_or_none(model) or [model]
-        counts = [sum(p.numel() for p in block.parameters()) for block in blocks]
+        counts = [_count_parameters(block) for block in blocks]
         largest = blocks[counts.index(max(counts))]
-        matrices = tuple(
-            cast(tuple[int, int], tuple(matrix.weight().shape))
-            for matrix in filter(None, map(matrix_of, largest.modules()))
-        )
-        config, total = model.config.get_text_config(), sum(p.numel() for p in model.parameters())
-        width, vocabulary = (getattr(config, name, 0) for name in ("hidden_size", "vocab_size"))
-        shapes = matrices or ((1, 1),)
+        config = model.config.get_text_config()
         return cls(
-            len(blocks), max(counts), sum(counts), total - sum(counts), width, vocabulary, shapes
+            blocks=len(blocks),
+            block=max(counts),
+            inside=sum(counts),
+            outside=_count_parameters(model) - sum(counts),
+            width=getattr(config, "hidden_size", 0),
+            vocabulary=getattr(config, "vocab_size", 0),
+            matrices=_matrix_shapes(largest) or ((1, 1),),
         )
 
     @property
     def matrix(self) -> int:
-        """The largest."""
+        """The number of weights in the largest matrix."""
         return max(outputs * inputs for outputs, inputs in self.matrices)
 
     @property
     def features(self) -> int:
-        """What a block's matrices give for one token."""
+        """The number of values that all of a block's matrices give for one token."""
         return sum(outputs for outputs, _ in self.matrices)
+
+
+def _count_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _matrix_shapes(block: nn.Module) -> tuple[tuple[int, int], ...]:
+    shapes = []
+    for module in block.modules():
+        matrix = matrix_of(module)
+        if matrix is not None:
+            outputs, inputs = matrix.weight().shape
+            shapes.append((outputs, inputs))
+    return tuple(shapes)

@@ -1,4 +1,4 @@
-"""Finding the run of repeated blocks in a model, and standing in for them."""
+"""Finds the main parts of a model: its stacks of repeated blocks, and its head."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -17,32 +17,35 @@ class NotAStack(ValueError):
 
 
 def stacks(model: nn.Module) -> list[nn.ModuleList]:
-    """The outermost lists of blocks: a decoder's, an encoder's, a vision tower's."""
-    if isinstance(model, nn.ModuleList):
-        return [model] if len(model) else []
-    return [stack for child in model.children() for stack in stacks(child)]
+    """Return the outermost lists of blocks, such as a decoder's and a vision tower's."""
+    if not isinstance(model, nn.ModuleList):
+        return [stack for child in model.children() for stack in stacks(child)]
+    if len(model) == 0:
+        return []
+    return [model]
 
 
 def stack_of(model: nn.Module) -> nn.ModuleList:
-    """The main stack: that with the most converted layers, or else the most parameters."""
+    """Return the main stack, which has the most converted layers, or else the most parameters."""
 
-    def weight(stack: nn.Module) -> tuple[int, int]:
+    def importance(stack: nn.Module) -> tuple[int, int]:
         converted = sum(isinstance(module, QuantizedLayer) for module in stack.modules())
         return converted, sum(parameter.numel() for parameter in stack.parameters())
 
-    if not (found := stacks(model)):
+    candidates = stacks(model)
+    if not candidates:
         raise NotAStack("this model keeps no list of blocks")
-    return max(found, key=weight)
+    return max(candidates, key=importance)
 
 
 def shared_parameters(model: nn.Module) -> set[Tensor]:
-    """Those with several names. A change to one of them shows in other places."""
+    """Return the parameters with several names, a change to which shows in several places."""
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     return {parameter for parameter, count in uses.items() if count > 1}
 
 
 def blocks_or_none(model: nn.Module) -> list[nn.Module]:
-    """The blocks, or none if the model keeps no list of them."""
+    """Return the blocks of the main stack, or an empty list if the model has no stack."""
     try:
         return list(stack_of(model))
     except NotAStack:
@@ -52,29 +55,41 @@ def blocks_or_none(model: nn.Module) -> list[nn.Module]:
 def hidden_and_rest(
     args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Tensor, tuple[Any, ...]]:
-    """Takes the hidden states out of a block's arguments."""
-    return (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), args)
+    """Return a block's hidden states and its other `args`. They are removed from `kwargs` too."""
+    if args:
+        return args[0], args[1:]
+    return kwargs.pop("hidden_states"), args
 
 
 @contextmanager
 def patched_forwards(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
-    """Each module runs the given function in place of its `forward`."""
-    before = {module: vars(module).get("forward") for module in forwards}
+    """Make each module run the given function in place of its `forward`."""
+    earlier_patches = {module: vars(module).get("forward") for module in forwards}
     try:
         for module, forward in forwards.items():
             vars(module)["forward"] = forward
         yield
     finally:
-        for module, own in before.items():
+        for module, earlier in earlier_patches.items():
             vars(module).pop("forward", None)
-            vars(module).update({} if own is None else {"forward": own})
+            if earlier is not None:
+                vars(module)["forward"] = earlier
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    """Return whether `module` is a `PreTrainedModel`, without importing transformers."""
+    return hasattr(type(module), "base_model_prefix")
 
 
 def outermost_pretrained(model: nn.Module) -> nn.Module | None:
     """Return `model` if it is one of transformers', or else the first such model inside it."""
-    return next((m for m in model.modules() if hasattr(type(m), "base_model_prefix")), None)
+    return next(filter(is_pretrained, model.modules()), None)
 
 
 def head_of(model: nn.Module) -> nn.Module | None:
-    """The layer that gives a Hugging Face model's logits over its vocabulary."""
-    return model.get_output_embeddings() if hasattr(type(model), "base_model_prefix") else None  # type: ignore[operator]
+    """Return the layer that gives a transformers model's logits over its vocabulary, if any."""
+    if not is_pretrained(model):
+        return None
+    pretrained: Any = model
+    head: nn.Module | None = pretrained.get_output_embeddings()
+    return head

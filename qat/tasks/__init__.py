@@ -1,4 +1,4 @@
-"""What a model is for: its data, its loss and its score."""
+"""A task says what a model is for: how its data is read, and what its loss and metrics are."""
 
 from typing import TYPE_CHECKING
 

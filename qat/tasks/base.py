@@ -1,4 +1,4 @@
-"""`Task`: all that a run needs to know of what a model is for."""
+"""Defines `Task`, which holds all that a run needs to know about what a model is for."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
@@ -11,55 +11,65 @@ from qat.data.options import DataOptions
 from qat.data.splits import Splits
 from qat.layers.loss import IGNORED, UNLABELLED, Logits, summed_loss
 from qat.tasks.evaluation import Metrics, sequence_sums, summarise
+from qat.tasks.heads import computed_logits
 from qat.tasks.writing import Prompt
-from qat.utils.batches import Inputs, call
+from qat.utils.batches import Inputs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 Prediction = tuple[Inputs, Logits, Logits | None]
-"""A batch, a model's logits on it, and the reference's if there is one."""
+"""A batch, a model's logits on it, and the reference model's logits if there is one."""
 Processor: TypeAlias = "PreTrainedTokenizerBase"
-"""Or an image processor, or the like."""
+"""A tokenizer, or what takes its place for images or sound."""
 
 
 class Task(ABC):
-    """The loss and the score serve any model that predicts classes or tokens."""
+    """A kind of model, with its data, its loss and its metrics.
+
+    The loss and the metrics of this class serve any model that predicts classes or tokens.
+    """
 
     auto_model: ClassVar[str]
+    """The class of transformers that opens the model."""
     auto_processor: ClassVar[str] = "AutoTokenizer"
-    """The classes of transformers that open the model and its processor."""
+    """The class of transformers that opens the model's processor."""
     mapping: ClassVar[str]
     """Transformers lists this task's models under `MODEL_{mapping}_NAMES`."""
     needs_data: ClassVar[bool] = True
+    """False if the model can write its own data, through `synthesize`."""
 
     @classmethod
     def recognises(cls, classes: Collection[str], config: "PreTrainedConfig") -> bool:
-        """Whether a model of one of these classes is for this task."""
+        """Return whether a model of one of these classes is meant for this task."""
         from transformers.models.auto import modeling_auto
 
-        own = getattr(config, "auto_map", {}).get(cls.auto_model, "").rpartition(".")[2]
-        listed = getattr(modeling_auto, f"MODEL_{cls.mapping}_NAMES").values()
-        names = (name for row in listed for name in ([row] if isinstance(row, str) else row))
-        return not {own, *names}.isdisjoint(classes)
+        remote_class = getattr(config, "auto_map", {}).get(cls.auto_model, "")
+        task_classes = {remote_class.rpartition(".")[2]}
+        for entry in getattr(modeling_auto, f"MODEL_{cls.mapping}_NAMES").values():
+            if isinstance(entry, str):
+                task_classes.add(entry)
+            else:
+                task_classes.update(entry)
+        return not task_classes.isdisjoint(classes)
 
     def check(self, model: "PreTrainedModel") -> None:  # noqa: B027
-        """Raise if this model, which can be called, is not fit for the task."""
+        """Raise if the model is not fit for this task. The check may call the model."""
 
     def fitting_length(
         self, options: DataOptions, config: "PreTrainedConfig", processor: Processor
     ) -> int:
-        """The `seq_len` at which no label of the data loses its context."""
+        """Return the `seq_len` at which no label of the data loses its context."""
         return options.seq_len
 
     def trimmed(self, batch: Inputs) -> Inputs:
-        """The batch without the padding that all of its rows have."""
+        """Return the batch without the padding that all of its rows have."""
         return batch
 
     def synthesize(
         self, options: DataOptions, model: "PreTrainedModel", processor: Processor, batch_size: int
     ) -> Tensor:
-        """Data that the model makes up, for a task that needs none."""
+        """Return data that the model itself writes. Only a task that needs no data can do so."""
         raise NotImplementedError
 
     @abstractmethod
@@ -72,83 +82,109 @@ class Task(ABC):
         steps: int = 0,
         synthetic: Tensor | None = None,
     ) -> Splits:
-        """Read as much as `steps` batches need, and hold some out."""
+        """Read as much data as `steps` batches need, and hold some of it out."""
 
     @abstractmethod
     def evaluation(
         self, options: DataOptions, model: "PreTrainedModel", processor: Processor
     ) -> Sequence[Inputs]:
-        """The batches of `eval_data`."""
+        """Return the batches of `eval_data`."""
 
     @abstractmethod
     def labels(self, batch: Inputs) -> Tensor:
-        """[examples, predictions of each], with IGNORED for those that do not count. An UNLABELLED
-        one may stand for several, as for all the frames of a sound."""
+        """Return the labels as [examples, predictions of each].
+
+        A prediction that does not count has IGNORED. One UNLABELLED may stand for several
+        predictions, such as all the frames of a sound.
+        """
 
     def predict(self, model: nn.Module, batch: Inputs, chunked: bool = True) -> Logits:
-        """A row for each prediction. With `chunked`, a plain head may be left to apply."""
-        output = call(model, batch)
-        return Logits(getattr(output, "logits", output).flatten(0, -2))
+        """Return a row of logits for each prediction. With `chunked`, `head` is left to apply."""
+        return computed_logits(model, batch)
 
     def head(self, model: nn.Module) -> nn.Module | None:
-        """The layer that `predict` leaves to apply, if any."""
+        """Return the layer that `predict` leaves to apply, if there is one."""
         return None
 
     def count(self, batch: Inputs) -> Tensor:
+        """Return the number of labels that count, by which the batch's loss is averaged."""
         return (self.labels(batch) != IGNORED).sum()
 
     def loss(
         self, model: nn.Module, batch: Inputs, target: Logits | None = None, chunked: bool = True
     ) -> Tensor:
-        """KL(target ‖ model), or else cross-entropy with the labels; summed, not averaged."""
-        found, given = self.predict(model, batch, chunked), self.labels(batch)
-        labels = _for_each(found, given).flatten()
-        counted, share = labels != IGNORED, given.numel() / len(labels)
+        """Return the summed KL(target ‖ model), or without a target the summed cross-entropy."""
+        logits = self.predict(model, batch, chunked)
+        batch_labels = self.labels(batch)
+        labels = _label_each_row(logits, batch_labels).flatten()
+        # The predictions for which one label stands count as one together.
+        weight = batch_labels.numel() / len(labels)
+        counted = labels != IGNORED
         if not labels.is_cpu:  # to leave rows out, the host would have to wait for their number
-            return summed_loss(found, labels if target is None else target, counted) * share
+            return summed_loss(logits, labels if target is None else target, counted) * weight
         rows = counted.nonzero()[:, 0]
-        return (
-            summed_loss(found.rows(rows), labels[rows] if target is None else target.rows(rows))
-            * share
-        )
+        if target is None:
+            return summed_loss(logits.rows(rows), labels[rows]) * weight
+        return summed_loss(logits.rows(rows), target.rows(rows)) * weight
 
-    def drawn_loss(self, found: Logits, generator: torch.Generator) -> Tensor:
-        """Against answers drawn from the model itself. Along any change to the model, half its
-        squared slope is what the change costs, on average."""
-        with torch.no_grad():
-            chances = torch.rand(len(found.hidden), 1, generator=generator).to(found.hidden.device)
-            chunks = found.chunks()
-            drawn = [
-                torch.searchsorted(
-                    chunk.rows(part).compute().softmax(-1).cumsum(-1)[:, :-1].contiguous(),
-                    chances[rows][part],
-                )
-                for rows, chunk in zip(chunks, found.project(chunks), strict=True)
-                for part in chunk.slivers()
-            ]
-        return summed_loss(found, torch.cat(drawn)[:, 0])
+    def drawn_loss(self, logits: Logits, generator: torch.Generator) -> Tensor:
+        """Return the loss against labels that are sampled from the logits themselves.
+
+        The expected square of its gradient is the Fisher information. So half its squared slope
+        along a change to the model estimates the KL that the change causes.
+        """
+        return summed_loss(logits, _sample_labels(logits, generator))
 
     def score(self, predictions: Iterable[Prediction]) -> Metrics:
-        sums, compared, labelled = [], False, True
-        for batch, found, expected in predictions:
-            labels = _for_each(found, self.labels(batch))
-            sums.append(sequence_sums(found, expected, labels))
-            compared, labelled = expected is not None, labelled and UNLABELLED not in labels
-        if not (compared or labelled):
+        """Return the metrics of a model's predictions."""
+        sums = []
+        has_reference = False
+        has_labels = True
+        for batch, logits, reference in predictions:
+            labels = _label_each_row(logits, self.labels(batch))
+            sums.append(sequence_sums(logits, reference, labels))
+            has_reference = reference is not None
+            has_labels = has_labels and UNLABELLED not in labels
+        if not (has_reference or has_labels):
             raise ValueError("these batches have no labels, so they need a float reference")
-        return summarise(torch.cat(sums), compared, labelled)
+        return summarise(torch.cat(sums), has_reference, has_labels)
 
     def prompts(self, batches: Sequence[Inputs], processor: Processor) -> list[Prompt]:
-        """A few from held-out batches, for the report, if the model writes."""
+        """Return a few prompts from held-out batches for the report, if the model writes text."""
         return []
 
     def show(
         self, model: "PreTrainedModel", processor: Processor, prompts: Sequence[Prompt], tokens: int
     ) -> list[str]:
-        """What the model writes after each, in at most so many tokens."""
+        """Return what the model writes after each prompt, in at most `tokens` tokens."""
         raise NotImplementedError
 
 
-def _for_each(found: Logits, labels: Tensor) -> Tensor:
-    each = len(found.hidden) // labels.numel()
-    return labels if each == 1 else labels.repeat_interleave(each, 1)
+def token_labels(batch: Inputs, ids_key: str, mask_key: str) -> Tensor:
+    """Return the batch's labels, or if it has none, UNLABELLED for all tokens but padding."""
+    if "labels" in batch:
+        return batch["labels"]
+    mask = batch.get(mask_key, torch.ones_like(batch[ids_key]))
+    return torch.where(mask != 0, UNLABELLED, IGNORED)
+
+
+def _label_each_row(logits: Logits, labels: Tensor) -> Tensor:
+    """Repeat labels that stand for several predictions, so that each row of logits has one."""
+    repeats = len(logits.hidden) // labels.numel()
+    if repeats == 1:
+        return labels
+    return labels.repeat_interleave(repeats, 1)
+
+
+@torch.no_grad()
+def _sample_labels(logits: Logits, generator: torch.Generator) -> Tensor:
+    """Draw one class for each row, by inverting its cumulative distribution."""
+    uniform = torch.rand(len(logits.hidden), 1, generator=generator).to(logits.hidden.device)
+    chunks = logits.chunks()
+    labels = []
+    for rows, chunk in zip(chunks, logits.project(chunks), strict=True):
+        for part in chunk.slivers():
+            cumulative = chunk.rows(part).compute().softmax(-1).cumsum(-1)
+            # Without the last sum, which may be below 1, no draw can fall past the last class.
+            labels.append(torch.searchsorted(cumulative[:, :-1].contiguous(), uniform[rows][part]))
+    return torch.cat(labels)[:, 0]

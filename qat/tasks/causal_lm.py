@@ -1,4 +1,4 @@
-"""Predicting the next token."""
+"""The task of predicting the next token, and its public loss function."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -11,6 +11,7 @@ from qat.data.options import DataOptions
 from qat.data.splits import Splits
 from qat.data.text import read_evaluation, read_text, sample_text
 from qat.layers.loss import IGNORED, Logits
+from qat.structure.stacks import head_of
 from qat.tasks.base import Processor, Task
 from qat.tasks.heads import has_plain_head, logits_of
 from qat.tasks.writing import Prompt, answers, held_out_prompts
@@ -22,15 +23,21 @@ if TYPE_CHECKING:
 
 
 class CausalLM(Task):
-    auto_model, mapping, needs_data = "AutoModelForCausalLM", "FOR_CAUSAL_LM_MAPPING", False
+    """A language model that predicts each token from those before it."""
+
+    auto_model = "AutoModelForCausalLM"
+    mapping = "FOR_CAUSAL_LM_MAPPING"
+    needs_data = False
 
     @torch.no_grad()
     def check(self, model: "PreTrainedModel") -> None:
         if getattr(model.config, "is_decoder", True):
             return
-        # Some decoders, such as Pythia, have that flag and ignore it.
-        rows = (torch.tensor([[5, later]], device=device_of(model)) for later in (6, 7))
-        first, second = (model(ids).logits[0, 0] for ids in rows)
+        # Some decoders, such as Pythia, have that flag and ignore it. So see whether the logits
+        # at the first position depend on the second token.
+        device = device_of(model)
+        first = model(torch.tensor([[5, 6]], device=device)).logits[0, 0]
+        second = model(torch.tensor([[5, 7]], device=device)).logits[0, 0]
         if not torch.allclose(first, second, rtol=1e-4, atol=1e-5):
             raise ValueError(
                 f"{model.name_or_path} is an encoder, not a causal language model; see --task"
@@ -46,8 +53,11 @@ class CausalLM(Task):
         # those are padded no further than they must be.
         if "attention_mask" in batch:
             return batch
-        labelled = (batch["labels"] != IGNORED).any(0).nonzero()
-        width = rounded_up(int(labelled.max()) + 1 if len(labelled) else 1)
+        labelled_positions = (batch["labels"] != IGNORED).any(0).nonzero()
+        last_position = 0
+        if len(labelled_positions):
+            last_position = int(labelled_positions.max())
+        width = rounded_up(last_position + 1)
         return {name: tensor[:, :width].contiguous() for name, tensor in batch.items()}
 
     def synthesize(
@@ -78,7 +88,9 @@ class CausalLM(Task):
         return logits_of(model, batch, chunked)
 
     def head(self, model: "PreTrainedModel") -> nn.Module | None:
-        return model.get_output_embeddings() if has_plain_head(model) else None
+        if not has_plain_head(model):
+            return None
+        return head_of(model)
 
     def prompts(self, batches: Sequence[Inputs], processor: Processor) -> list[Prompt]:
         return held_out_prompts(batches, processor)
@@ -90,7 +102,7 @@ class CausalLM(Task):
 
 
 def lm_loss(model: nn.Module, batch: Batch, teacher: nn.Module | None = None) -> Tensor:
-    """The loss of a causal language model. Its head runs on a few tokens at a time.
+    """Compute the loss of a causal language model. Its head runs on a few tokens at a time.
 
     Args:
         model: Any causal language model, prepared or not.
@@ -103,7 +115,10 @@ def lm_loss(model: nn.Module, batch: Batch, teacher: nn.Module | None = None) ->
     Raises:
         ValueError: `batch` is neither a tensor nor a dict.
     """
-    task, inputs = CausalLM(), as_dict(batch, device_of(model))
-    with torch.no_grad():
-        target = None if teacher is None else task.predict(teacher, inputs)
+    task = CausalLM()
+    inputs = as_dict(batch, device_of(model))
+    target = None
+    if teacher is not None:
+        with torch.no_grad():
+            target = task.predict(teacher, inputs)
     return task.loss(model, inputs, target) / task.count(inputs).clamp(min=1)

@@ -1,12 +1,14 @@
-"""Which task a model is for, and `evaluate`."""
+"""Tells which task a model is for, and scores the model on that task."""
 
 from collections.abc import Collection, Iterable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 from qat.conversion.modes import evaluating
+from qat.structure.stacks import outermost_pretrained
 from qat.tasks import TASKS
 from qat.tasks.base import Prediction, Task
 from qat.tasks.evaluation import Metrics
@@ -14,20 +16,28 @@ from qat.utils.batches import Batch, Inputs, as_dict, each_batch
 from qat.utils.devices import device_of
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+_DEFAULT_TASK = "causal-lm"
 
 
 def task_name(classes: Collection[str], config: "PreTrainedConfig") -> str:
-    """For a model of one of these classes. What no task recognises is taken for a decoder."""
-    return next((n for n in TASKS.names if TASKS[n].recognises(classes, config)), "causal-lm")
+    """Return the task for a model of one of these classes. An unknown one counts as a decoder."""
+    for name in TASKS.names:
+        if TASKS[name].recognises(classes, config):
+            return name
+    return _DEFAULT_TASK
 
 
 def task_of(model: nn.Module) -> Task:
-    inner = next((m for m in model.modules() if hasattr(type(m), "base_model_prefix")), None)
-    # A user's own module may hold a bare encoder or decoder, and add a head.
-    if inner is None or not (inner is model or hasattr(model, "peft_config")):
-        return TASKS["causal-lm"]()
-    return TASKS[task_name([cls.__name__ for cls in type(inner).__mro__], inner.config)]()
+    """Return the task for a transformers model, also inside PEFT's wrapper, or else the default."""
+    pretrained: PreTrainedModel | None = outermost_pretrained(model)
+    # A user's own module may hold a bare encoder or decoder and add a head, so what it holds
+    # does not tell its task.
+    if pretrained is None or not (pretrained is model or hasattr(model, "peft_config")):
+        return TASKS[_DEFAULT_TASK]()
+    classes = [cls.__name__ for cls in type(pretrained).__mro__]
+    return TASKS[task_name(classes, pretrained.config)]()
 
 
 @torch.no_grad()
@@ -48,8 +58,8 @@ def evaluate(
 
     Returns:
         `perplexity`, and a classifier's `accuracy`, where there are labels. Given a reference,
-        `kl`, which is KL(reference ‖ model) in nats, and `top1`, how often both favour the same
-        answer; or for embeddings, `cosine_distance`. All but `accuracy` have an `_error`.
+        `kl`, which is KL(reference ‖ model) in nats, and `top1`, how often both predict the same
+        class; or for embeddings, `cosine_distance`. All but `accuracy` have an `_error`.
 
     Raises:
         ValueError: There is nothing to predict or to compare with, or the vocabularies differ.
@@ -57,10 +67,13 @@ def evaluate(
     chosen = task_of(model) if task is None else TASKS[task]()
 
     def predict(batch: Inputs) -> Prediction:
-        if reference is None:
-            return batch, chosen.predict(model, batch), None
-        expected = chosen.predict(reference, as_dict(batch, device_of(reference)))
-        return batch, chosen.predict(model, batch), expected
+        reference_logits = None
+        if reference is not None:
+            reference_logits = chosen.predict(reference, as_dict(batch, device_of(reference)))
+        return batch, chosen.predict(model, batch), reference_logits
 
-    with evaluating(model), evaluating(model if reference is None else reference):
+    with ExitStack() as modes:
+        modes.enter_context(evaluating(model))
+        if reference is not None:
+            modes.enter_context(evaluating(reference))
         return chosen.score(map(predict, each_batch(batches, device_of(model))))

@@ -1,4 +1,4 @@
-"""One vector for each text or image, judged by its angle to the float model's."""
+"""The tasks that give one vector for a text or an image, scored by its cosine distance."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -14,8 +14,9 @@ from qat.data.options import DataOptions
 from qat.data.rows import Example
 from qat.layers.loss import IGNORED, UNLABELLED, Logits
 from qat.tasks.base import Prediction
-from qat.tasks.by_example import ByExample, OnImages, OnText
+from qat.tasks.by_example import ByExample
 from qat.tasks.evaluation import Metrics
+from qat.tasks.modalities import OnImages, OnText
 from qat.utils.batches import Inputs, call
 from qat.utils.files import read_settings
 
@@ -25,75 +26,96 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class EmbeddingMetrics(Metrics):
-    """`tokens` counts the embeddings."""
+    """The metrics of an embedding model. Here `tokens` counts the embeddings."""
 
     cosine_distance: float
     cosine_distance_error: float | None
 
 
 class Embeddings(ByExample):
-    """What `predict` gives for logits are the embeddings, of length one."""
+    """A model that gives a vector. In place of logits, `predict` returns it with length one."""
 
-    auto_model, mapping = "AutoModel", "MAPPING"
+    auto_model = "AutoModel"
+    mapping = "MAPPING"
 
     def labels(self, batch: Inputs) -> Tensor:
-        return torch.where(super().labels(batch).flatten(1)[:, :1] == IGNORED, IGNORED, UNLABELLED)
+        first_labels = super().labels(batch).flatten(1)[:, :1]
+        return torch.where(first_labels == IGNORED, IGNORED, UNLABELLED)
 
     def loss(
         self, model: nn.Module, batch: Inputs, target: Logits | None = None, chunked: bool = True
     ) -> Tensor:
         return self._distances(batch, self.predict(model, batch), target).sum()
 
-    def drawn_loss(self, found: Logits, generator: torch.Generator) -> Tensor:
-        directions = torch.randn(found.hidden.shape, generator=generator)
-        return (found.hidden * directions.to(found.hidden.device)).sum()
+    def drawn_loss(self, logits: Logits, generator: torch.Generator) -> Tensor:
+        # Half the squared slope along a random direction is, on average, the cosine distance.
+        directions = torch.randn(logits.hidden.shape, generator=generator)
+        return (logits.hidden * directions.to(logits.hidden.device)).sum()
 
     def score(self, predictions: Iterable[Prediction]) -> EmbeddingMetrics:
-        found = torch.cat([self._distances(*prediction) for prediction in predictions]).cpu()
-        error = float(found.std()) / len(found) ** 0.5 if len(found) > 1 else None
+        distances = torch.cat([self._distances(*prediction) for prediction in predictions]).cpu()
+        error = None
+        if len(distances) > 1:
+            error = float(distances.std()) / len(distances) ** 0.5
         return EmbeddingMetrics(
-            len(found), None, None, None, None, None, None, float(found.mean()), error
+            tokens=len(distances),
+            perplexity=None,
+            perplexity_error=None,
+            kl=None,
+            kl_error=None,
+            top1=None,
+            top1_error=None,
+            cosine_distance=float(distances.mean()),
+            cosine_distance_error=error,
         )
 
-    def _distances(self, batch: Inputs, found: Logits, expected: Logits | None) -> Tensor:
-        if expected is None:
+    def _distances(self, batch: Inputs, vectors: Logits, reference: Logits | None) -> Tensor:
+        """Return the cosine distance from the reference for each example that counts."""
+        if reference is None:
             raise ValueError("embeddings are judged against a float reference, and there is none")
-        # 1 - cosine, in a form that keeps its digits when it is small.
-        distances = (found.hidden - expected.hidden.to(found.hidden.device)).square().sum(-1) / 2
+        # For vectors of length one this is 1 - cosine, and it keeps its digits when it is small.
+        differences = vectors.hidden - reference.hidden.to(vectors.hidden.device)
+        distances = differences.square().sum(-1) / 2
         return distances[self.labels(batch)[:, 0] != IGNORED]
 
 
 class TextEmbeddings(Embeddings, OnText):
+    """An encoder of texts, whose hidden states are pooled. Each text of a pair is one example."""
+
     pairs = (("query", "passage"), ("anchor", "positive"), ("sentence1", "sentence2"))
 
     @classmethod
     def recognises(cls, classes: Collection[str], config: "PreTrainedConfig") -> bool:
-        """A bare decoder is a language model with a tied head, unless it has a pooling."""
-        from transformers.models.auto import modeling_auto as auto
+        from transformers.models.auto import modeling_auto
 
-        kind = config.model_type
-        encoder = kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-        decoder = kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not encoder
-        return super().recognises(classes, config) and hasattr(config, "vocab_size") and not decoder
+        # A bare decoder counts as a language model with a tied head. One that has a pooling is
+        # told apart when it is opened, by `pooling_of`.
+        is_encoder = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        can_decode = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        if can_decode and not is_encoder:
+            return False
+        return super().recognises(classes, config) and hasattr(config, "vocab_size")
 
     def with_texts(
         self, examples: list[Example], options: DataOptions, left_out: Counter[str]
     ) -> list[Example]:
-        found = super().with_texts(examples, options, left_out)
-        return [replace(e, texts=(text,)) for e in found for text in e.texts if text.strip()]
+        single_texts = []
+        for example in super().with_texts(examples, options, left_out):
+            for text in example.texts:
+                if text.strip():
+                    single_texts.append(replace(example, texts=(text,)))
+        return single_texts
 
     def predict(self, model: nn.Module, batch: Inputs, chunked: bool = True) -> Logits:
         hidden = call(model, batch).last_hidden_state.float()
         mask = batch.get("attention_mask", hidden.new_ones(hidden.shape[:2])).to(hidden.dtype)
-        mode, place = pooling_of(getattr(model, "name_or_path", "")), mask.cumsum(1) * mask
-        if mode == "max":
-            return Logits(F.normalize(hidden.masked_fill(mask[..., None] == 0, -1e30).amax(1)))
-        ends = {"cls": place == 1, "lasttoken": place == place.amax(1, keepdim=True)}
-        weights = (ends | {"weightedmean": place}).get(mode or "mean", mask)
-        return Logits(F.normalize((hidden * weights[..., None]).sum(1)))
+        mode = pooling_of(getattr(model, "name_or_path", ""))
+        return Logits(F.normalize(_pool(hidden, mask, mode)))
 
 
 class ImageEmbeddings(Embeddings, OnImages):
+    """An encoder of images. Its vector is the pooler's output, or else the tokens' mean."""
+
     @classmethod
     def recognises(cls, classes: Collection[str], config: "PreTrainedConfig") -> bool:
         return super().recognises(classes, config) and hasattr(config, "num_channels")
@@ -101,22 +123,48 @@ class ImageEmbeddings(Embeddings, OnImages):
     def predict(self, model: nn.Module, batch: Inputs, chunked: bool = True) -> Logits:
         output = call(model, batch)
         pooled = getattr(output, "pooler_output", None)
-        pooled = output.last_hidden_state.mean(1) if pooled is None else pooled
+        if pooled is None:
+            pooled = output.last_hidden_state.mean(1)
         return Logits(F.normalize(pooled.flatten(1).float()))
 
 
 @cache
 def pooling_of(name: str) -> str | None:
-    """As sentence-transformers records it beside a model."""
+    """Return the pooling mode that sentence-transformers has recorded beside a model, if any."""
     from transformers.utils import cached_file
 
+    if not name:
+        return None
     try:
-        path = name and cached_file(name, "1_Pooling/config.json")
+        path = cached_file(name, "1_Pooling/config.json")
     except OSError:
         return None
     if not path:
         return None
     settings = read_settings(path)
-    named = (key.split("_")[2] for key, on in settings.items() if on is True and "_mode_" in key)
-    mode = settings.get("pooling_mode") or next(named, "mean")
-    return str(mode if isinstance(mode, str) else mode[0])
+    mode = settings.get("pooling_mode")
+    if isinstance(mode, list) and mode:
+        return str(mode[0])
+    if mode:
+        return str(mode)
+    # Older versions have a flag for each mode, such as `pooling_mode_cls_token`.
+    for key, value in settings.items():
+        if value is True and "_mode_" in key:
+            return key.split("_")[2]
+    return "mean"
+
+
+def _pool(hidden: Tensor, mask: Tensor, mode: str | None) -> Tensor:
+    """Return one vector for each sequence. A mean is left as a sum, since it gets normalised."""
+    if mode == "max":
+        return hidden.masked_fill(mask[..., None] == 0, -1e30).amax(1)
+    positions = mask.cumsum(1) * mask  # they count from 1, and padding has 0
+    if mode == "cls":
+        weights = positions == 1
+    elif mode == "lasttoken":
+        weights = positions == positions.amax(1, keepdim=True)
+    elif mode == "weightedmean":
+        weights = positions
+    else:
+        weights = mask
+    return (hidden * weights[..., None]).sum(1)

@@ -1,4 +1,4 @@
-"""Encoders that answer at each position: masked words, tags, and the frames of speech."""
+"""The tasks of encoders that predict at each position: tags, masked tokens and speech frames."""
 
 import zlib
 from collections.abc import Sequence
@@ -8,52 +8,65 @@ from torch import Tensor
 
 from qat.data.rows import Example
 from qat.layers.loss import IGNORED, UNLABELLED
-from qat.tasks.by_example import OnAudio, OnText, Reading, every_token
+from qat.tasks.base import token_labels
+from qat.tasks.by_example import Reading
+from qat.tasks.modalities import OnAudio, OnText
 from qat.utils.batches import Inputs
 
-_MASKED = 0.15
+_MASKED_SHARE = 0.15
 
 
 class TokenClassification(OnText):
-    auto_model, mapping = "AutoModelForTokenClassification", "FOR_TOKEN_CLASSIFICATION_MAPPING"
+    """A tagger. Its logits at each token are compared with the float model's, without labels."""
+
+    auto_model = "AutoModelForTokenClassification"
+    mapping = "FOR_TOKEN_CLASSIFICATION_MAPPING"
 
     def interpret(self, examples: list[Example], reading: Reading) -> list[Example]:
-        for cells in (example.cells for example in examples):
-            if isinstance(words := cells.get("tokens"), list):
-                cells.setdefault("text", " ".join(map(str, words)))
+        for example in examples:
+            words = example.cells.get("tokens")
+            if isinstance(words, list):
+                example.cells.setdefault("text", " ".join(map(str, words)))
         return super().interpret(examples, reading)
 
     def collate(self, examples: Sequence[Example], reading: Reading) -> Inputs:
         batch = self.inputs(examples, reading)
-        return batch | {"labels": every_token(batch)}
+        return batch | {"labels": self.labels(batch)}
 
     def labels(self, batch: Inputs) -> Tensor:
-        return every_token(batch)
+        return token_labels(batch, "input_ids", "attention_mask")
 
 
 class MaskedLM(TokenClassification):
-    auto_model, mapping = "AutoModelForMaskedLM", "FOR_MASKED_LM_MAPPING"
+    """A model that predicts masked tokens. A text is masked alike whenever it is read."""
+
+    auto_model = "AutoModelForMaskedLM"
+    mapping = "FOR_MASKED_LM_MAPPING"
 
     def collate(self, examples: Sequence[Example], reading: Reading) -> Inputs:
-        """A text is masked alike whenever it is read."""
-        batch, tokenizer = self.inputs(examples, reading), reading.processor
+        batch = self.inputs(examples, reading)
+        tokenizer = reading.processor
         if tokenizer.mask_token_id is None:
             raise ValueError("the tokenizer has no mask token; see --tokenizer")
-        ids, labels = batch["input_ids"], torch.full_like(batch["input_ids"], IGNORED)
+        ids = batch["input_ids"]
+        labels = torch.full_like(ids, IGNORED)
+        special_ids = torch.tensor(tokenizer.all_special_ids)
         for row, example in enumerate(examples):
-            seed = torch.Generator().manual_seed(zlib.crc32("".join(example.texts).encode()))
-            words = (~torch.isin(ids[row], torch.tensor(tokenizer.all_special_ids))).nonzero()[:, 0]
-            count = max(round(_MASKED * len(words)), 1)
-            chosen = words[torch.randperm(len(words), generator=seed)[:count]]
-            labels[row, chosen], ids[row, chosen] = ids[row, chosen], tokenizer.mask_token_id
+            generator = torch.Generator().manual_seed(zlib.crc32("".join(example.texts).encode()))
+            maskable = (~torch.isin(ids[row], special_ids)).nonzero()[:, 0]
+            count = max(round(_MASKED_SHARE * len(maskable)), 1)
+            masked = maskable[torch.randperm(len(maskable), generator=generator)[:count]]
+            labels[row, masked] = ids[row, masked]
+            ids[row, masked] = tokenizer.mask_token_id
         return batch | {"labels": labels}
 
 
 class Ctc(OnAudio):
-    """Each frame's distribution is compared, so transcripts are not needed."""
+    """A CTC speech model. Its logits at each frame are compared, so it needs no transcripts."""
 
-    auto_model, mapping = "AutoModelForCTC", "FOR_CTC_MAPPING"
+    auto_model = "AutoModelForCTC"
+    mapping = "FOR_CTC_MAPPING"
 
     def labels(self, batch: Inputs) -> Tensor:
-        given = super().labels(batch).flatten(1)
-        return torch.where((given == IGNORED).all(1, keepdim=True), IGNORED, UNLABELLED)
+        is_ignored = (super().labels(batch).flatten(1) == IGNORED).all(1, keepdim=True)
+        return torch.where(is_ignored, IGNORED, UNLABELLED)

@@ -1,8 +1,8 @@
 """The metrics of a model's predictions: perplexity, and KL and agreement with a reference."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Any
 
@@ -11,10 +11,15 @@ from torch import Tensor
 
 from qat.layers.loss import IGNORED, Logits, divergence
 
+# The columns of what `sequence_sums` returns.
+_TOKENS, _LOSS, _KL, _AGREEMENT = range(4)
+_COLUMNS = 4
+_LARGEST_LOSS = 700  # above which its exponential would overflow
+
 
 @dataclass(frozen=True)
 class Metrics:
-    """Means over the predicted tokens.
+    """The metrics of a model, as means over the predicted tokens.
 
     Standard errors treat each sequence as one sample, since its tokens are not independent; they
     are `None` for a single sequence. `kl` and `top1` are `None` without a reference, and
@@ -31,49 +36,84 @@ class Metrics:
 
 
 def distance(figures: Mapping[str, Any]) -> tuple[str, float | None]:
-    """Of a model's metrics, the name and value of how far it lies from its reference."""
+    """Return the name and value of the metric that says how far a model is from its reference."""
     if "cosine_distance" in figures:
         return "cosine distance", figures["cosine_distance"]
     return "KL", figures["kl"]
 
 
-def sequence_sums(found: Logits, expected: Logits | None, targets: Tensor) -> Tensor:
-    """For each sequence: its tokens, and their summed loss, KL and agreement."""
-    counted = (targets.flatten() != IGNORED).nonzero()[:, 0]
-    ids, same = targets.flatten()[counted].clamp(min=0), found is expected
-    found = found.rows(counted)
-    expected = None if expected is None else expected.rows(counted.to(expected.hidden.device))
-    values = torch.zeros(len(counted), 4, device=counted.device)
-    values[:, 0] = values[:, 3] = 1
-    chunks = found.chunks()
-    answers = repeat(None) if expected is None or same else expected.project(chunks)
-    for rows, ours, theirs in zip(chunks, found.project(chunks), answers, strict=False):
-        for part in ours.slivers():
-            log_q, out = ours.rows(part).compute().log_softmax(-1), values[rows][part]
-            out[:, 1] = -log_q.gather(-1, ids[rows][part, None])[:, 0]
-            if theirs is None:
+def sequence_sums(logits: Logits, reference: Logits | None, labels: Tensor) -> Tensor:
+    """Return [sequences, 4]: the number of counted tokens, and their summed loss, KL and agreement.
+
+    `labels` is [sequences, positions], and the logits have a row for each label.
+    """
+    counted = (labels.flatten() != IGNORED).nonzero()[:, 0]
+    ids = labels.flatten()[counted].clamp(min=0)  # the loss of UNLABELLED ones is never reported
+    if reference is logits:  # its KL from itself needs no computing
+        reference = None
+    if reference is not None:
+        reference = reference.rows(counted.to(reference.hidden.device))
+    by_token = _token_metrics(logits.rows(counted), reference, ids)
+    sequence_of_token = (counted // labels.shape[1]).cpu()
+    sums = torch.zeros(len(labels), _COLUMNS, dtype=torch.float64)
+    return sums.index_add_(0, sequence_of_token, by_token.cpu().double())
+
+
+def summarise(sums: Tensor, has_reference: bool, has_labels: bool = True) -> Metrics:
+    """Return the means and standard errors that follow from the rows of `sequence_sums`."""
+    sums = sums[sums[:, _TOKENS] > 0]
+    sequences = len(sums)
+    if not sequences:
+        raise ValueError("the batches hold no token to predict")
+    tokens = sums[:, :_LOSS]
+    totals = sums[:, _LOSS:]
+    means = totals.sum(0) / tokens.sum()
+    loss, kl, top1 = means.tolist()
+    perplexity = math.inf if loss > _LARGEST_LOSS else math.exp(loss)
+
+    perplexity_error = kl_error = top1_error = None
+    if sequences > 1:
+        # These are the errors of a ratio of sums. That of exp(loss) is exp(loss) times the loss's.
+        variances = (totals - tokens * means).square().sum(0) * sequences / (sequences - 1)
+        loss_error, kl_error, top1_error = (variances.sqrt() / tokens.sum()).tolist()
+        perplexity_error = loss_error * perplexity
+
+    metrics = Metrics(
+        tokens=int(tokens.sum()),
+        perplexity=perplexity,
+        perplexity_error=perplexity_error,
+        kl=kl,
+        kl_error=kl_error,
+        top1=top1,
+        top1_error=top1_error,
+    )
+    if not has_labels:
+        metrics = replace(metrics, perplexity=None, perplexity_error=None)
+    if not has_reference:
+        metrics = replace(metrics, kl=None, kl_error=None, top1=None, top1_error=None)
+    return metrics
+
+
+def _token_metrics(logits: Logits, reference: Logits | None, ids: Tensor) -> Tensor:
+    """Return the four columns for each token. Without a reference, KL is 0 and agreement is 1."""
+    values = torch.zeros(len(ids), _COLUMNS, device=ids.device)
+    values[:, _TOKENS] = 1
+    values[:, _AGREEMENT] = 1
+    chunks = logits.chunks()
+    reference_chunks: Iterable[Logits | None] = repeat(None)
+    if reference is not None:
+        reference_chunks = reference.project(chunks)
+    projected = zip(chunks, logits.project(chunks), reference_chunks, strict=False)
+    for rows, chunk, reference_chunk in projected:
+        for part in chunk.slivers():
+            out = values[rows][part]
+            log_q = chunk.rows(part).compute().log_softmax(-1)
+            out[:, _LOSS] = -log_q.gather(-1, ids[rows][part, None])[:, 0]
+            if reference_chunk is None:
                 continue
-            log_p = theirs.rows(part).compute().log_softmax(-1).to(log_q.device)
+            log_p = reference_chunk.rows(part).compute().log_softmax(-1).to(log_q.device)
             if log_p.shape != log_q.shape:
                 raise ValueError("the model and its reference have vocabularies of different sizes")
-            out[:, 3] = log_p.max(-1).indices == log_q.max(-1).indices
-            out[:, 2] = divergence(log_p, log_q, log_p.exp())
-    sequence = (counted // targets.shape[1]).cpu()
-    sums = torch.zeros(len(targets), 4, dtype=torch.float64)
-    return sums.index_add_(0, sequence, values.cpu().double())
-
-
-def summarise(sums: Tensor, compared: bool, labelled: bool = True) -> Metrics:
-    sums = sums[sums[:, 0] > 0]
-    if not len(sums):
-        raise ValueError("the batches hold no token to predict")
-    counts, count = sums[:, :1], len(sums)
-    means = sums[:, 1:].sum(0) / counts.sum()
-    spread = (sums[:, 1:] - counts * means).square().sum(0) * count / max(count - 1, 1)
-    loss, kl, top1 = means.tolist()
-    perplexity = math.inf if loss > 700 else math.exp(loss)
-    errors = spread.sqrt() / counts.sum() * torch.tensor([perplexity, 1, 1], dtype=torch.float64)
-    error = errors.tolist() if count > 1 else [None] * 3
-    against = (kl, error[1], top1, error[2]) if compared else (None, None, None, None)
-    own = (perplexity, error[0]) if labelled else (None, None)
-    return Metrics(int(counts.sum()), *own, *against)
+            out[:, _AGREEMENT] = log_p.max(-1).indices == log_q.max(-1).indices
+            out[:, _KL] = divergence(log_p, log_q, log_p.exp())
+    return values

@@ -36,13 +36,18 @@ def logits_of(model: "PreTrainedModel", batch: Mapping[str, Any], chunked: bool 
     """Return the logits at every position. With `chunked`, a plain head is left to apply."""
     plain = _plain_head(model) if chunked else None
     if plain is None:
-        output = call(model, batch)
-        return Logits(getattr(output, "logits", output).flatten(0, -2))
+        return computed_logits(model, batch)
     head = model.get_output_embeddings()
     hidden = _head_input(model, plain.name, batch).flatten(0, -2)
     if plain.transform.factor != 1:
         hidden = hidden * plain.transform.factor
     return Logits(hidden, head.weight, head.bias, plain.transform.softcap)
+
+
+def computed_logits(model: nn.Module, batch: Mapping[str, Any]) -> Logits:
+    """Return the logits that a whole call of any model gives, with one row for each prediction."""
+    output = call(model, batch)
+    return Logits(getattr(output, "logits", output).flatten(0, -2))
 
 
 def has_plain_head(model: nn.Module) -> bool:

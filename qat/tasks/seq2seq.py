@@ -1,4 +1,4 @@
-"""Encoder-decoders, from text or from speech."""
+"""The tasks of encoder-decoder models, which read a text or a sound and write a text."""
 
 import logging
 from collections import Counter
@@ -17,11 +17,12 @@ from qat.data.options import USUAL_LENGTH, DataOptions
 from qat.data.rows import Example, read_examples
 from qat.data.sources import naming
 from qat.data.splits import strided
-from qat.layers.loss import IGNORED, UNLABELLED
-from qat.tasks.base import Processor
-from qat.tasks.by_example import ByExample, OnAudio, OnText, Reading, count_tokens
-from qat.tasks.writing import CUT, PROMPTS, Prompt
-from qat.utils.batches import Inputs, as_dict, longest_sequence
+from qat.layers.loss import IGNORED
+from qat.tasks.base import Processor, token_labels
+from qat.tasks.by_example import ByExample, Reading, longest_target
+from qat.tasks.modalities import OnAudio, OnText, count_tokens
+from qat.tasks.writing import CUT, PROMPTS, Prompt, configured_end_tokens, first_end
+from qat.utils.batches import Inputs, as_dict
 from qat.utils.devices import device_of
 from qat.utils.progress import progress
 
@@ -30,13 +31,16 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_WRITTEN = 64  # tokens of a target that the model writes
-_MEASURED = 2**14  # examples, whose lengths decide that of the sequences
-_TRANSCRIPTS = ("text", "sentence", "transcription", "transcript")
+_LONGEST_WRITTEN_TARGET = 64  # tokens
+# The batches in which the model writes targets have so many examples.
+_TEXTS_PER_BATCH = 64
+_SOUNDS_PER_BATCH = 16
+_EXAMPLES_MEASURED = 2**14  # to choose the length of the sequences
+_TRANSCRIPT_COLUMNS = ("text", "sentence", "transcription", "transcript")
 
 
 class EncoderDecoder(ByExample):
-    """Where the data has no targets, the float model writes them."""
+    """A model that writes a target for each input. The float model writes missing ones."""
 
     @classmethod
     def recognises(cls, classes: Collection[str], config: "PreTrainedConfig") -> bool:
@@ -46,27 +50,21 @@ class EncoderDecoder(ByExample):
         return reading.options.learns
 
     def with_targets(
-        self, examples: list[Example], targets: Sequence[str] | None, reading: Reading
+        self, examples: list[Example], texts: Sequence[str] | None, reading: Reading
     ) -> list[Example]:
+        """Return the examples with their `target` tokens: those of `texts`, or else the model's."""
         if not examples:
             return []
-        if targets is None:
-            logger.info("The data has no targets, so the float model writes them.")
-            size = 16 if self.medium else 64
-            starts = progress(range(0, len(examples), size), "Writing targets")
-            batches = (self.inputs(examples[at : at + size], reading) for at in starts)
-            length = min(_WRITTEN, reading.length // 2)
-            rows = [row for batch in batches for row in _write(reading.model, batch, length)]
+        if texts is None:
+            targets = self._write_targets(examples, reading)
         else:
-            tokenizer = getattr(reading.processor, "tokenizer", reading.processor)
-            configs = reading.model.generation_config, reading.model.config
-            start = next(n for c in configs if (n := c.decoder_start_token_id) is not None)
-            encoded = tokenizer(text_target=list(targets), verbose=False)["input_ids"]
-            rows = [ids if ids[:1] == [start] and ids[1:] else [start, *ids] for ids in encoded]
-        cut = sum(len(row) > reading.length for row in rows)
+            targets = _encode_targets(texts, reading)
+        cut = sum(len(target) > reading.length for target in targets)
         reading.left_out[f"ends of targets that have more than {reading.length:,} tokens"] += cut
-        pairs = zip(examples, rows, strict=True)
-        return [replace(example, target=tuple(row[: reading.length])) for example, row in pairs]
+        return [
+            replace(example, target=tuple(target[: reading.length]))
+            for example, target in zip(examples, targets, strict=True)
+        ]
 
     def collate(self, examples: Sequence[Example], reading: Reading) -> Inputs:
         rows = [torch.tensor(example.target) for example in examples]
@@ -78,101 +76,165 @@ class EncoderDecoder(ByExample):
         return self.inputs(examples, reading) | decoder
 
     def labels(self, batch: Inputs) -> Tensor:
-        if "labels" in batch:
-            return batch["labels"]
-        mask = batch.get("decoder_attention_mask", torch.ones_like(batch["decoder_input_ids"]))
-        return torch.where(mask != 0, UNLABELLED, IGNORED)
+        return token_labels(batch, "decoder_input_ids", "decoder_attention_mask")
 
     def prompts(self, batches: Sequence[Inputs], processor: Processor) -> list[Prompt]:
-        def text(ids: Tensor) -> str:
-            decoded: str = processor.decode(ids[ids >= 0].tolist(), skip_special_tokens=True)
-            return decoded
-
-        return [
-            Prompt(
-                {k: v[:1] for k, v in batch.items() if k not in ("labels", "decoder_input_ids")},
-                f"{text(batch['input_ids'][0])} " if "input_ids" in batch else "",
-                text(batch["labels"][0]),
-            )
-            for batch in (batches[index] for index in strided(len(batches), PROMPTS))
-        ]
+        return [_prompt_of(batches[index], processor) for index in strided(len(batches), PROMPTS)]
 
     def show(
         self, model: "PreTrainedModel", processor: Processor, prompts: Sequence[Prompt], tokens: int
     ) -> list[str]:
-        most = getattr(model.config, "max_target_positions", longest_sequence(model)) // 2
-        length = min(tokens, _WRITTEN, most)
-        rows = [_write(model, prompt.inputs, length)[0] for prompt in prompts]
-        return [
-            processor.decode(row, skip_special_tokens=True) + CUT * (len(row) > length)
-            for row in rows
-        ]
+        length = min(tokens, _LONGEST_WRITTEN_TARGET, longest_target(model) // 2)
+        texts = []
+        for prompt in prompts:
+            target = _generate(model, prompt.inputs, length)[0]
+            text = processor.decode(target, skip_special_tokens=True)
+            if len(target) > length:
+                text += CUT
+            texts.append(text)
+        return texts
+
+    def _write_targets(self, examples: list[Example], reading: Reading) -> list[list[int]]:
+        logger.info("The data has no targets, so the float model writes them.")
+        batch_size = _SOUNDS_PER_BATCH if self.medium else _TEXTS_PER_BATCH
+        length = min(_LONGEST_WRITTEN_TARGET, reading.length // 2)
+        targets = []
+        for start in progress(range(0, len(examples), batch_size), "Writing targets"):
+            batch = self.inputs(examples[start : start + batch_size], reading)
+            targets += _generate(reading.model, batch, length)
+        return targets
 
 
 class Seq2Seq(EncoderDecoder, OnText):
-    auto_model, mapping = "AutoModelForSeq2SeqLM", "FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING"
+    """A model that translates or summarises. An example is a source, with or without a target."""
+
+    auto_model = "AutoModelForSeq2SeqLM"
+    mapping = "FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING"
     pairs = (
-        *(("source", "target"), ("input", "output"), ("input", "target")),
-        *(("text", "summary"), ("document", "summary"), ("article", "highlights")),
+        ("source", "target"),
+        ("input", "output"),
+        ("input", "target"),
+        ("text", "summary"),
+        ("document", "summary"),
+        ("article", "highlights"),
     )
 
     def fitting_length(
         self, options: DataOptions, config: "PreTrainedConfig", processor: Processor
     ) -> int:
-        known = known_names(options.text_column, options.prompt_column)
+        columns = known_names(options.text_column, options.prompt_column)
         with quietly():
-            examples = read_examples(options.source(), None, known, _MEASURED)
+            examples = read_examples(options.source(), None, columns, _EXAMPLES_MEASURED)
             examples = self.with_texts(examples, options, Counter())
-        # A target also has the token that the decoder starts from.
-        lengths = (count_tokens([text], processor) + 1 for e in examples for text in e.texts)
-        longest = rounded_up(max(USUAL_LENGTH, max(lengths, default=0)))
-        return int(min(longest, context_of(config), processor.model_max_length))
+        longest = USUAL_LENGTH
+        for example in examples:
+            for text in example.texts:
+                # A target also has the token that the decoder starts from.
+                longest = max(longest, count_tokens([text], processor) + 1)
+        return int(min(rounded_up(longest), context_of(config), processor.model_max_length))
 
     def keeps(self, example: Example, reading: Reading) -> bool:
-        source, has_target = replace(example, texts=example.texts[:1]), len(example.texts) > 1
+        source = _source_of(example)
+        has_target = len(example.texts) > 1
         if not (has_target and self.needs_whole_inputs(reading)):
             return super().keeps(source, reading)
         if not example.texts[1].strip():
             reading.left_out["rows without a target"] += 1
             return False
-        fits = count_tokens(source.texts, reading.processor) <= reading.length
-        if not fits:
+        if count_tokens(source.texts, reading.processor) > reading.length:
             reading.left_out[f"pairs whose source has more than {reading.length:,} tokens"] += 1
-        return fits
+            return False
+        return True
 
     def interpret(self, examples: list[Example], reading: Reading) -> list[Example]:
-        found = super().interpret(examples, reading)
-        targets = [example.texts[1] for example in found if example.texts[1:]] or None
-        sources = [replace(example, texts=example.texts[:1]) for example in found]
-        return self.with_targets(sources, targets, reading)
+        examples = super().interpret(examples, reading)
+        targets = [example.texts[1] for example in examples if len(example.texts) > 1]
+        sources = [_source_of(example) for example in examples]
+        return self.with_targets(sources, targets or None, reading)
 
 
 class SpeechSeq2Seq(EncoderDecoder, OnAudio):
-    auto_model, mapping = "AutoModelForSpeechSeq2Seq", "FOR_SPEECH_SEQ_2_SEQ_MAPPING"
+    """A model that transcribes. An example is a sound, with or without its transcript."""
+
+    auto_model = "AutoModelForSpeechSeq2Seq"
     auto_processor = "AutoProcessor"
+    mapping = "FOR_SPEECH_SEQ_2_SEQ_MAPPING"
 
     def interpret(self, examples: list[Example], reading: Reading) -> list[Example]:
-        examples, rows = super().interpret(examples, reading), [e.cells for e in examples]
-        usual = (name for name in _TRANSCRIPTS if any(name in row for row in rows))
-        if (given := reading.options.text_column or next(usual, None)) is None:
+        examples = super().interpret(examples, reading)
+        column = _transcript_column(examples, reading.options)
+        if column is None:
             return self.with_targets(examples, None, reading)
-        (column,), targets = text_columns(rows, given, None), []
+        transcripts = []
         for example in examples:
             with naming(example.place):
-                targets.append(text_of(example.cells, column))
-        return self.with_targets(examples, targets, reading)
+                transcripts.append(text_of(example.cells, column))
+        return self.with_targets(examples, transcripts, reading)
+
+
+def _source_of(example: Example) -> Example:
+    return replace(example, texts=example.texts[:1])
+
+
+def _transcript_column(examples: Sequence[Example], options: DataOptions) -> str | None:
+    """Return the column that the user names, or else a usual one that the rows have, if any."""
+    rows = [example.cells for example in examples]
+    usual_names = (name for name in _TRANSCRIPT_COLUMNS if any(name in row for row in rows))
+    name = options.text_column or next(usual_names, None)
+    if name is None:
+        return None
+    (column,) = text_columns(rows, name, None)  # this raises if the rows lack it
+    return column
+
+
+def _encode_targets(texts: Sequence[str], reading: Reading) -> list[list[int]]:
+    """Return the tokens of each text, beginning with the one that the decoder starts from."""
+    start = reading.model.generation_config.decoder_start_token_id
+    if start is None:
+        start = reading.model.config.decoder_start_token_id
+    targets = []
+    for ids in reading.tokenizer(text_target=list(texts), verbose=False)["input_ids"]:
+        # A lone token is the end of an empty text, even where that is the start token too.
+        has_start = len(ids) > 1 and ids[0] == start
+        if not has_start:
+            ids = [start, *ids]
+        targets.append(ids)
+    return targets
+
+
+def _prompt_of(batch: Inputs, processor: Processor) -> Prompt:
+    """Return the first example of a batch as a prompt. That of a sound has no text."""
+
+    def decode(ids: Tensor) -> str:
+        decoded: str = processor.decode(ids[ids >= 0].tolist(), skip_special_tokens=True)
+        return decoded
+
+    decoder_keys = ("labels", "decoder_input_ids")
+    inputs = {key: value[:1] for key, value in batch.items() if key not in decoder_keys}
+    text = ""
+    if "input_ids" in batch:
+        text = decode(batch["input_ids"][0]) + " "
+    return Prompt(inputs, text, answer=decode(batch["labels"][0]))
 
 
 @torch.no_grad()
-def _write(model: "PreTrainedModel", batch: Inputs, length: int) -> list[list[int]]:
-    """Greedily. Each row has the tokens that it started from, and ends with its first end token."""
-    greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "min_length": 0}
-    greedy |= {"max_length": 1 + length, "return_dict_in_generate": True}
+def _generate(model: "PreTrainedModel", batch: Inputs, length: int) -> list[list[int]]:
+    """Return greedy targets, from the tokens that they start from to their first end token."""
     with evaluating(model):
-        inputs = as_dict(batch, device_of(model))
-        rows = model.generate(**inputs, **greedy).sequences.tolist()
-    given = model.generation_config.eos_token_id
-    ends = given if isinstance(given, list) else [given]
-    return [
-        row[: next((n + 1 for n, t in enumerate(row) if n and t in ends), None)] for row in rows
-    ]
+        output = model.generate(
+            **as_dict(batch, device_of(model)),
+            do_sample=False,
+            num_beams=1,
+            num_return_sequences=1,
+            min_length=0,
+            max_length=1 + length,
+            return_dict_in_generate=True,
+        )
+    ends = configured_end_tokens(model)
+    targets = []
+    for target in output.sequences.tolist():
+        end = first_end(target, ends, start=1)  # some decoders start from their end token
+        if end is not None:
+            target = target[: end + 1]
+        targets.append(target)
+    return targets

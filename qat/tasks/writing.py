@@ -1,6 +1,6 @@
-"""Prompts from held-out text, and a causal model's whole answers to them."""
+"""Takes prompts from held-out text, and has a causal language model answer them for the report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,34 +19,60 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 PROMPTS = 4
+"""The number of prompts that a report shows."""
 CUT = " […]"
-"""Follows a text that did not end by itself."""
-_OPENING, _CONTINUED = 16, 32  # tokens of a plain text, which has no end to wait for
-_SEARCHED = 256  # documents
+"""The mark after a text that did not end by itself."""
+# A plain text has no end to wait for, so its prompt and its continuation have fixed lengths.
+_OPENING_TOKENS = 16
+_CONTINUATION_TOKENS = 32
+_DOCUMENTS_SEARCHED = 256
 
 
 class Prompt(NamedTuple):
+    """What a model is asked, as its inputs and as text."""
+
     inputs: Inputs
     text: str
     answer: str = ""
-    """The data's own. Without one, the prompt is the opening of a plain text."""
+    """The answer that the data has. Without one, the prompt is the opening of a plain text."""
 
 
 def held_out_prompts(
     batches: Sequence[Inputs], tokenizer: "PreTrainedTokenizerBase"
 ) -> list[Prompt]:
-    """Evenly spread. Those that ask for an answer go before the openings of plain texts."""
-    cue = _cue(tokenizer)
-    found = [_prompt(*pair, cue, tokenizer) for pair in islice(_documents(batches), _SEARCHED)]
-    found = [prompt for prompt in found if prompt.answer] or found
-    distinct = list({prompt.text: prompt for prompt in found}.values())
+    """Return evenly spread prompts: questions if there are any, or else openings of texts."""
+    generation_prompt = _generation_prompt(tokenizer)
+    prompts = [
+        _prompt_of(ids, learned, generation_prompt, tokenizer)
+        for ids, learned in islice(_documents(batches), _DOCUMENTS_SEARCHED)
+    ]
+    questions = [prompt for prompt in prompts if prompt.answer]
+    distinct = list({prompt.text: prompt for prompt in questions or prompts}.values())
     return [distinct[index] for index in strided(len(distinct), PROMPTS)]
 
 
+def configured_end_tokens(model: "PreTrainedModel") -> list[int]:
+    """Return the tokens at which the model's generation config stops."""
+    ends = model.generation_config.eos_token_id
+    if not isinstance(ends, list):
+        ends = [ends]
+    return [token for token in ends if token is not None]
+
+
 def end_tokens(model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> list[int]:
-    given = model.generation_config.eos_token_id
-    ends = [*(given if isinstance(given, list) else [given]), tokenizer.eos_token_id]
-    return sorted({token for token in ends if token is not None})
+    """Return the tokens that end an answer, by the generation config or by the tokenizer."""
+    ends = set(configured_end_tokens(model))
+    if tokenizer.eos_token_id is not None:
+        ends.add(tokenizer.eos_token_id)
+    return sorted(ends)
+
+
+def first_end(tokens: Sequence[int], ends: Collection[int], start: int = 0) -> int | None:
+    """Return the first position from `start` on that holds one of `ends`, if there is one."""
+    for position in range(start, len(tokens)):
+        if tokens[position] in ends:
+            return position
+    return None
 
 
 @torch.no_grad()
@@ -56,61 +82,100 @@ def answers(
     prompts: Sequence[Prompt],
     tokens: int,
 ) -> list[str]:
-    """Greedily and all at once, since a large model is loaded anew for each token."""
-    longest, ends = longest_sequence(model), end_tokens(model, tokenizer)
-    tokens = min(tokens if prompts[0].answer else _CONTINUED, tokens, longest // 2)
-    rows = [prompt.inputs["input_ids"][0, tokens - longest :] for prompt in prompts]
-    ids, mask = (
-        pad_sequence(part, batch_first=True, padding_side="left").to(device_of(model))
-        for part in (rows, [torch.ones_like(row) for row in rows])
-    )
-    options = {"max_new_tokens": tokens, "eos_token_id": ends or None, "pad_token_id": 0}
+    """Return the model's greedy answer to each prompt, in at most `tokens` tokens.
+
+    All prompts go in one batch, since a streamed model is loaded anew for each token.
+    """
+    context = longest_sequence(model)
+    tokens = min(tokens, context // 2)
+    if not prompts[0].answer:
+        tokens = min(tokens, _CONTINUATION_TOKENS)
+    prompt_room = context - tokens
+    rows = [prompt.inputs["input_ids"][0, -prompt_room:] for prompt in prompts]
+    device = device_of(model)
+    ids = _pad_left(rows).to(device)
+    mask = _pad_left([torch.ones_like(row) for row in rows]).to(device)
+    ends = end_tokens(model, tokenizer)
     with evaluating(model), plain_generation(model):
-        made = model.generate(ids, attention_mask=mask, **options)[:, ids.shape[1] :].tolist()
-    stops = [next((at for at, token in enumerate(row) if token in ends), None) for row in made]
-    return [
-        tokenizer.decode(row[:stop]) + CUT * (stop is None)
-        for row, stop in zip(made, stops, strict=True)
-    ]
+        sequences = model.generate(
+            ids,
+            attention_mask=mask,
+            max_new_tokens=tokens,
+            eos_token_id=ends or None,
+            pad_token_id=0,
+        )
+    texts = []
+    for answer in sequences[:, ids.shape[1] :].tolist():
+        end = first_end(answer, ends)
+        text = tokenizer.decode(answer[:end])
+        if end is None:
+            text += CUT
+        texts.append(text)
+    return texts
+
+
+def _pad_left(rows: list[Tensor]) -> Tensor:
+    return pad_sequence(rows, batch_first=True, padding_side="left")
 
 
 def _documents(batches: Sequence[Inputs]) -> Iterator[tuple[Tensor, Tensor]]:
-    """The ids of each, and which of them are learned."""
+    """Yield the ids of each document in the batches' first rows, and which of them are learned."""
     for batch in batches:
         if "pixel_values" in batch:
             continue
         ids = batch["input_ids"][0]
-        starts = (batch.get("position_ids", torch.ones(1, 1))[0, 1:] == 0).nonzero()[:, 0] + 1
         learned = batch.get("labels", batch["input_ids"])[0] != IGNORED
-        yield from zip(*(row.tensor_split(starts) for row in (ids, learned)), strict=True)
+        if "position_ids" not in batch:
+            yield ids, learned
+            continue
+        # In a packed row, the positions start again with each document.
+        starts = (batch["position_ids"][0, 1:] == 0).nonzero()[:, 0] + 1
+        yield from zip(ids.tensor_split(starts), learned.tensor_split(starts), strict=True)
 
 
-def _cue(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
-    """What the chat template puts before the assistant's answer."""
+def _generation_prompt(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
+    """Return the tokens that the chat template puts before the assistant's answer."""
     if not tokenizer.chat_template:
         return []
     chat = [{"role": "user", "content": "Hello"}]
-    before, after = (
-        tokenizer.apply_chat_template(chat, add_generation_prompt=cued, tokenize=False)
-        for cued in (False, True)
-    )
-    ids: list[int] = tokenizer.encode(after[len(before) :], add_special_tokens=False)
+    without = tokenizer.apply_chat_template(chat, add_generation_prompt=False, tokenize=False)
+    prompted = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    ids: list[int] = tokenizer.encode(prompted[len(without) :], add_special_tokens=False)
     return ids
 
 
-def _prompt(
-    ids: Tensor, learned: Tensor, cue: list[int], tokenizer: "PreTrainedTokenizerBase"
+def _prompt_of(
+    ids: Tensor, learned: Tensor, generation_prompt: list[int], tokenizer: "PreTrainedTokenizerBase"
 ) -> Prompt:
-    row, flags = ids.tolist(), [False, *learned[1:].tolist(), False]
-    cued = (at for at in range(len(cue), len(row)) if cue and row[at - len(cue) : at] == cue)
-    start = flags.index(True) if any(flags) else 0
-    start = start if start > 1 else next(cued, 0)  # where all is learned, only the cue tells
-    answer = row[start : flags.index(False, start)] if start else []
-    start = start or _OPENING
+    """Split a document before its first answer, or else after its opening."""
+    tokens = ids.tolist()
+    # Nothing predicts the first token, and the flag at the end closes the last answer.
+    is_learned = [False, *learned[1:].tolist(), False]
+    start = _answer_start(tokens, is_learned, generation_prompt)
+    if start is None:
+        start = _OPENING_TOKENS
+        answer = []
+    else:
+        answer = tokens[start : is_learned.index(False, start)]
     if tokenizer.eos_token_id in answer:
         answer = answer[: answer.index(tokenizer.eos_token_id)]
     return Prompt(
-        {"input_ids": ids[None, :start]},
-        tokenizer.decode(row[:start]),
-        tokenizer.decode(answer, skip_special_tokens=True),
+        inputs={"input_ids": ids[None, :start]},
+        text=tokenizer.decode(tokens[:start]),
+        answer=tokenizer.decode(answer, skip_special_tokens=True),
     )
+
+
+def _answer_start(
+    tokens: list[int], is_learned: list[bool], generation_prompt: list[int]
+) -> int | None:
+    """Return where a document's first answer starts, or None for a plain text."""
+    if any(is_learned) and not is_learned[1]:
+        return is_learned.index(True)
+    # Where all tokens are learned, only the template's generation prompt shows an answer.
+    if not generation_prompt:
+        return None
+    for position in range(len(generation_prompt), len(tokens)):
+        if tokens[position - len(generation_prompt) : position] == generation_prompt:
+            return position
+    return None
