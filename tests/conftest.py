@@ -25,7 +25,7 @@ def _own_caches(tmp_path_factory):
 def _short_generations():
     """A random model never ends an answer, and every run's report would wait for it."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("qat.config.costs._GENERATED", (12, 12))
+        patch.setattr("qat.reports.reporting._GENERATED_TOKENS", (12, 12))
         yield
 
 

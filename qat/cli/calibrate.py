@@ -46,10 +46,10 @@ def run(arguments: Sequence[str]) -> None:
     settings = parse(CalibrateSettings, "calibrate", arguments, positional="kind")
     set_up_process()
     from qat.config.planning import spec_of
-    from qat.config.subject import Subject
     from qat.methods.search import checked_candidates
     from qat.methods.sparsity import candidate_ratios
     from qat.qtypes import QType
+    from qat.runs.reading import open_for_reading
     from qat.utils.scratch import scratch_near
 
     candidate_ratios(settings.target or 0.0)
@@ -62,10 +62,10 @@ def run(arguments: Sequence[str]) -> None:
 
     work = {"sparsity": _sparsity, "mixfp": _mixfp, "budget": _budget}[settings.kind]
     with scratch_near(path):
-        subject = Subject(settings)
-        batches = subject.split().calibration
-        with subject.store.running(subject.model):
-            flag = work(settings, subject.model, batches, path)
+        reader = open_for_reading(settings)
+        batches = reader.split().calibration
+        with reader.placement.whole(reader.source.model):
+            flag = work(settings, reader.source.model, batches, path)
     model = {"model": settings.model}
     if settings.revision is not None:
         model["revision"] = settings.revision

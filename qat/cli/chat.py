@@ -43,8 +43,8 @@ def run(arguments: Sequence[str]) -> None:
     import torch
 
     from qat.conversion.modes import evaluating
+    from qat.pipeline.managed import placement_for_reading
     from qat.runs.finished import Finished
-    from qat.storage.stores import FileStore
     from qat.tasks.causal_lm import CausalLM
     from qat.tasks.conversation import Conversation
 
@@ -56,13 +56,20 @@ def run(arguments: Sequence[str]) -> None:
     if None in models.values():
         raise ValueError(f"{settings.model} does not know its float model; name it as --reference")
     talks = {
-        name: settings.build(Conversation, model=model, tokenizer=saved.processor)
+        name: Conversation(
+            model=model,
+            tokenizer=saved.processor,
+            system=settings.system,
+            max_tokens=settings.max_tokens,
+            temperature=settings.temperature,
+        )
         for name, model in models.items()
     }
-    store = FileStore(saved.store.device, saved.store.memory // len(talks))
+    memory = saved.placement.layout.memory // len(talks)
+    placement = placement_for_reading(saved.placement.device, memory)
     with ExitStack() as stack:
         for talk in talks.values():
-            stack.enter_context(store.running(talk.model))
+            stack.enter_context(placement.whole(talk.model))
             stack.enter_context(evaluating(talk.model))
         torch.manual_seed(settings.seed)
         for line in _lines():

@@ -28,9 +28,9 @@ def run(arguments: Sequence[str]) -> None:
     settings = parse(CompareSettings, "compare", arguments)
     set_up_process()
     from qat.config.planning import spec_of
-    from qat.config.subject import Subject
     from qat.reports.comparison import compare
     from qat.reports.pages import comparison_table, write_comparison_page
+    from qat.runs.reading import open_for_reading
     from qat.utils.scratch import scratch_near
 
     specs = {text: spec_of(text) for text in settings.formats}
@@ -38,7 +38,8 @@ def run(arguments: Sequence[str]) -> None:
         raise ValueError("--formats names no format")
     check_replaceable(Path(settings.output), settings.overwrite, COMPARISON)
     with scratch_near(Path(settings.output)):
-        outcomes, sensitivity = compare(Subject(settings), specs)
+        reader = open_for_reading(settings)
+        outcomes, sensitivity = compare(reader.source, reader.placement, reader.split(), specs)
     print(table(*comparison_table(outcomes)))
     write_comparison_page(settings.output, settings.model, outcomes, sensitivity)
     print(f"Wrote {settings.output}")

@@ -31,17 +31,18 @@ class PreviewSettings(DataSettings):
 def run(arguments: Sequence[str]) -> None:
     settings = parse(PreviewSettings, "data", arguments, positional="data")
     set_up_process()
-    from qat.config.subject import Subject
+    from qat.config.options import data_options
+    from qat.config.source import SourceModel
     from qat.data.lengths import context_of, fitting_length
     from qat.data.preview import preview
     from qat.tasks.causal_lm import CausalLM
 
-    subject = Subject(settings)
-    if not isinstance(subject.task, CausalLM):
-        raise ValueError(
-            f"qat data is for language models, and this one is for {subject.task_name}"
-        )
-    options, config, tokenizer = subject.options, subject.source.config, subject.processor
+    options = data_options(settings)
+    source = SourceModel(settings)
+    if not isinstance(source.task, CausalLM):
+        raise ValueError(f"qat data is for language models, and this one is for {source.task_name}")
+    config = source.pretrained.config
+    tokenizer = source.processor
     if "seq_len" not in settings.model_fields_set:
         options = replace(options, seq_len=fitting_length(options, config, tokenizer))
     found = preview(options, config, tokenizer, settings.samples)

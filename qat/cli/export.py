@@ -1,11 +1,14 @@
 """`qat export`."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from qat.cli.parsing import parse, set_up_process
 from qat.config.settings import DeviceSettings, Target
+
+logger = logging.getLogger(__name__)
 
 
 class ExportSettings(DeviceSettings):
@@ -29,9 +32,10 @@ def run(arguments: Sequence[str]) -> None:
     settings = parse(ExportSettings, "export", arguments, positional="model")
     set_up_process()
     from qat.exporters.exporting import export, exporter_for
+    from qat.pipeline.managed import placement_for_reading
     from qat.storage.pretrained import load_processor
     from qat.storage.saved import model_folder, open_saved
-    from qat.utils.devices import choose_device, move_if_it_fits
+    from qat.utils.devices import choose_device, device_name
 
     device = choose_device(settings.device)
     exporter_for(settings.format)
@@ -40,8 +44,9 @@ def run(arguments: Sequence[str]) -> None:
     folder = model_folder(settings.model)
     options = {"tokenizer": tokenizer, "overwrite": settings.overwrite, **_for_card(folder)}
     model = open_saved(folder, None, True, trusted)
-    move_if_it_fits(model, device)
-    print(export(model, settings.output, settings.format, **options))
+    logger.info("Working on %s.", device_name(device))
+    placement = placement_for_reading(device)
+    print(export(model, settings.output, settings.format, placement=placement, **options))
 
 
 def _for_card(folder: Path) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Flags and a YAML file to a settings class; and the process's set-up before the work."""
 
 import argparse
-import ctypes
 import difflib
 import io
 import logging
@@ -15,6 +14,7 @@ from pydantic_settings import BaseSettings, CliSettingsSource
 from qat.config.settings import Settings
 from qat.training import launcher
 from qat.utils.files import read_settings, unique
+from qat.utils.heap import Heap
 
 S = TypeVar("S", bound=Settings)
 
@@ -61,7 +61,8 @@ def set_up_process() -> None:
     _tidy_output()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
-        _keep_freed_memory()
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Torch then asks for huge pages.
+        Heap.tune()
     if launcher.has_accelerates_default_thread():
         import torch
 
@@ -76,15 +77,6 @@ def _tidy_output() -> None:
     # Transformers imports torchao if it is installed, which then warns about its own GPU kernels.
     for name in ("torchao", "torch.utils._pytree"):
         logging.getLogger(name).addFilter(lambda record: record.levelno > logging.WARNING)
-
-
-def _keep_freed_memory() -> None:
-    """Stop glibc from handing large freed blocks back, which every step would fault in again."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Torch then asks for huge pages.
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "mallopt"):
-        libc.mallopt(-3, 32 * 2**20)  # M_MMAP_THRESHOLD
-        libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
 
 def _kebab(argument: str) -> str:

@@ -16,14 +16,14 @@ def run(arguments: Sequence[str]) -> int:
         arguments.insert(after, "--output")
     settings = parse(TrainSettings, "train", arguments)
     set_up_process()
-    from qat.config.fitting import forecast_table
-    from qat.runs.run import Run
+    from qat.config.forecast import forecast_table
+    from qat.runs.run import run as run_training
     from qat.training.loop import Stopped
     from qat.training.world import disconnect
 
     speaks = os.environ.get("RANK", "0") == "0"
     try:
-        metrics = Run(settings).execute()
+        metrics = run_training(settings)
     except Stopped as stopped:
         if speaks:
             print(stopped)

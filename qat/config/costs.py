@@ -1,322 +1,468 @@
 """What each part of a run takes in memory, disk and time, worked out from shapes alone."""
 
 import math
-import time
-from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import nn
 
+from qat.config.machine import Machine
+from qat.config.options import data_options, stage_options, training_configs
 from qat.config.settings import TrainSettings
-from qat.config.subject import Subject
+from qat.config.source import SourceModel
 from qat.data.mixing import for_sampling
 from qat.data.options import SMALL_CALIBRATION_TOKENS
-from qat.data.sampling import cache_bytes
+from qat.data.sampling import batch_count, cache_bytes
 from qat.data.sources import Source
 from qat.exporters import exporting
 from qat.layers.linear import Projection
-from qat.methods import METHODS
 from qat.methods.fisher import BATCH_TOKENS
 from qat.methods.head_fit import ends_of
+from qat.methods.stages import blockwise_stages
+from qat.pipeline.blockwise import BlockwiseStage
+from qat.pipeline.layout import Footprint, can_hold, least_activation_bytes, upcasts_whole
 from qat.qtypes import QType
 from qat.qtypes.blocks import layout_of
-from qat.storage.stores import FileStore
 from qat.structure.sizes import Sizes
 from qat.structure.stacks import blocks_or_none
-from qat.training.loop import TrainingOptions, usual_micro_batch
-from qat.training.world import World
-from qat.utils.devices import autocast, has_bf16, own_memory
+from qat.training.loop import usual_micro_batch
+from qat.training.stage import TrainingConfig
+from qat.utils.devices import sampling_dtype
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-
-_SCRATCH_RATE = 1e-3
-_GPU_CONTEXT = 0.6e9  # CUDA's own, which no allocator of torch's sees
-_WORKING = 0.25e9  # the tokenizer, the data and the libraries that are yet to be imported
-_LOGITS = 2**25  # in one chunk of the head
-_FOR_A_WEIGHT = 400  # loading and rounding it take about as long as so many operations
-_BYTES_A_TOKEN, _UNKNOWN_ROWS = 3, 10_000
-_GENERATED, _WEIGHTS_STREAMED = (24, 256), 2**34
+_LOGITS_IN_A_CHUNK = 2**25
+# Loading and rounding a weight take about as long as so many operations.
+_OPERATIONS_A_WEIGHT = 400
+_UPLOAD_BYTES_A_SECOND = 10e9
+_BYTES_A_TOKEN = 3
+_ROWS_OF_UNKNOWN_DATA = 10_000
+_REPORT_TOKENS = 32
 
 
 class Estimate(NamedTuple):
+    """The peak bytes on the device, and the time, of one part of a run."""
+
     name: str
     memory: int
     seconds: float
 
 
-def training_options(settings: TrainSettings, dtype: torch.dtype) -> TrainingOptions:
-    """`dtype` is the checkpoint's."""
-    return settings.build(
-        TrainingOptions,
-        lr=settings.lr or (_SCRATCH_RATE if settings.from_scratch else None),
-        train_embeddings=settings.train_embeddings or settings.from_scratch,
-        dropout=not settings.distils,
-        frozen_dtype=dtype,
-    )
-
-
-def generated_tokens(weights: int, store: FileStore) -> int:
-    """The most in an answer for the report. Where each token loads every block, they are few."""
-    least, most = _GENERATED
-    return most if store.holds(8 * weights) else min(max(_WEIGHTS_STREAMED // weights, least), most)
-
-
 def guessed_rows(settings: TrainSettings) -> int:
-    """The sequences of one epoch, before the data is read."""
+    """Return the sequences of one epoch, before the data is read."""
     if settings.data is None:
         return max(settings.sample_tokens // settings.seq_len, 1)
     size = sum(file.stat().st_size for file in Source(settings.data).files())
-    return max(size // (_BYTES_A_TOKEN * settings.seq_len), 1) if size else _UNKNOWN_ROWS
+    if not size:
+        return _ROWS_OF_UNKNOWN_DATA
+    return max(size // (_BYTES_A_TOKEN * settings.seq_len), 1)
 
 
-def unchanged_parameters(settings: TrainSettings, outline: nn.Module) -> set[nn.Parameter]:
-    """Those that the run leaves as the source has them."""
-    if settings.from_scratch or (settings.phases and settings.train_embeddings):
+def unchanged_parameters(settings: TrainSettings, meta_model: nn.Module) -> set[nn.Parameter]:
+    """Return the parameters that the run leaves as the source has them."""
+    if settings.from_scratch or (settings.trains and settings.train_embeddings):
         return set()
-    treated = [*blocks_or_none(outline), *map(outline.get_submodule, ends_of(outline))]
-    changed = {p for module in treated for p in module.parameters()}
-    return set(outline.parameters()) - (changed if settings.methods or settings.phases else set())
+    parameters = set(meta_model.parameters())
+    if settings.methods or settings.trains:
+        ends = [meta_model.get_submodule(name) for name in ends_of(meta_model)]
+        for module in (*blocks_or_none(meta_model), *ends):
+            parameters.difference_update(module.parameters())
+    return parameters
 
 
 class Costs:
-    """For one process. The settings of training are arguments, since they are yet to be chosen."""
+    """The estimates for one process, where every model is streamed unless it must be whole.
+
+    Those of training take a config, since its settings are chosen by them.
+    """
 
     def __init__(
-        self, settings: TrainSettings, subject: Subject, outline: "PreTrainedModel", world: World
+        self,
+        settings: TrainSettings,
+        source: SourceModel,
+        meta_model: "PreTrainedModel",
+        machine: Machine,
     ) -> None:
-        self.settings, self.outline, self.world = settings, outline, world
-        self.options = subject.options
-        self.store, self.dtype, self.sizes = subject.store, subject.source.dtype, Sizes.of(outline)
-        self.base = own_memory() + _WORKING if world.device.type == "cpu" else _GPU_CONTEXT
-        self.rate = _operations_a_second(world.device, "no")
-        self.mixed_rate = _operations_a_second(world.device, settings.mixed_precision)
-        self.total = self.sizes.inside + self.sizes.outside
-        self.head = self.sizes.vocabulary * self.sizes.width
-        other = subject.teacher_source
-        self.other = self.sizes if other is None else Sizes.of(other.meta_model())
-        self.has_own_head = subject.task.head(outline) is not None
-        layers = [m for m in outline.modules() if isinstance(m, Projection)]
-        self.matrices = [(m.matrix().shape, m.spec.weight) for m in layers]
-        self.rounded = sum(shape.numel() for shape, _ in self.matrices)
-        self.scales = sum(_scales(shape, qtype) for shape, qtype in self.matrices)
+        self.settings = settings
+        self.machine = machine
+        self.dtype = source.pretrained.dtype
+        self.sizes = Sizes.of(meta_model)
+        self._model = meta_model
+        self._idle = machine.idle_bytes()
+        self._rate = machine.operations_a_second("no")
+        self._mixed_rate = machine.operations_a_second(settings.mixed_precision)
+        self._activation_bytes = least_activation_bytes(machine.device, machine.memory)
+        self._has_plain_head = source.task.head(meta_model) is not None
+        self._other_teacher = None
+        if source.other_teacher is not None:
+            self._other_teacher = Sizes.of(source.other_teacher.meta_model())
 
-    def before_training(self) -> list[Estimate]:
-        settings, sizes, found = self.settings, self.sizes, []
+        layers = [module for module in meta_model.modules() if isinstance(module, Projection)]
+        self._matrices = [(layer.matrix().shape, layer.spec.weight) for layer in layers]
+        self._quantized = sum(shape.numel() for shape, _ in self._matrices)
+        self._scales = sum(_scale_count(shape, qtype) for shape, qtype in self._matrices)
+        then_trains = settings.training_steps > 0
+        self._stages = blockwise_stages(settings.methods, stage_options(settings), then_trains)
+
+    def outside_training(self) -> list[Estimate]:
+        """Return the estimates of all parts that take no optimizer steps, in their order."""
+        settings = self.settings
+        estimates = []
         if settings.data is None or settings.retain or settings.mix:
-            found.append(self._sampling())
-        found.append(self._evaluation())
-        for name in settings.methods:
-            method = settings.build(METHODS[name])
-            tokens = min(
-                settings.calibration_tokens,
-                SMALL_CALIBRATION_TOKENS if method.keeps_function else 2**62,
-            )
-            tokens //= self.world.size
-            cost = method.cost(sizes, tokens)
-            kept = 4 * tokens * (2 * sizes.width if method.keeps_function else sizes.features)
-            memory = 4 * sizes.block + max(cost.memory, 4 * sizes.outside)
-            if getattr(method, "fisher_tokens", 0) and self.store.holds(whole := 6 * self.total):
-                memory = max(memory, whole + 6 * BATCH_TOKENS * sizes.features * sizes.blocks)
-            memory += min(kept, self.store.activation_bytes)
-            seconds = sizes.blocks * (cost.operations + _FOR_A_WEIGHT * sizes.block) / self.rate
-            found.append(self._estimate(name, memory, seconds))
-        return found
+            estimates.append(self._sampling())
+        estimates.append(self._evaluation())
+        estimates += [self._blockwise(stage) for stage in self._stages]
+        return [*estimates, self._finishing()]
 
-    def training(self, settings: TrainSettings) -> Estimate:
-        """For one of a run's `phases`."""
-        sizes, world, mixed = self.sizes, self.world, settings.mixed_precision != "no"
-        share = -(-settings.batch_size // self.replicas)
-        at_once = min(
-            settings.micro_batch_size or usual_micro_batch(settings.seq_len, world.mode), share
-        )
-        tokens, itemsize = at_once * settings.seq_len, 2 if mixed else 4
-        compact = settings.trainable != "all" and not world.splits_model
-        recompute = settings.activation_checkpointing or compact
-        live = settings.is_taught and not settings.cache_teacher
-        teacher = self.other if settings.teacher else sizes
-
-        weights: float = 4 * (self.total + self._adapters(settings))
-        weights += 4 * (teacher.inside + teacher.outside) * live
-        if compact:
-            weights -= 4 * self.rounded - sum(
-                self._compact_bytes(settings, *m) for m in self.matrices
-            )
-        state = (6.1 if settings.optimizer == "adamw-8bit" else 12) * self._trained(settings)
-        memory = weights + state
-        if world.splits_model:  # the embeddings, the head and about three blocks are gathered
-            gathered = (4 * (s.outside + 3 * s.block) for s in (sizes, teacher)[: 1 + live])
-            memory = memory / world.size + sum(gathered)
-        memory += 4 * self.scales * (compact or "initialise" in settings.methods)
-        if at_once < share and not (recompute or world.splits_model):
-            memory += itemsize * self.rounded  # fast-forward mode
-
-        saved = itemsize * tokens * sizes.features * (1 if settings.policies else 2)
-        memory += (
-            4 * tokens * sizes.width * sizes.blocks + saved if recompute else saved * sizes.blocks
-        )
-        head = 2 * itemsize * min(tokens * sizes.vocabulary, _LOGITS) + 4 * self.head * mixed
-        if not (settings.policies and self.has_own_head):
-            head += 12 * tokens * sizes.vocabulary
-        memory += max(head, 12 * sizes.block if compact else 12 * sizes.matrix)
-        own_head = settings.train_embeddings or settings.teacher or not self.has_own_head
-        if settings.is_taught and not live and own_head:
-            memory += 4 * teacher.vocabulary * teacher.width
-
-        taught = _taught_rows(settings)
-        rows = taught + settings.batch_size * (not settings.distils)
-        operations = (6 + 2 * recompute) * (sizes.inside + self.head) * rows
-        operations += 2 * (teacher.inside + teacher.vocabulary * teacher.width) * taught
-        rounding = (
-            settings.steps * share / at_once * self.rounded * _FOR_A_WEIGHT * (1 + 3 * compact)
-        )
-        seconds = operations * settings.steps * settings.seq_len / world.size / self.mixed_rate
-        seconds += 0 if settings.finetune else rounding / self.rate
-        if settings.eval_every:
-            scored = settings.eval_windows * settings.seq_len * settings.steps / settings.eval_every
-            seconds += 2 * (sizes.inside + self.head) * scored / self.mixed_rate
-        return self._estimate(settings.phase_name, memory, seconds)
-
-    def saving(self) -> Estimate:
-        """With the export, and the report's sample and sensitivities."""
+    def footprint(self) -> Footprint:
+        """Return what decides whether the model can stay on the device."""
         sizes = self.sizes
-        whole = 8 * self.total if self.store.holds(8 * self.total) else 0
-        memory = max(whole, 4 * sizes.outside + 4 * sizes.block + 24 * sizes.matrix)
-        # Each token of the generations loads every block, of each model.
-        passes = 8 + (0 if whole else (2 + self.settings.finetune) * _GENERATED[0])
-        operations = self.total * (passes * _FOR_A_WEIGHT + 16 * self.settings.seq_len)
-        return self._estimate("save and report", memory, operations / self.rate)
+        source = sizes.total
+        if self._other_teacher is not None:
+            source += self._other_teacher.total
+        widest = max(inputs for _, inputs in sizes.matrices)
+        tokens = self.settings.calibration_tokens // self.machine.processes
+        return Footprint(
+            parameters=sizes.total,
+            source=self.dtype.itemsize * source,
+            changes=self._changed_bytes(),
+            # Two caches, and the targets and the inputs of a block's layers.
+            activations=4 * tokens * (8 * sizes.width + widest),
+            working=max(self._without_whole_model()),
+        )
 
-    def teacher_bytes(self, settings: TrainSettings) -> int:
-        """For one of a run's `phases`."""
-        retained = settings.steps * settings.retained_rows * settings.seq_len
-        tokens = settings.steps * _taught_rows(settings) * settings.seq_len - retained
+    def sampling_memory(self) -> int | None:
+        """Return the room for keys and values, if the model is uploaded anew for each token."""
+        machine = self.machine
+        if can_hold(machine.device, machine.memory, self.dtype.itemsize * self.sizes.total):
+            return None
+        room = machine.memory - self._idle - self._visiting_bytes()
+        return max(room // 2, 0)
+
+    def training(self, config: TrainingConfig) -> Estimate:
+        """Return the estimate of tuning or of training."""
+        return self._estimate(
+            config.name, self._training_bytes(config), self._training_time(config)
+        )
+
+    def teacher_bytes(self, config: TrainingConfig) -> int:
+        """Return the size of the teacher's cache."""
+        settings = self.settings
+        tokens_a_row = config.options.steps * settings.seq_len
+        retained = config.retained_rows * tokens_a_row
+        tokens = config.taught_rows * tokens_a_row - retained
         if settings.data is None:
             tokens = min(tokens, settings.sample_tokens)
-        elif files := Source(settings.data).files() if self.sizes.vocabulary else None:
-            tokens = min(tokens, 4 * sum(file.stat().st_size for file in files))  # even if zipped
+        elif self.sizes.vocabulary:
+            file_bytes = sum(file.stat().st_size for file in Source(settings.data).files())
+            if file_bytes:
+                tokens = min(tokens, 4 * file_bytes)  # Even if they are compressed.
         tokens += min(retained, settings.sample_tokens)
-        return 4 * (self.other if settings.teacher else self.sizes).width * tokens
+        return 4 * self._teacher_of(config).width * tokens
 
     def export_bytes(self) -> int | None:
-        settings, outline = self.settings, self.outline
+        settings = self.settings
         if settings.export is None:
             return None
-        unchanged = unchanged_parameters(settings, outline)
-        return exporting.expected_bytes(outline, settings.export, self.dtype, unchanged)
+        unchanged = unchanged_parameters(settings, self._model)
+        return exporting.expected_bytes(self._model, settings.export, self.dtype, unchanged)
 
     def disk(self, settings: TrainSettings) -> int:
-        """At its fullest: two stages and what waits between blocks, or one stage and the result."""
-        sizes, stages = self.sizes, len(settings.methods)
-        ends = (
-            p for n in ends_of(self.outline) for p in self.outline.get_submodule(n).parameters()
-        )
-        stage = 4 * (sizes.inside + self.scales + sum(p.numel() for p in ends))
-        activations = 4 * settings.calibration_tokens * (sizes.features + 4 * sizes.width)
-        early = min(stages, 2) * stage + activations * bool(stages)
-        late = min(stages, 1) * stage + stage + 8 * sizes.outside + 2 * (self.export_bytes() or 0)
-        if settings.quantizing.training_steps:
-            late += self._training_disk(settings.quantizing)
-        elif not stages:
-            late += 4 * sizes.inside
+        """Return the most that the folder holds, if the timer saves every stage and the host's
+        memory takes nothing. `settings` have the choices for training."""
+        sizes = self.sizes
+        checkpoints = {
+            config.name: self._training_disk(config)
+            for config in training_configs(settings, self.dtype)
+        }
+        fitting = [stage for stage in self._stages if stage.leaves_codes]
+        # The last stage but one is kept for as long as the last may be undone.
+        stages = self._changed_bytes() * bool(fitting) + 4 * sizes.inside * (len(fitting) > 1)
+        stages += checkpoints.get("train", 0)
+        saved = self._saved_bytes(settings)
+        # Once the model is saved the stages' folders go, but the run still maps their files.
+        exporting_bytes = 0
+        if settings.export is not None:
+            exporting_bytes = (self.export_bytes() or 0) + 4 * sizes.outside
+        activations = self.footprint().activations * bool(self._stages)
+        nbytes = stages + max(activations, saved + exporting_bytes)
         if not settings.finetune:
-            return int(max(early, late))
-        tuned = self.dtype.itemsize * self.total
-        return int(tuned + max(early, late, tuned + self._training_disk(settings.tuning)))
+            return nbytes
+        tuned = self.dtype.itemsize * sizes.total
+        return tuned + max(nbytes, tuned + checkpoints["tune"])
 
-    def _training_disk(self, settings: TrainSettings) -> int:
-        saves = (settings.steps - 1) // settings.checkpoint_every + self.world.splits_model
-        spills = settings.trainable != "all" or self.world.device.type != "cpu"
-        return (
-            12 * self._trained(settings) * min(saves, 2)
-            + self.teacher_bytes(settings) * settings.cache_teacher
-            + 4 * self.sizes.inside * spills
-        )
+    def _changed_bytes(self) -> int:
+        """Return the room that the weights take once the stages have changed them."""
+        fitting = [stage for stage in self._stages if stage.leaves_codes]
+        if self.settings.training_steps or len(fitting) > 1:
+            return 4 * (self.sizes.inside + self._scales + self._outer_parameters())
+        if fitting:
+            return self._coded_bytes()
+        return 0  # Smoothing is stored as its factors.
 
-    @property
-    def replicas(self) -> int:
-        return 1 if self.world.mode == "shard" else self.world.size // self.world.tp_size
+    def _coded_bytes(self) -> int:
+        codes = 0.0
+        for shape, qtype in self._matrices:
+            if qtype is not None:
+                codes += shape.numel() * qtype.bits / 8
+        others = max(self.sizes.inside - self._quantized, 0)
+        # The experts of a mixture, which are no `Projection`, take at most a byte each.
+        return int(codes + others + 4 * (self._scales + self._outer_parameters()))
+
+    def _outer_parameters(self) -> int:
+        modules = nn.ModuleList(self._model.get_submodule(name) for name in ends_of(self._model))
+        return sum(parameter.numel() for parameter in modules.parameters())
+
+    def _saved_bytes(self, settings: TrainSettings) -> int:
+        sizes = self.sizes
+        outside = self.dtype.itemsize * sizes.outside
+        if settings.training_steps and settings.trainable != "scales":
+            trains_outside = settings.train_embeddings or settings.from_scratch
+            return self._changed_bytes() + max(outside, 4 * sizes.outside * trains_outside)
+        if settings.training_steps or any(stage.leaves_codes for stage in self._stages):
+            return self._coded_bytes() + outside
+        return self.dtype.itemsize * sizes.total
+
+    def _training_disk(self, config: TrainingConfig) -> int:
+        """Two checkpoints exist while the later is written."""
+        options = config.options
+        saves = self._training_time(config) / max(options.checkpoint_seconds or 0, 1)
+        if options.checkpoint_every is not None:
+            saves = (options.steps - 1) // options.checkpoint_every
+        checkpoints = min(int(saves) + self.machine.splits_model, 2)
+        nbytes = 12 * self._trained_parameters(config) * checkpoints
+        if config.cache_teacher:
+            nbytes += self.teacher_bytes(config)
+        if options.trainable != "all" or self.machine.device.type != "cpu":
+            nbytes += 4 * self.sizes.inside  # The trained weights wait there to be saved.
+        return nbytes
+
+    def _without_whole_model(self) -> list[int]:
+        """Return the memory of the parts that work block by block."""
+        stages = [self._blockwise(stage, whole=False) for stage in self._stages]
+        return [estimate.memory for estimate in (self._evaluation(), *stages)]
+
+    def _uploaded_bytes(self) -> int:
+        """The block at work and the next one are on an accelerator in the checkpoint's dtype."""
+        if self.machine.device.type == "cpu":
+            return 0
+        return 2 * self.dtype.itemsize * self.sizes.block
+
+    def _visiting_bytes(self) -> int:
+        """Return what the weights take while each block is loaded for its call."""
+        itemsize = sampling_dtype(self.machine.device).itemsize
+        return itemsize * (self.sizes.outside + self.sizes.block) + self._uploaded_bytes()
 
     def _sampling(self) -> Estimate:
-        settings, sizes = self.settings, self.sizes
-        dtype = torch.bfloat16 if has_bf16(self.world.device) else torch.float32
-        whole = self.store.holds(dtype.itemsize * self.total)
-        weights = dtype.itemsize * (self.total if whole else sizes.outside + sizes.block)
-        if dtype == self.dtype != torch.float32 and self.world.device.type == "cpu":
-            weights = 0
-        options = for_sampling(self.options) if settings.mix else self.options
-        tokens = options.sample_tokens + options.eval_windows * settings.seq_len
-        seconds = 4 * self.total * tokens / self.rate
-        return self._estimate(
-            "sample text", weights + 1.5 * cache_bytes(self.outline, dtype, tokens), seconds
-        )
+        settings = self.settings
+        machine = self.machine
+        dtype = sampling_dtype(machine.device)
+        options = data_options(settings)
+        if settings.mix:
+            options = for_sampling(options)
+        rows = options.sample_tokens // settings.seq_len + options.eval_windows
+        tokens = rows * settings.seq_len
+        seconds = 4 * self.sizes.total * tokens / self._rate
+        source_bytes = self.dtype.itemsize * self.sizes.total
+
+        memory = self.sampling_memory()
+        weights = self._visiting_bytes()
+        if memory is not None:
+            passes = settings.seq_len * batch_count(
+                self._model, dtype, rows, settings.seq_len, memory
+            )
+            seconds += passes * source_bytes / _UPLOAD_BYTES_A_SECOND
+        elif machine.device.type != "cpu":
+            weights = max(weights, source_bytes)
+        if machine.device.type == "cpu" and dtype == self.dtype:
+            weights = 0  # They run where they are mapped.
+        elif upcasts_whole(machine.device, machine.memory, dtype.itemsize * self.sizes.total, 0):
+            weights = max(weights, dtype.itemsize * self.sizes.total)
+        keys_and_values = 1.5 * cache_bytes(self._model, dtype, tokens, memory)
+        return self._estimate("sample text", weights + keys_and_values, seconds)
 
     def _evaluation(self) -> Estimate:
-        """All of it: of the float model, the rounded one and each stage."""
-        settings, sizes = self.settings, self.sizes
-        length = (settings.eval_len or 512) if settings.eval_data else settings.seq_len
-        tokens = settings.eval_windows * length + SMALL_CALIBRATION_TOKENS * bool(
-            settings.eval_data
+        """Return the estimate for scoring the float model, the rounded one and every stage."""
+        settings = self.settings
+        sizes = self.sizes
+        length = settings.seq_len
+        tokens = settings.eval_windows * length
+        if settings.eval_data:
+            length = settings.eval_len or 512
+            tokens = settings.eval_windows * length + SMALL_CALIBRATION_TOKENS
+        logits = 8 * min(length * sizes.vocabulary, _LOGITS_IN_A_CHUNK)
+        memory = 0
+        for model in (sizes, self._other_teacher or sizes):
+            memory = max(memory, 4 * model.outside + max(4 * model.head + logits, 8 * model.block))
+        memory += min(12 * tokens * sizes.width, self._activation_bytes) + self._uploaded_bytes()
+        count = 2 + len(self._stages) + len(training_configs(settings, self.dtype))
+        operations = (
+            tokens * (2 * sizes.inside + 4 * sizes.head) + _OPERATIONS_A_WEIGHT * sizes.total
         )
-        logits = 8 * min(length * sizes.vocabulary, _LOGITS)
-        memory = max(
-            4 * s.outside + max(4 * s.vocabulary * s.width + logits, 8 * s.block)
-            for s in (sizes, self.other)
+        return self._estimate("evaluate", memory, count * operations / self._rate)
+
+    def _blockwise(self, stage: BlockwiseStage, whole: bool = True) -> Estimate:
+        """With `whole`, it counts the model that Fisher information upcasts if there is room."""
+        sizes = self.sizes
+        machine = self.machine
+        tokens = self.settings.calibration_tokens
+        kept_a_token = sizes.features
+        if stage.keeps_function:
+            tokens = min(tokens, SMALL_CALIBRATION_TOKENS)
+            kept_a_token = 2 * sizes.width
+        tokens //= machine.processes
+        cost = stage.cost(sizes, tokens)
+        memory = 4 * sizes.block + max(cost.memory, 4 * sizes.outside) + self._uploaded_bytes()
+        upcast = 6 * sizes.total
+        if (
+            whole
+            and stage.options.fisher_tokens
+            and upcasts_whole(machine.device, machine.memory, upcast, 0)
+        ):
+            memory = max(memory, upcast + 6 * BATCH_TOKENS * sizes.features * sizes.blocks)
+        memory += min(4 * tokens * kept_a_token, self._activation_bytes)
+        operations = sizes.blocks * (cost.operations + _OPERATIONS_A_WEIGHT * sizes.block)
+        return self._estimate(stage.name, memory, operations / self._rate)
+
+    def _finishing(self) -> Estimate:
+        """Return the estimate for saving, the export and the report."""
+        sizes = self.sizes
+        machine = self.machine
+        memory = 4 * sizes.outside + 4 * sizes.block + 24 * sizes.matrix + self._uploaded_bytes()
+        passes = 8
+        if upcasts_whole(machine.device, machine.memory, 8 * sizes.total, 2 * sizes.total):
+            memory = max(memory, 8 * sizes.total)
+        elif self.sampling_memory() is None:  # Each token of each model upcasts every block.
+            passes += (2 + self.settings.finetune) * _REPORT_TOKENS
+        operations = sizes.total * (passes * _OPERATIONS_A_WEIGHT + 16 * self.settings.seq_len)
+        return self._estimate("save and report", memory, operations / self._rate)
+
+    def _training_bytes(self, config: TrainingConfig) -> float:
+        options = config.options
+        sizes = self.sizes
+        machine = self.machine
+        teacher = self._teacher_of(config)
+        is_compact = self._is_compact(config)
+        recomputes = options.activation_checkpointing or is_compact
+        has_live_teacher = config.taught_rows > 0 and not config.cache_teacher
+
+        weights: float = 4 * (sizes.total + self._adapter_parameters(config))
+        gathered = 4 * (sizes.outside + 3 * sizes.block)  # The embeddings, the head and 3 blocks.
+        if has_live_teacher:
+            weights += 4 * teacher.total
+            gathered += 4 * (teacher.outside + 3 * teacher.block)
+        if is_compact:
+            weights -= 4 * self._quantized - self._compact_bytes(config)
+        state_bytes = 12.0  # The gradient and Adam's two moments.
+        if options.optimizer == "adamw-8bit":
+            state_bytes = 6.1
+        memory = weights + state_bytes * self._trained_parameters(config)
+        if machine.splits_model:
+            memory = memory / machine.processes + gathered
+        if is_compact or self._has_searched_scales(config):
+            memory += 4 * self._scales
+
+        rows, micro_batch = self._rows_of_a_process(config)
+        tokens = micro_batch * self.settings.seq_len
+        is_mixed = options.mixed_precision != "no"
+        itemsize = 2 if is_mixed else 4
+        if micro_batch < rows and not (recomputes or machine.splits_model):
+            memory += itemsize * self._quantized  # Fast-forward mode keeps the rounded weights.
+        saved_by_a_block = itemsize * tokens * sizes.features
+        if not options.policies:
+            saved_by_a_block *= 2
+        if recomputes:
+            memory += 4 * tokens * sizes.width * sizes.blocks + saved_by_a_block
+        else:
+            memory += saved_by_a_block * sizes.blocks
+
+        loss = 2 * itemsize * min(tokens * sizes.vocabulary, _LOGITS_IN_A_CHUNK)
+        if is_mixed:
+            loss += 4 * sizes.head
+        if not (options.policies and self._has_plain_head):
+            loss += 12 * tokens * sizes.vocabulary
+        memory += max(loss, 12 * (sizes.block if is_compact else sizes.matrix))
+        shares_head = self._has_plain_head and not (
+            options.train_embeddings or config.has_other_teacher
         )
-        memory += min(12 * tokens * sizes.width, self.store.activation_bytes)
-        count = 2 + len(settings.methods) + len(settings.phases)
-        operations = tokens * (2 * sizes.inside + 4 * self.head) + _FOR_A_WEIGHT * self.total
-        return self._estimate("evaluate", memory, count * operations / self.rate)
+        if config.taught_rows and config.cache_teacher and not shares_head:
+            memory += 4 * teacher.head
+        return memory
 
-    def _adapters(self, settings: TrainSettings) -> int:
-        ranks = settings.lora_rank * sum(sum(shape) for shape, _ in self.matrices)
-        gains = self.scales * (settings.trainable != "all" or "initialise" in settings.methods)
-        gains *= not settings.finetune
-        return gains + ranks * (settings.trainable == "lora")
+    def _training_time(self, config: TrainingConfig) -> float:
+        options = config.options
+        sizes = self.sizes
+        length = self.settings.seq_len
+        teacher = self._teacher_of(config)
+        is_compact = self._is_compact(config)
+        student_rows = config.taught_rows
+        if not config.distils:
+            student_rows += config.batch_size
+        passes = 6 + 2 * (options.activation_checkpointing or is_compact)
+        operations = passes * (sizes.inside + sizes.head) * student_rows
+        operations += 2 * (teacher.inside + teacher.head) * config.taught_rows
+        seconds = operations * options.steps * length / self.machine.processes / self._mixed_rate
+        if config.name != "tune":
+            rows, micro_batch = self._rows_of_a_process(config)
+            roundings = options.steps * rows / micro_batch * (1 + 3 * is_compact)
+            seconds += roundings * self._quantized * _OPERATIONS_A_WEIGHT / self._rate
+        if options.eval_every:
+            scored = self.settings.eval_windows * length * options.steps / options.eval_every
+            seconds += 2 * (sizes.inside + sizes.head) * scored / self._mixed_rate
+        return seconds
 
-    def _trained(self, settings: TrainSettings) -> int:
-        if settings.trainable != "all":
-            return self._adapters(settings)
-        tables = self.sizes.outside * (settings.train_embeddings or settings.from_scratch)
-        return self.sizes.inside + tables + self._adapters(settings)
+    def _rows_of_a_process(self, config: TrainingConfig) -> tuple[int, int]:
+        """Return the rows that a process takes of each step, and how many it runs at once."""
+        rows = -(-config.batch_size // self.machine.replicas)
+        usual = usual_micro_batch(self.settings.seq_len, self.machine.mode)
+        return rows, min(config.options.micro_batch_size or usual, rows)
 
-    def _compact_bytes(
-        self, settings: TrainSettings, shape: torch.Size, qtype: QType | None
-    ) -> float:
-        coded = settings.trainable == "scales" and qtype is not None
-        return shape.numel() * (qtype.bits / 8 if qtype and coded else self.dtype.itemsize)
+    def _teacher_of(self, config: TrainingConfig) -> Sizes:
+        if config.has_other_teacher and self._other_teacher is not None:
+            return self._other_teacher
+        return self.sizes
+
+    def _is_compact(self, config: TrainingConfig) -> bool:
+        return config.options.trainable != "all" and not self.machine.splits_model
+
+    def _has_searched_scales(self, config: TrainingConfig) -> bool:
+        return config.name != "tune" and "initialise" in self.settings.methods
+
+    def _adapter_parameters(self, config: TrainingConfig) -> int:
+        options = config.options
+        count = 0
+        if config.name != "tune" and (
+            options.trainable != "all" or self._has_searched_scales(config)
+        ):
+            count += self._scales
+        if options.trainable == "lora":
+            count += options.lora_rank * sum(sum(shape) for shape, _ in self._matrices)
+        return count
+
+    def _trained_parameters(self, config: TrainingConfig) -> int:
+        count = self._adapter_parameters(config)
+        if config.options.trainable == "all":
+            count += self.sizes.inside
+            if config.options.train_embeddings:
+                count += self.sizes.outside
+        return count
+
+    def _compact_bytes(self, config: TrainingConfig) -> float:
+        """Return the room of the frozen weights: their codes, or the checkpoint's dtype."""
+        nbytes = 0.0
+        for shape, qtype in self._matrices:
+            if config.options.trainable == "scales" and qtype is not None:
+                nbytes += shape.numel() * qtype.bits / 8
+            else:
+                nbytes += shape.numel() * self.dtype.itemsize
+        return nbytes
 
     def _estimate(self, name: str, memory: float, seconds: float) -> Estimate:
-        return Estimate(name, int(self.base + memory), seconds)
+        return Estimate(name, int(self._idle + memory), seconds)
 
 
-def _taught_rows(settings: TrainSettings) -> int:
-    """Those of a step that the teacher answers."""
-    return settings.batch_size * bool(settings.distils or settings.teacher) + settings.retained_rows
-
-
-def _scales(shape: torch.Size, qtype: QType | None) -> int:
+def _scale_count(shape: torch.Size, qtype: QType | None) -> int:
     if qtype is None or qtype.format.elementwise:
         return 0
     return math.prod(layout_of(shape, qtype.format, -1).counts)
-
-
-@cache
-def _operations_a_second(device: torch.device, precision: str) -> float:
-    """Of a small product. Whole layers reach about two thirds of that.
-
-    It grows only while it is quick, since an emulated type can be a hundred times slower.
-    """
-    for size in (256, 512) if device.type == "cpu" else (256, 1024, 4096):
-        x, times = torch.ones(size, size, device=device), []
-        with autocast(device, precision):
-            for _ in range(4):
-                start = time.perf_counter()
-                float((x @ x)[0, 0])
-                times.append(time.perf_counter() - start)
-        if min(times) > 0.005:
-            break
-    rate: float = 2 * size**3 / min(times) * 2 / 3
-    return rate

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from qat.config.settings import TrainSettings
 from qat.conversion.modes import quantized_layers
 from qat.layers import LayerSpec
-from qat.storage.stores import FileStore
 from qat.structure.sizes import Sizes
 
 if TYPE_CHECKING:
@@ -34,9 +33,12 @@ _LEVELS = {
 
 
 def choose_effort(
-    settings: TrainSettings, task: str, outline: "PreTrainedModel", store: FileStore
+    settings: TrainSettings, task: str, outline: "PreTrainedModel", can_hold: bool
 ) -> dict[str, Any]:
-    """Values for the settings that the user left out. `outline` is the converted model."""
+    """Values for the settings that the user left out. `outline` is the converted model.
+
+    `can_hold` says whether the device has room for the whole float model.
+    """
     given, chosen = settings.model_fields_set, dict[str, Any]()
     if task != "causal-lm" or settings.from_scratch:
         if settings.effort != "fast":
@@ -53,7 +55,7 @@ def choose_effort(
     if tokens.fisher and "initialise" in settings.methods:
         choose("fisher_tokens", _rounded_up(tokens.fisher * sizes.width))
     if settings.distils:
-        if settings.quantizing.training_steps and (settings.finetune or settings.epochs is None):
+        if settings.training_steps and (settings.finetune or settings.epochs is None):
             step = settings.batch_size * settings.seq_len
             shares = [_training_share(layer.spec) for layer in quantized_layers(outline).values()]
             usual = int(tokens.training * statistics.median_high(shares or [1]))
@@ -61,7 +63,7 @@ def choose_effort(
             training = step * choose(name, max(usual // step, 1))
         # Sampling loads a model that is not held whole for every token, and remote code for
         # generation seldom works with today's transformers.
-        samples = store.holds(2 * (sizes.inside + sizes.outside)) and outline.can_generate()
+        samples = can_hold and outline.can_generate()
         if settings.data and samples and not (settings.trust_remote_code or settings.retain):
             choose("mix", _MIX)
     if settings.data is None or chosen.get("mix", settings.mix):

@@ -1,195 +1,181 @@
-"""Choosing the settings with which a run fits its memory and its disk, and saying what it costs."""
+"""Choosing the settings with which a run fits its memory and its disk, or refusing it."""
 
 import importlib.util
 import logging
-import math
 import shutil
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from qat.config.costs import Costs, Estimate
-from qat.config.settings import TrainSettings, as_flags
-from qat.config.subject import Subject
+from qat.config.forecast import Forecast, describe_choices, gigabytes
+from qat.config.options import training_configs
+from qat.config.settings import TrainSettings
+from qat.config.source import SourceModel
+from qat.pipeline.layout import Layout, choose_layout, held_bytes
 from qat.training.loop import usual_micro_batch
-from qat.training.world import World
-from qat.utils.tables import table
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
 
 logger = logging.getLogger(__name__)
 
-_MARGIN = 1.1  # a choice leaves so much room for the estimate's error, if any choice does
+# A choice leaves so much room for the estimate's error, if any choice does.
+_MARGIN = 1.1
+
+Choices = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Forecast:
-    parts: list[Estimate]
-    disk: int
-    export: int | None
-    limit: int
-    choices: dict[str, Any]
-    """The settings that were changed to make it fit."""
+def fit(costs: Costs, source: SourceModel) -> tuple[Layout, Forecast]:
+    """Return where the model goes, and the forecast with the first choices that fit.
 
-    @property
-    def memory(self) -> int:
-        return max(part.memory for part in self.parts)
+    Raises:
+        ValueError: No choice fits the memory, or the disk has too little room.
+    """
+    settings = costs.settings
+    machine = costs.machine
+    parts = costs.outside_training()
+    _check_stages_fit(settings, parts, machine.memory)
+    footprint = costs.footprint()
+    layout = choose_layout(machine.device, machine.memory, footprint)
+    held = held_bytes(machine.device, layout, footprint)
+    parts = [part._replace(memory=min(part.memory + held, machine.memory)) for part in parts]
 
-    def __str__(self) -> str:
-        memory, limit, disk = map(gigabytes, (self.memory, self.limit, self.disk))
-        chose = f" Chose {_flags(self.choices)}." if self.choices else ""
-        return f"This needs about {memory} of the {limit} of memory, and {disk} of disk.{chose}"
-
-    def as_dict(self) -> dict[str, Any]:
-        return {
-            "memory": self.memory,
-            "max_memory": self.limit,
-            "disk": self.disk,
-            "export": self.export,
-            "seconds": sum(part.seconds for part in self.parts),
-            "stages": {p.name: {"memory": p.memory, "seconds": p.seconds} for p in self.parts},
-            "choices": self.choices,
+    free_disk = _free_disk(Path(str(settings.output)))
+    choices: Choices = {}
+    if settings.trains:
+        if not _can_cache_teacher(costs, source, free_disk):
+            choices["cache_teacher"] = False
+        choices = _fit_training(costs, choices)
+        choices = {
+            name: value for name, value in choices.items() if value != getattr(settings, name)
         }
+    chosen = settings.model_copy(update=choices)
+    for config in training_configs(chosen, costs.dtype):
+        estimate = costs.training(config)
+        if machine.device.type == "cpu" and layout.is_resident:  # There the snapshot counts too.
+            estimate = estimate._replace(memory=estimate.memory + footprint.changes)
+        parts.insert(0 if config.name == "tune" else -1, estimate)
+
+    forecast = Forecast(
+        parts=parts,
+        disk=costs.disk(chosen),
+        export=costs.export_bytes(),
+        limit=machine.memory,
+        choices=choices,
+        is_resident=layout.is_resident,
+    )
+    _check_disk(forecast.disk, free_disk, settings.dry_run)
+    return layout, forecast
 
 
-def fit(
-    settings: TrainSettings, subject: Subject, outline: "PreTrainedModel", world: World
-) -> Forecast:
-    """The forecast with the first choices that fit. Raises if none does."""
-    costs, limit = Costs(settings, subject, outline, world), subject.store.memory
-    path = Path(str(settings.output)).resolve()
-    room = shutil.disk_usage(next(p for p in (path, *path.parents) if p.is_dir())).free
-    room += sum(file.stat().st_size for file in (path / "work").rglob("*") if file.is_file())
-
-    parts = [*costs.before_training(), costs.saving()]
-    if (largest := max(parts, key=lambda part: part.memory)).memory > limit:
-        without = [name for name in settings.stages if name != largest.name]
-        rest = max(part.memory for part in parts if part is not largest)
-        helps = without != settings.stages and rest <= limit
-        way_out = f"--stages {','.join(without) or 'rtn'}, or " * helps
-        raise _refusal(largest, limit, f"{way_out}--max-memory {gigabytes(largest.memory)}")
-    chosen = settings
-    if settings.phases:
-        too_large = max(map(costs.teacher_bytes, settings.phases)) > room / 2
-        too_large &= not any((path / "work").rglob("teacher*"))
-        teachers = filter(None, (subject.source, subject.teacher_source))
-        if too_large or any(subject.task.head(t.meta_model()) is None for t in teachers):
-            chosen = settings.model_copy(update={"cache_teacher": False})
-        chosen = _fit_training(chosen, settings.model_fields_set, costs, limit)
-        for phase in chosen.phases:
-            parts.insert(0 if phase.finetune else -1, costs.training(phase))
-    choices = {name: value for name, value in chosen if value != getattr(settings, name)}
-    forecast = Forecast(parts, costs.disk(chosen), costs.export_bytes(), limit, choices)
-    if forecast.disk > room:
-        message = (
-            f"the run needs about {gigabytes(forecast.disk)} of disk, and {gigabytes(room)} is "
-            "free; make room, or choose an --output on another disk"
-        )
-        if not settings.dry_run:
-            raise ValueError(message)
-        logger.warning("Here, %s.", message)
-    return forecast
+def _check_stages_fit(settings: TrainSettings, parts: Sequence[Estimate], limit: int) -> None:
+    largest = max(parts, key=lambda part: part.memory)
+    if largest.memory <= limit:
+        return
+    ways_out = [f"--max-memory {gigabytes(largest.memory)}"]
+    others_fit = all(part.memory <= limit for part in parts if part is not largest)
+    if largest.name in settings.stages and others_fit:
+        remaining = [name for name in settings.stages if name != largest.name]
+        ways_out.insert(0, f"--stages {','.join(remaining) or 'rtn'}")
+    raise _refusal(largest, limit, ways_out)
 
 
-def forecast_table(forecast: Mapping[str, Any]) -> str:
-    """Of what `Forecast.as_dict` gives."""
-    parts = {**forecast["stages"], "all": forecast}
-    rows = [(name, gigabytes(p["memory"]), duration(p["seconds"])) for name, p in parts.items()]
-    lines = [
-        table(("stage", "peak memory", "rough time"), rows),
-        "",
-        f"Disk: {gigabytes(forecast['disk'])}",
-    ]
-    if forecast["export"] is not None:
-        lines.append(f"Export: {forecast['export'] / 1e6:,.1f} MB")
-    return "\n".join(lines)
+def _free_disk(output: Path) -> int:
+    """What a stopped run has written counts as free, since the estimate covers it."""
+    output = output.resolve()
+    existing = next(folder for folder in (output, *output.parents) if folder.is_dir())
+    written = sum(file.stat().st_size for file in (output / "work").rglob("*") if file.is_file())
+    return shutil.disk_usage(existing).free + written
 
 
-class Clock:
-    """Tells the time left, and corrects the forecast by the pace so far."""
-
-    def __init__(self, forecast: Forecast) -> None:
-        self._parts = {part.name: part.seconds for part in forecast.parts}
-        # Every stage is followed by its share of the evaluation.
-        self._parts.pop("sample text", None)
-        evaluation = self._parts.pop("evaluate") / (len(self._parts) + 1)
-        self._parts = {name: seconds + evaluation for name, seconds in self._parts.items()}
-        self._first: tuple[float, float] | None = None
-
-    def announce(self, stage: str) -> None:
-        names, now = list(self._parts), time.perf_counter()
-        left = sum(self._parts[name] for name in names[names.index(stage) :])
-        self._first = start, at_start = self._first or (now, left)
-        # The forecast counts as if it had held for a while. On a machine that was busy when it was
-        # made, it is far too long, so that while is no longer than what has been seen since.
-        held = min(at_start / 10, max(now - start, 60))
-        pace = (now - start + held) / (at_start - left + held)
-        logger.info("Starting %s. Time left in all: roughly %s.", stage, duration(left * pace))
+def _check_disk(needed: int, free: int, dry_run: bool) -> None:
+    if needed <= free:
+        return
+    message = (
+        f"the run needs about {gigabytes(needed)} of disk, and {gigabytes(free)} is free; make "
+        "room, or choose an --output on another disk"
+    )
+    if not dry_run:
+        raise ValueError(message)
+    logger.warning("Here, %s.", message)
 
 
-def gigabytes(nbytes: float) -> str:
-    """Rounded up, and as `--max-memory` reads it."""
-    return f"{math.ceil(nbytes / 1e8) / 10:.1f}GB"
+def _can_cache_teacher(costs: Costs, source: SourceModel, free_disk: int) -> bool:
+    settings = costs.settings
+    teachers = filter(None, (source.pretrained, source.other_teacher))
+    if any(source.task.head(teacher.meta_model()) is None for teacher in teachers):
+        return False
+    has_begun = any(Path(str(settings.output), "work").rglob("teacher*"))
+    nbytes = max(map(costs.teacher_bytes, training_configs(settings, costs.dtype)))
+    return has_begun or nbytes <= free_disk / 2
 
 
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{math.ceil(seconds)} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+def _fit_training(costs: Costs, fixed: Choices) -> Choices:
+    """Return `fixed` with the first settings of training that fit. What the user gave stays."""
+    settings = costs.settings
+    limit = costs.machine.memory
 
+    def estimate(choices: Choices) -> Estimate:
+        configs = training_configs(settings.model_copy(update=choices), costs.dtype)
+        return max(map(costs.training, configs), key=lambda part: part.memory)
 
-def _fit_training(
-    settings: TrainSettings, named: set[str], costs: Costs, limit: int
-) -> TrainSettings:
-    def most(candidate: TrainSettings) -> Estimate:
-        return max(map(costs.training, candidate.phases), key=lambda estimate: estimate.memory)
+    def first_to_fit(given: Collection[str]) -> Choices | None:
+        candidates = [fixed | choices for choices in _candidates(costs, given)]
+        needs = [estimate(choices).memory for choices in candidates]
+        for margin in (_MARGIN, 1):
+            for choices, need in zip(candidates, needs, strict=True):
+                if need * margin <= limit:
+                    return choices
+        return None
 
-    def first_to_fit(fixed: set[str]) -> TrainSettings | None:
-        needs = [(s, most(s).memory) for s in _candidates(settings, fixed, costs)]
-        return next((s for m in (_MARGIN, 1) for s, need in needs if need * m <= limit), None)
+    given = settings.model_fields_set
+    choices = first_to_fit(given)
+    if choices is not None:
+        return choices
 
-    if chosen := first_to_fit(named):
-        return chosen
-    least = min(map(most, _candidates(settings, named, costs)), key=lambda e: e.memory)
+    estimates = [estimate(fixed | choices) for choices in _candidates(costs, given)]
+    least = min(estimates, key=lambda part: part.memory)
     ways_out = [f"--max-memory {gigabytes(least.memory)}"]
-    if other := first_to_fit(set()):
-        ways_out.insert(
-            0, _flags({k: v for k, v in other if k in named and v != getattr(settings, k)})
-        )
+    free_choices = first_to_fit(())
+    if free_choices is not None:
+        overruled = {
+            name: value
+            for name, value in free_choices.items()
+            if name in given and value != getattr(settings, name)
+        }
+        ways_out.insert(0, describe_choices(overruled))
     elif settings.methods and not settings.finetune:
         ways_out.insert(0, f"--stages {','.join(settings.methods)}")
-    raise _refusal(least, limit, ", or ".join(ways_out))
+    raise _refusal(least, limit, ways_out)
 
 
-def _candidates(settings: TrainSettings, named: set[str], costs: Costs) -> Iterator[TrainSettings]:
-    """From what changes least to what changes most. What was `named` stays."""
-    world = costs.world
-    usual = usual_micro_batch(settings.seq_len, world.mode)
-    usual = min(usual, -(-settings.batch_size // costs.replicas))
-    has_8_bits = not world.splits_model and importlib.util.find_spec("torchao") is not None
-    options: dict[str, Sequence[object]] = {
-        "trainable": ["all"] if settings.from_scratch else ["all", "lora", "scales"],
-        "optimizer": ["adamw", "adamw-8bit"][: 1 + has_8_bits],
+def _candidates(costs: Costs, given: Collection[str]) -> Iterator[Choices]:
+    """Yield settings of training, from those that change least to those that change most."""
+    settings = costs.settings
+    machine = costs.machine
+    rows = -(-settings.batch_size // machine.replicas)
+    usual = min(usual_micro_batch(settings.seq_len, machine.mode), rows)
+    options: dict[str, list[object]] = {
+        "trainable": ["all"],
+        "optimizer": ["adamw"],
         "activation_checkpointing": [settings.activation_checkpointing, True],
-        "micro_batch_size": [None, *(usual >> n for n in range(1, usual.bit_length()))],
+        "micro_batch_size": [
+            None,
+            *(usual >> halvings for halvings in range(1, usual.bit_length())),
+        ],
     }
-    for name in named & options.keys() - {"activation_checkpointing"}:
-        options[name] = [getattr(settings, name)] if getattr(settings, name) else options[name]
+    if not settings.from_scratch:
+        options["trainable"] += ["lora", "scales"]
+    if not machine.splits_model and importlib.util.find_spec("torchao") is not None:
+        options["optimizer"].append("adamw-8bit")
+    for name in ("trainable", "optimizer", "micro_batch_size"):
+        if name in given and getattr(settings, name) is not None:
+            options[name] = [getattr(settings, name)]
     for values in product(*options.values()):
-        yield settings.model_copy(update=dict(zip(options, values, strict=True)))
+        yield dict(zip(options, values, strict=True))
 
 
-def _flags(settings: Mapping[str, object]) -> str:
-    return " ".join(as_flags({k: 1 if v is None else v for k, v in settings.items()}))
-
-
-def _refusal(part: Estimate, limit: int, way_out: str) -> ValueError:
+def _refusal(part: Estimate, limit: int, ways_out: Sequence[str]) -> ValueError:
     return ValueError(
         f"the step {part.name!r} needs about {gigabytes(part.memory)}, and there is "
-        f"{limit / 1e9:.1f}GB; the nearest that would fit is {way_out}"
+        f"{limit / 1e9:.1f}GB; the nearest that would fit is {', or '.join(ways_out)}"
     )

@@ -20,14 +20,11 @@ from qat.qtypes import QType
 class Planning:
     """Reads and checks the flags at once, and applies them later."""
 
-    def __init__(self, settings: FormatSettings) -> None:
-        self.settings, self.high = settings, QType(settings.high_format)
-        formats = settings.weights, settings.inputs, settings.grads
-        self.plan: Plan | LayerSpec | str = (
-            LayerSpec(*formats, kv=settings.kv, rotation=settings.rotation)
-            if settings.plan is None
-            else mix_name(settings.plan) or resolve(settings.plan)
-        )
+    def __init__(self, settings: FormatSettings, plan: Plan | LayerSpec | None = None) -> None:
+        """A `plan` takes the place of the one that the flags give."""
+        self.settings = settings
+        self.high = QType(settings.high_format)
+        self.plan = plan or _plan_of(settings)
         self.ranking = [] if settings.ranking is None else read_ranking(settings.ranking)
         self.sparsity = _sparsity(settings.sparsity)
 
@@ -56,6 +53,13 @@ class Planning:
             specs[name] = replace(specs[name], sparsity=spec.sparsity, threshold=spec.threshold)
         reconfigure(model, specs, settings.share_scales)
         return report(model, done.left)
+
+
+def _plan_of(settings: FormatSettings) -> Plan | LayerSpec | str:
+    if settings.plan is not None:
+        return mix_name(settings.plan) or resolve(settings.plan)
+    formats = settings.weights, settings.inputs, settings.grads
+    return LayerSpec(*formats, kv=settings.kv, rotation=settings.rotation)
 
 
 def spec_of(text: str) -> LayerSpec:

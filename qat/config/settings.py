@@ -3,13 +3,11 @@
 This module must not import torch, so that `--help` answers at once.
 """
 
-import dataclasses
 import difflib
-import math
 import os
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -31,11 +29,9 @@ from qat.methods import METHODS
 from qat.tasks import TASKS
 from qat.utils.registry import Registry
 
-T = TypeVar("T")
 _YES = ("yes", "true", "on")
 _NO = ("no", "false", "off")
 _FORMAT_FLAGS = "weights", "inputs", "grads", "kv", "rotation"
-_EPOCHS = 3
 
 
 def _listed(value: object) -> object:
@@ -123,13 +119,6 @@ class Settings(BaseModel):
                 )
                 message = f"--{str(first['loc'][0]).replace('_', '-')}: {message}{given}"
             raise ValueError(message) from None
-
-    def build(self, cls: type[T], **others: object) -> T:
-        """A dataclass, with each field filled from the setting of its name, or from `others`."""
-        names = {field.name for field in dataclasses.fields(cls) if field.init}  # type: ignore[arg-type]
-        return cls(
-            **{name: value for name, value in (dict(self) | others).items() if name in names}
-        )
 
 
 class DeviceSettings(Settings):
@@ -342,8 +331,10 @@ class TrainSettings(FormatSettings, DataSettings):
     """Print the memory, disk and time that the run would take, from the config alone."""
     resume: bool = False
     """Go on from the last checkpoint in --output."""
-    checkpoint_every: PositiveInt = 100
-    """Steps between checkpoints."""
+    checkpoint_minutes: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 10.0
+    """Minutes between two saves of finished work, in any stage."""
+    checkpoint_every: PositiveInt | None = None
+    """Steps between the checkpoints of training, in place of --checkpoint-minutes."""
     stop_after: PositiveInt | None = None
     """Checkpoint and stop once this step is done, to resume later."""
     log_with: Names = []
@@ -374,8 +365,8 @@ class TrainSettings(FormatSettings, DataSettings):
                 "--mix adds to --data where the stages distil; it cannot go with --retain, or with "
                 "a --loss on the labels"
             )
-        for name in ("teacher", "retain", "epochs", "eval_every") if not self.phases else ():
-            if getattr(self, name):
+        for name in ("teacher", "retain", "epochs", "eval_every"):
+            if getattr(self, name) and not self.trains:
                 raise ValueError(f"--{name.replace('_', '-')} needs the stage `train`, with steps")
         if self.target_size is not None:
             if self.export is None or self.from_scratch:
@@ -399,56 +390,22 @@ class TrainSettings(FormatSettings, DataSettings):
 
     @property
     def training_steps(self) -> int:
-        return self.steps if "train" in self.stages else 0
+        """The optimizer steps of the stage `train`."""
+        if "train" not in self.stages:
+            return 0
+        if self.finetune:
+            return self.qat_steps
+        return self.steps
+
+    @property
+    def trains(self) -> bool:
+        """Whether the run takes any optimizer steps, in tuning or in `train`."""
+        return self.finetune or self.training_steps > 0
 
     @property
     def learns(self) -> bool:
         """Whether the run learns the data's labels, or only follows a model."""
-        return any(not phase.distils for phase in self.phases)
-
-    @property
-    def is_taught(self) -> bool:
-        """Whether any term of the loss needs a teacher."""
-        return self.distils or bool(self.teacher or self.retain)
-
-    @property
-    def retained_rows(self) -> int:
-        """Of the model's own text, in each step."""
-        return max(self.batch_size // 2, 1) if self.retain else 0
-
-    @property
-    def tuning(self) -> Self:
-        """The settings as they hold for tuning."""
-        trainable = "all" if self.trainable == "all" else "lora"
-        changes = {"loss": "labels", "stages": ["train"], "trainable": trainable}
-        return self.model_copy(update=changes | {"low_bit_products": False})
-
-    @property
-    def quantizing(self) -> Self:
-        """The settings as they hold for the stages. A tuned model is their source and teacher."""
-        changes = {"finetune": False, "steps": self.qat_steps, "lr": None, "teacher": None}
-        return self.model_copy(update=changes) if self.finetune else self
-
-    @property
-    def phases(self) -> list[Self]:
-        """Of those two, the ones that take optimizer steps."""
-        found = [self.tuning] * self.finetune + [self.quantizing]
-        return [phase for phase in found if phase.training_steps]
-
-    @property
-    def phase_name(self) -> str:
-        return "tune" if self.finetune else "train"
-
-    def with_length(self) -> Self:
-        """With the default length of tuning filled in."""
-        unsaid = self.finetune and self.epochs is None and "steps" not in self.model_fields_set
-        return self.model_copy(update={"epochs": float(_EPOCHS)}) if unsaid else self
-
-    def for_rows(self, rows: int) -> Self:
-        """With the steps that the epochs take, over so many sequences."""
-        if self.epochs is None:
-            return self
-        return self.model_copy(update={"steps": math.ceil(self.epochs * rows / self.batch_size)})
+        return self.finetune or (self.trains and not self.distils)
 
     def record(self) -> dict[str, Any]:
         """As plain data that gives the same run. Steps that follow from epochs are left out."""

@@ -10,7 +10,7 @@ from torch import nn
 
 from qat.config.costs import unchanged_parameters
 from qat.config.settings import TrainSettings
-from qat.config.subject import Subject
+from qat.config.source import SourceModel
 from qat.conversion.mixes import row_lengths
 from qat.conversion.plan import Plan
 from qat.conversion.prepare import check_patterns, plan_of, prepare, site_matches
@@ -18,6 +18,7 @@ from qat.exporters import exporting
 from qat.layers import LayerSpec
 from qat.layers.multihead import QMultiheadAttention
 from qat.methods.search import Choice, estimate_costs, plan_within
+from qat.pipeline.placement import Placement
 from qat.qtypes import QType
 from qat.storage.saved import origin_of
 from qat.structure.sites import Site, survey
@@ -37,33 +38,33 @@ _FORMATS = (
 class Sizing:
     """Only `search` reads any weights. It and `guess` raise if no plan is small enough."""
 
-    def __init__(self, settings: TrainSettings, subject: Subject) -> None:
+    def __init__(self, settings: TrainSettings, source: SourceModel) -> None:
         assert settings.export is not None and settings.target_size is not None
-        self.settings, self.subject = settings, subject
+        self.settings, self.source = settings, source
         self.exporter = exporting.exporter_for(settings.export)
-        outline = subject.source.meta_model()
+        outline = source.pretrained.meta_model()
         self.choices = [c for c in map(self._choice, self._groups(outline)) if c.nbytes]
         if not self.choices:
             raise ValueError(f"{settings.export} has no format for any layer of this model")
         smallest = [(names, min(nbytes, key=nbytes.__getitem__)) for names, nbytes in self.choices]
         prepare(outline, plan_of({n: qtype.desc for names, qtype in smallest for n in names}))
-        exporting.check(outline, settings.export, subject.processor)
+        exporting.check(outline, settings.export, source.processor)
         unchanged = unchanged_parameters(settings, outline)
         self.least = exporting.weight_bytes(
-            outline, settings.export, subject.source.dtype, unchanged
+            outline, settings.export, source.pretrained.dtype, unchanged
         )
-        self.least += self.exporter.other_bytes(outline, subject.processor)
+        self.least += self.exporter.other_bytes(outline, source.processor)
 
     def guess(self) -> Plan:
         """For the checks and the forecast: all weights count alike, and each bit gains as much."""
         costs = [[n / q.bits * 4**-q.bits for q, n in c.nbytes.items()] for c in self.choices]
         return plan_within(self.choices, costs, self._room())
 
-    def search(self, batches: Iterable[Inputs]) -> Plan:
-        model, fitted = self.subject.model, "initialise" in self.settings.methods
+    def search(self, placement: Placement, batches: Iterable[Inputs]) -> Plan:
+        model, fitted = self.source.model, "initialise" in self.settings.methods
         carried = {} if self.exporter.file_name else origin_of(model).unused
         room = self._room(sum(tensor.nbytes for tensor in carried.values()))
-        with self.subject.store.running(model):
+        with placement.whole(model):
             costs = estimate_costs(model, batches, self.choices, fitted)
         plan = plan_within(self.choices, costs, room)
         counts = Counter(str(spec and spec.weight) for _, spec in plan.rules).most_common()

@@ -21,6 +21,8 @@ from qat.exporters.model_notes import remember_model
 from qat.exporters.problems import refusal
 from qat.layers.base import QuantizedLayer
 from qat.layers.quantizer import Quantizer
+from qat.pipeline.packing import packed_copy
+from qat.pipeline.placement import Placement
 from qat.qtypes import QType
 from qat.storage.processors import own_tokenizer
 from qat.storage.provenance import source_files, source_of
@@ -67,6 +69,7 @@ def export(
     saved: PathLike | None = None,
     finetuned: bool = False,
     learned_labels: bool = False,
+    placement: Placement | None = None,
 ) -> Exported:
     """Write the very codes and scales that `model` computes with, and check them on disk.
 
@@ -87,6 +90,7 @@ def export(
         saved: Where `qat.save` wrote this model, so that `qat verify` finds it on this machine.
         finetuned: For the card: whether the source was fine-tuned; the KL is then to the result.
         learned_labels: For the card: whether the quantized model itself was trained on labels.
+        placement: Only for the commands, whose models rest in files: where to pack the layers.
 
     Returns:
         What was written: `path`, `nbytes`, and `bits` for each quantized weight.
@@ -107,9 +111,11 @@ def export(
     check_merged(model)
     if not exporter.holds_dynamic_scales:
         _check_frozen_inputs(model)
-    check_finite(model)
 
     with workspace(destination.path) as scratch, scratch_near(scratch):
+        if placement is not None:
+            model = packed_copy(model, placement)
+        check_finite(model)
         draft = scratch / destination.path.name
         quantized_bytes, weights = write_draft(model, exporter, draft, tokenizer, source)
         try:

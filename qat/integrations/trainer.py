@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from accelerate import DistributedType
@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import TrainerCallback
 
 from qat.conversion.fused_head import HeadWatch, quantized_head, serve_fused_head
-from qat.conversion.manifest import restore
+from qat.conversion.manifest import Manifest, restore
 from qat.conversion.modes import quantized_layers, quantizers, sharing_copy
 from qat.conversion.plan import Plan
 from qat.conversion.prepare import as_patterns, prepare
@@ -27,14 +27,16 @@ from qat.data.options import SMALL_CALIBRATION_TOKENS
 from qat.exporters import exporting
 from qat.layers import LayerSpec
 from qat.methods import METHODS
-from qat.methods.observers import calibrate_inputs, freeze_tensor_scales
+from qat.methods.observers import freeze_tensor_scales
 from qat.methods.spreading import spread_latents
-from qat.pipeline.runner import NotApplicable, run_sequential
+from qat.methods.stages import build_stages
+from qat.pipeline.blockwise import StageOptions
+from qat.pipeline.placement import InPlace
+from qat.pipeline.running import run_stages
+from qat.pipeline.stage import Calibration
 from qat.storage import adapter_base
 from qat.storage.prepared import RANGES
-from qat.storage.stores import WeightStore
 from qat.utils.batches import unpadded_rows
-from qat.utils.devices import autocast, device_of
 from qat.utils.files import PathLike
 from qat.utils.processes import Processes
 from qat.utils.shards import read_shards
@@ -175,16 +177,18 @@ class QuantizationCallback(TrainerCallback):
                 logger.warning("Skipping reshape, which would not move what the adapter learned.")
                 stages.remove("reshape")
         with _unwrapped(model) as (bare, adapters):
-            if any(quantizer.history for quantizer in quantizers(bare)):
-                logger.info("This model has been through the stages already.")
-                stages = []
+            is_treated = any(quantizer.history for quantizer in quantizers(bare))
             if adapters:
                 add_updates(adapters, 1)
             if not quantizers(bare):
                 self._prepare(bare)
             rows = self._rows(bare, train_dataloader, args.seed)
             check_quantizers_run(bare, rows[0])
-            self._treat(bare, stages, rows, args)
+            if is_treated:
+                logger.info("This model has been through the stages already.")
+                stages = []
+            else:
+                self._treat(bare, stages, rows, args)
             spread_latents(bare)
             if adapters:
                 freeze_tensor_scales(bare)  # a shared one could not see its peers' updates
@@ -228,19 +232,14 @@ class QuantizationCallback(TrainerCallback):
     def _treat(
         self, model: "PreTrainedModel", stages: list[str], rows: list[Any], args: Any
     ) -> None:
-        few, processes = rows[: max(SMALL_CALIBRATION_TOKENS // _tokens(rows[0]), 1)], Processes()
-        processes.rank, processes.size = args.process_index, args.world_size
-        methods = [METHODS[name]() for name in stages]
-        with autocast(device_of(model), "bf16" if args.bf16 else "no"):
-            for method in (method for method in methods if method.keeps_function):
-                try:
-                    run_sequential(model, WeightStore(), few, method, None, processes)
-                except NotApplicable as error:
-                    logger.warning("Skipping %s: %s.", method.name, error)
-            if stages or not any(quantizer.history for quantizer in quantizers(model)):
-                calibrate_inputs(model, few)
-            for method in (method for method in methods if not method.keeps_function):
-                run_sequential(model, WeightStore(), rows, method, None, processes)
+        """Calibrate the inputs, and run the stages on the trainer's own model."""
+        small = rows[: max(SMALL_CALIBRATION_TOKENS // _tokens(rows[0]), 1)]
+        rows = sorted(rows, key=_tokens)  # Rows of one length then run as one batch.
+        options = StageOptions(
+            mixed_precision="bf16" if args.bf16 else "no", calibrates_inputs=True
+        )
+        placement = InPlace(processes=Processes(args.process_index, args.world_size))
+        run_stages(model, build_stages(stages, options), Calibration(rows, small), placement)
 
 
 def _write_base(model: Any, bare: "PreTrainedModel", args: "TrainingArguments") -> dict[str, str]:
@@ -271,7 +270,7 @@ def _read_base(
             f"the checkpoint's adapter needs its base, which was in {entry['base']}; "
             "put the checkpoint in the trainer's output_dir"
         )
-    restore(bare, prepared_manifest(folder) or {})
+    restore(bare, cast(Manifest, prepared_manifest(folder)))
     bare.load_state_dict(read_shards(folder), strict=False)  # without the tied weights
     keep_base_in_saves(model, folder, identity)
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from qat.utils.registry import Registry
 
 if TYPE_CHECKING:
-    from qat.pipeline.runner import Method
+    from qat.pipeline.blockwise import BlockwiseStage
 
 # In the order in which a run applies them.
-METHODS: Registry["Method"] = Registry(
+METHODS: Registry["BlockwiseStage"] = Registry(
     "stage",
     ("reshape", "qat.methods.reshape:Reshape", "smoothquant", "awq", "quarot"),
     ("initialise", "qat.methods.gptq:Gptq", "initialize", "gptq"),

@@ -20,7 +20,7 @@ def compact_frozen(model: nn.Module, dtype: torch.dtype, device: torch.device) -
         if layer.weight.requires_grad:
             continue
         quantizer, qtype = layer.quantizer.to(device), layer.spec.weight
-        weight = layer.matrix().to(device, torch.float32)
+        weight = layer.matrix().to(device).float()
         compact: nn.Module | None = None
         fixed = qtype is not None and not qtype.format.stochastic
         if adapter.up is None and fixed:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from qat.data.splits import strided
 from qat.layers.experts import QExperts
 from qat.methods.layer_fit import HessianAccumulator
-from qat.pipeline.runner import BlockStep
+from qat.pipeline.block_step import BlockStep
 from qat.structure.matrices import Expert, Group
 from qat.utils.devices import device_of
 

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from qat.conversion.modes import evaluating, in_float
-from qat.storage.stores import WeightStore
+from qat.pipeline.placement import Placement
 from qat.tasks.choosing import task_of
 from qat.utils.batches import Batch, as_dict, even_batches
 from qat.utils.devices import device_of, full_precision
 from qat.utils.processes import Processes
 from qat.utils.progress import progress
-from qat.utils.scratch import Scratch
 
 BATCH_TOKENS = 512  # whose activations backward holds
 _BALANCING_ROUNDS = 3
@@ -44,11 +43,14 @@ def output_gradients(model: nn.Module, listeners: Mapping[nn.Module, Listener]) 
 
 
 def output_fisher(
-    model: nn.Module, store: WeightStore, batches: Mapping[int, Batch], layers: Iterable[nn.Module]
+    model: nn.Module,
+    placement: Placement,
+    batches: Mapping[int, Batch],
+    layers: Iterable[nn.Module],
 ) -> dict[nn.Module, Tensor]:
     """For each layer that runs, the sum of g gᵀ over the tokens. g is the gradient of its output
     for an answer that the float model draws itself. `batches` go by the seeds of their draws."""
-    scratch, sums = Scratch(store.activation_bytes), dict[nn.Module, Tensor]()
+    sums: dict[nn.Module, Tensor] = {}
 
     def add(layer: nn.Module, grad: Tensor) -> None:
         rows = grad.reshape(-1, grad.shape[-1]).float()
@@ -57,17 +59,20 @@ def output_fisher(
         if layer in sums:
             sums[layer] += found.to(sums[layer].device)
         else:
-            sums[layer] = scratch.keep(found)
+            sums[layer] = placement.activations.keep(found)
 
     listeners: dict[nn.Module, Listener] = {
         layer: partial(lambda layer, _: partial(add, layer), layer) for layer in layers
     }
-    _backpropagate(model, store, batches, listeners)
+    _backpropagate(model, placement, batches, listeners)
     return sums
 
 
 def input_balance(
-    model: nn.Module, store: WeightStore, batches: Mapping[int, Batch], layers: Iterable[nn.Module]
+    model: nn.Module,
+    placement: Placement,
+    batches: Mapping[int, Batch],
+    layers: Iterable[nn.Module],
 ) -> dict[nn.Module, Tensor]:
     """For each layer, two sums over the tokens of its input x, whose gradient is g: of w x² and of
     g² / w, by channel. Dividing x by s, the fourth root of their ratio, minimises the sum of
@@ -94,7 +99,7 @@ def input_balance(
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(watch))
         sources = dict.fromkeys([*tables, *layers], lambda _: lambda _: None)
-        _backpropagate(model, store, batches, sources)
+        _backpropagate(model, placement, batches, sources)
     return sums
 
 
@@ -121,12 +126,12 @@ def measured(
 
 def _backpropagate(
     model: nn.Module,
-    store: WeightStore,
+    placement: Placement,
     batches: Mapping[int, Batch],
     listeners: Mapping[nn.Module, Listener],
 ) -> None:
     task = task_of(model)
-    with output_gradients(model, listeners), store.running(model):
+    with output_gradients(model, listeners), placement.whole(model):
         for seed, batch in progress(batches.items(), "Fisher information"):
             found = task.predict(model, as_dict(batch, device_of(model)))
             task.drawn_loss(found, torch.Generator().manual_seed(seed)).backward()

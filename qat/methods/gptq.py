@@ -1,7 +1,7 @@
 """`initialise`: searched scales and GPTQ's error-compensated rounding, layer after layer."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -19,16 +19,16 @@ from qat.methods.expert_fit import fit_experts, routed
 from qat.methods.fisher import measured, output_fisher
 from qat.methods.head_fit import ends_of, fit_ends
 from qat.methods.layer_fit import HessianAccumulator
-from qat.pipeline.runner import BlockStep, Method, run_sequential
+from qat.pipeline.block_step import BlockStep
+from qat.pipeline.blockwise import BlockwiseStage, StageOptions
+from qat.pipeline.placement import Placement
 from qat.qtypes.hadamard import rotate_channels
 from qat.qtypes.ops import tensor_range
-from qat.storage.stores import WeightStore
 from qat.structure.matrices import Group, Matrix, matrix_of
 from qat.structure.sizes import Cost, Sizes
 from qat.structure.trace import capturing_inputs
 from qat.utils.batches import Batch
 from qat.utils.devices import device_of
-from qat.utils.processes import Processes
 
 logger = logging.getLogger(__name__)
 
@@ -49,40 +49,35 @@ class _Aim:
     """Of its inputs, if they have a tensor scale."""
 
 
-@dataclass
-class Gptq(Method):
+class Gptq(BlockwiseStage):
     """GPTQ that, as GPTAQ does, aims at the float model's outputs from the rounded one's inputs."""
 
-    fisher_tokens: int = 0
-    notes: Counter[str] = field(init=False)
-
-    name, spoils = "initialise", ("reconstruct",)
+    name = "initialise"
+    must_precede = ("reconstruct",)
+    leaves_codes = True
 
     def check(self, model: nn.Module) -> None:
-        if self.fisher_tokens < 0:
-            raise ValueError(f"fisher_tokens is at least 0, not {self.fisher_tokens}")
+        if self.options.fisher_tokens < 0:
+            raise ValueError(f"fisher_tokens is at least 0, not {self.options.fisher_tokens}")
         check_merged(model)
         check_prepared(model)
         tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
         # A weight is fitted once, and not with its block if it is an embedding too.
         self._done: dict[object, Matrix | None] = {table.weight: None for table in tables}
-        self.notes = Counter[str]()
         sees = getattr(model, "main_input_name", None) == "pixel_values"
         self._class_token = sees and any("cls_token" in n for n, _ in model.named_parameters())
 
-    def begin(
-        self, model: nn.Module, store: WeightStore, batches: Sequence[Batch], processes: Processes
-    ) -> None:
+    def begin(self, model: nn.Module, placement: Placement, batches: Sequence[Batch]) -> None:
         self._fishers = {}
         layers = [m for m in quantized_layers(model).values() if isinstance(m, Projection)]
         shapes = {layer: layer.matrix().shape for layer in layers if layer.spec.weight}
-        if not (self.fisher_tokens and shapes):
+        if not (self.options.fisher_tokens and shapes):
             return
         # A layer that widens the MLP is left out: its matrix is the largest, and nearly diagonal.
         widest = max(inputs for _, inputs in shapes.values())
         layers = [m for m, (out, inputs) in shapes.items() if out <= inputs or out < widest]
-        measure = partial(output_fisher, model, store, layers=layers)
-        self._fishers = measured(measure, batches, self.fisher_tokens, processes)
+        measure = partial(output_fisher, model, placement, layers=layers)
+        self._fishers = measured(measure, batches, self.options.fisher_tokens, placement.processes)
 
     def apply(self, step: BlockStep) -> None:
         layers = [m for m in quantized_layers(step.block).values() if m.spec != LayerSpec()]
@@ -110,7 +105,7 @@ class Gptq(Method):
             statistics.solve(step, self._fishers)
             del statistics
             if part is not None:
-                step.settle(part, group.first.module, inputs)
+                step.cache_outputs(part, group.first.module, inputs)
         _solve_unpaired(step, unpaired)
         for matrix in found:
             first = self._done[matrix.module.weight]
@@ -119,12 +114,16 @@ class Gptq(Method):
                     if (ranges := getattr(first.quantizer, name)) is not None:
                         matrix.freeze(name, ranges.to(device_of(step.block), copy=True))
         for layer in experts:
-            self.notes += fit_experts(step, layer, [tokens for tokens, _ in routes.pop(layer)])
+            self.counts += fit_experts(step, layer, [tokens for tokens, _ in routes.pop(layer)])
 
-    def ends(self, model: nn.Module) -> list[str]:
+    def skip(self, block: nn.Module) -> None:
+        for matrix in filter(None, map(matrix_of, quantized_layers(block).values())):
+            self._done.setdefault(matrix.module.weight, matrix)
+
+    def outer_modules(self, model: nn.Module) -> list[str]:
         return ends_of(model)
 
-    def apply_to_ends(self, model: nn.Module, step: BlockStep) -> None:
+    def apply_to_outer(self, model: nn.Module, step: BlockStep) -> None:
         fit_ends(model, step)
 
     def cost(self, sizes: Sizes, tokens: int) -> Cost:
@@ -133,10 +132,11 @@ class Gptq(Method):
         products = (6 * sizes.block + 4 * sum(width**2 for width in widths)) * tokens
         solving = 4 * sum(width**3 for width in widths) + 8 * sizes.block * max(widths)
         running = super().cost(sizes, tokens).memory
-        products += (6 * sizes.block + 8 * sizes.width**2) * min(self.fisher_tokens, tokens)
+        products += (6 * sizes.block + 8 * sizes.width**2) * min(self.options.fisher_tokens, tokens)
         return Cost(max(factoring, running), products + solving + _FOR_A_WEIGHT * sizes.block)
 
     def finish(self, model: nn.Module) -> None:
+        self._fishers = {}
         plain = [
             name
             for name, layer in quantized_layers(model).items()
@@ -146,11 +146,11 @@ class Gptq(Method):
         ]
         if plain:
             logger.info("%d layers, such as %s, keep plain rounding.", len(plain), plain[0])
-        if self.notes["experts"]:
+        if self.counts["experts"]:
             message = (
                 "%d of %d experts saw few tokens, and were also fitted on their layer's others."
             )
-            logger.info(message, self.notes["experts with few tokens"], self.notes["experts"])
+            logger.info(message, self.counts["experts with few tokens"], self.counts["experts"])
 
 
 def initialise(
@@ -179,7 +179,7 @@ def initialise(
         ValueError: The model is not prepared, has adapters, was
             reconstructed already, or has non-finite activations.
     """
-    run_sequential(model, WeightStore(device), batches, Gptq(fisher_tokens))
+    Gptq(StageOptions(fisher_tokens=fisher_tokens)).run_in_place(model, batches, device)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from qat.conversion.modes import quantized_layers
 from qat.layers.base import QuantizedLayer
 from qat.layers.linear import Projection
 from qat.methods.layer_fit import HessianAccumulator
-from qat.pipeline.runner import BlockStep
+from qat.pipeline.block_step import BlockStep
 from qat.qtypes.fitting import search_ranges
 from qat.structure.matrices import Group, Matrix
 from qat.structure.stacks import head_of

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.methods import rounding
-from qat.pipeline.runner import BlockStep
+from qat.pipeline.block_step import BlockStep
 from qat.qtypes import QType
 from qat.qtypes.fitting import search_ranges
 from qat.qtypes.hadamard import rotate_channels

@@ -1,21 +1,28 @@
 """Freezing the per-tensor scales of activations and weights."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qat.conversion.modes import evaluating, tensor_scaled
 from qat.layers.linear import Projection
-from qat.pipeline.forward import each_output
-from qat.storage.stores import WeightStore
+from qat.pipeline.forward import ForwardPass
+from qat.pipeline.placement import InPlace, Placement
+from qat.pipeline.stage import NO_CHECKPOINTS, BlockCheckpoints, CalibrationData, Stage, StageLog
 from qat.tasks.heads import has_plain_head, logits_of
 from qat.utils.batches import Batch, call, each_batch, unpadded_rows
+from qat.utils.devices import device_of
+from qat.utils.processes import ALONE, Processes
 from qat.utils.progress import progress
+from qat.utils.tensors import map_tensors
 
 logger = logging.getLogger(__name__)
+
+_NOTHING_REACHED = "the batches reached no quantized layer; are they all padding?"
 
 
 def calibrate_inputs(model: nn.Module, batches: Iterable[Batch]) -> None:
@@ -31,35 +38,95 @@ def calibrate_inputs(model: nn.Module, batches: Iterable[Batch]) -> None:
     Raises:
         ValueError: There are no batches, or they reach no quantized layer.
     """
-    freeze_input_scales(model, WeightStore(), batches)
+    InputCalibration(model, InPlace(), batches).finish()
 
 
-@torch.no_grad()
-def freeze_input_scales(model: nn.Module, store: WeightStore, batches: Iterable[Batch]) -> None:
-    keepers = tensor_scaled(model)
-    if not keepers:
-        return
-    rows = [row for b in each_batch(batches, torch.device("cpu")) for row in unpadded_rows(b)]
-    seen: dict[str, dict[str, torch.Tensor]] = {name: {} for name in keepers}
-    try:
-        for name, keeper in keepers.items():
-            keeper.observed = seen[name]
-        forward = partial(logits_of if has_plain_head(model) else call, model)
-        with evaluating(model):
-            outputs = each_output(model, store, rows, forward) if rows else ()
-            for _ in progress(outputs, "Input scales", total=len(rows)):
+class Rounding(Stage):
+    """Rounding to nearest, which is where every run starts. It only calibrates the inputs."""
+
+    name = "rounded"
+
+    def __init__(self, calibrates_inputs: bool = True) -> None:
+        self._calibrates_inputs = calibrates_inputs
+
+    def run(
+        self,
+        model: nn.Module,
+        data: CalibrationData,
+        placement: Placement,
+        checkpoints: BlockCheckpoints = NO_CHECKPOINTS,
+    ) -> StageLog:
+        if self._calibrates_inputs:
+            InputCalibration(model, placement, data.small_calibration).finish(placement.processes)
+        return StageLog()
+
+
+class InputCalibration:
+    """One pass over some batches that freezes the tensor scales of activations.
+
+    `finish` does all of it. A stage may `start` it, and `advance` it while each block is loaded.
+    """
+
+    def __init__(self, model: nn.Module, placement: Placement, batches: Iterable[Batch]) -> None:
+        self._model = model
+        self._placement = placement
+        self._observers = tensor_scaled(model)
+        self._largest: dict[str, dict[str, Tensor]] = {name: {} for name in self._observers}
+        self._pass: ForwardPass | None = None
+        self._rows: list[Batch] = []
+        if self._observers:
+            for batch in each_batch(batches, torch.device("cpu")):
+                self._rows += unpadded_rows(batch)
+            if not self._rows:
+                raise ValueError(_NOTHING_REACHED)
+
+    def start(self) -> None:
+        if self._observers and self._pass is None:
+            with self._observing(), evaluating(self._model):
+                self._pass = ForwardPass(self._model, self._placement, self._rows)
+
+    def advance(self) -> None:
+        """Pass the next block, if the pass has started."""
+        if self._pass is not None:
+            with self._observing():
+                self._pass.advance()
+
+    def finish(self, processes: Processes = ALONE) -> None:
+        """Pass the remaining blocks, and freeze the scales. All `processes` take rank 0's."""
+        self.start()
+        if self._pass is None:
+            return
+        forward = partial(call, self._model)
+        if has_plain_head(self._model):
+            forward = partial(logits_of, self._model)
+        with self._observing(), evaluating(self._model):
+            for _ in progress(self._pass.outputs(forward), "Input scales", total=len(self._rows)):
                 pass
-    finally:
-        for keeper in keepers.values():
-            keeper.observed = None
-    if not any(seen.values()):
-        raise ValueError("the batches reached no quantized layer; are they all padding?")
-    for name, keeper in keepers.items():
-        for buffer, found in seen[name].items():
-            with torch.inference_mode(False):  # training must be able to save it for backward
-                setattr(keeper, buffer, found.clone())
-    if idle := [name for name in keepers if not seen[name]]:
-        logger.warning("These never ran, so their scales stay dynamic: %s", ", ".join(idle))
+        largest = processes.on_rank_zero(lambda: map_tensors(Tensor.cpu, self._largest))
+        if not any(largest.values()):
+            raise ValueError(_NOTHING_REACHED)
+        self._freeze(largest)
+        idle = [name for name in self._observers if not largest[name]]
+        if idle:
+            logger.warning("These never ran, so their scales stay dynamic: %s", ", ".join(idle))
+
+    @contextmanager
+    def _observing(self) -> Iterator[None]:
+        try:
+            for name, observer in self._observers.items():
+                observer.observed = self._largest[name]
+            with torch.no_grad():
+                yield
+        finally:
+            for observer in self._observers.values():
+                observer.observed = None
+
+    def _freeze(self, largest: Mapping[str, Mapping[str, Tensor]]) -> None:
+        for name, observer in self._observers.items():
+            layer = self._model.get_submodule(name.rpartition(".")[0])
+            for buffer, amax in largest[name].items():
+                with torch.inference_mode(False):  # Training must be able to save it for backward.
+                    setattr(observer, buffer, amax.to(device_of(layer), copy=True))
 
 
 @torch.no_grad()

@@ -2,31 +2,29 @@
 
 import copy
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from qat.conversion.modes import quantizers
 from qat.methods.adapters import add_adapters, learning_rates, merge_adapters
-from qat.pipeline.runner import BlockStep, Method, run_sequential
-from qat.storage.stores import WeightStore
+from qat.pipeline.block_step import BlockStep
+from qat.pipeline.blockwise import BlockwiseStage, StageOptions
 from qat.structure.sizes import Cost, Sizes
 from qat.utils.batches import Batch
 
 
-@dataclass(frozen=True)
-class Reconstruction(Method):
+class Reconstruction(BlockwiseStage):
     """Block-wise reconstruction, as in BRECQ and EfficientQAT's first phase."""
 
-    reconstruct_steps: int
-    trainable: str
-
-    name, needs_teacher, batch_tokens = "reconstruct", True, 512
+    name = "reconstruct"
+    needs_teacher = True
+    leaves_codes = True
+    batch_tokens = 512
 
     def check(self, model: nn.Module) -> None:
-        if self.reconstruct_steps < 1:
-            raise ValueError(f"steps must be at least 1, not {self.reconstruct_steps}")
+        if self.options.reconstruct_steps < 1:
+            raise ValueError(f"steps must be at least 1, not {self.options.reconstruct_steps}")
 
     def apply(self, step: BlockStep) -> None:
         block, count = step.block, len(step.quantized_inputs)
@@ -38,7 +36,7 @@ class Reconstruction(Method):
             return float(step.sum(torch.stack([_error(step, batch) for batch in held_out]).sum()))
 
         before, state = held_out_error(), copy.deepcopy(block.state_dict())
-        add_adapters(block, self.trainable)
+        add_adapters(block, self.options.trainable)
         try:
             self._train(step, range(len(held_out), count) or held_out)
         finally:
@@ -47,16 +45,19 @@ class Reconstruction(Method):
             block.load_state_dict(state)
 
     def cost(self, sizes: Sizes, tokens: int) -> Cost:
-        copies = 4 if self.trainable == "all" else 2  # one to put back; gradients and moments
+        copies = (
+            4 if self.options.trainable == "all" else 2
+        )  # one to put back; gradients and moments
         memory = (
             4 * copies * sizes.block + 16 * sizes.matrix + 16 * sizes.features * self.batch_tokens
         )
         return Cost(
-            memory, sizes.block * (4 * tokens + 6 * self.reconstruct_steps * self.batch_tokens)
+            memory,
+            sizes.block * (4 * tokens + 6 * self.options.reconstruct_steps * self.batch_tokens),
         )
 
     def _train(self, step: BlockStep, batches: range) -> None:
-        steps = self.reconstruct_steps
+        steps = self.options.reconstruct_steps
         rates = {step.block.get_parameter(n): lr for n, lr in learning_rates(step.block).items()}
         if not rates:
             return
@@ -100,7 +101,8 @@ def reconstruct(
     Raises:
         ValueError: The model has adapters, or is not the teacher's.
     """
-    run_sequential(model, WeightStore(device), batches, Reconstruction(steps, trainable), teacher)
+    options = StageOptions(reconstruct_steps=steps, trainable=trainable, teacher=teacher)
+    Reconstruction(options).run_in_place(model, batches, device)
 
 
 def _error(step: BlockStep, batch: int) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qat.layers import LayerSpec
 from qat.methods.smoothing import wants_even
-from qat.pipeline.runner import BlockStep
+from qat.pipeline.block_step import BlockStep
 from qat.structure.folds import Fold
 from qat.structure.trace import capturing_inputs
 from qat.utils.devices import full_precision
@@ -26,14 +26,16 @@ def rotate_values(
     if spec.threshold:
         return
     if not wants_even(spec):
-        fold.turn(torch.linalg.eigh(_moments(fold, step))[1])
+        step.edits += fold.turn(torch.linalg.eigh(_moments(fold, step))[1])
     elif spec.input is None:
-        fold.turn(fold.hadamard())
+        step.edits += fold.turn(fold.hadamard())
     else:
         values, weights = _moments(fold, step), _gram(fold, out.weight()).cpu().double()
         # A Hadamard matrix would be undone by the one that `rotation` applies at run time.
         noise = torch.randn(values.shape[1:], generator=torch.Generator().manual_seed(0))
-        fold.turn(_balancing(values, weights, strength) @ torch.linalg.qr(noise.double())[0])
+        step.edits += fold.turn(
+            _balancing(values, weights, strength) @ torch.linalg.qr(noise.double())[0]
+        )
 
 
 def _balancing(values: Tensor, weights: Tensor, strength: float) -> Tensor:

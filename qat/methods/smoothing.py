@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from qat.layers import LayerSpec
 from qat.methods.fisher import relative
-from qat.pipeline.runner import BlockStep
+from qat.pipeline.block_step import BlockStep
 from qat.structure.folds import Fold
 from qat.structure.trace import capturing_inputs
 
@@ -40,9 +40,9 @@ def smooth(
         return scale / scale.log().mean().exp()
 
     for fold in (fold for fold in folds if fold.turns):
-        fold.scale(factors(fold))
+        step.edits += fold.scale(factors(fold))
     for fold, found in [(fold, factors(fold)) for fold in folds if not fold.turns]:
-        fold.scale(found)
+        step.edits += fold.scale(found)
 
 
 def wants_even(spec: LayerSpec) -> bool:

@@ -8,6 +8,7 @@ leaves its latent weights away from the edges, where the same update moves no co
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import count, groupby
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from qat.conversion.modes import check_merged
 from qat.layers.base import QuantizedLayer
 from qat.layers.experts import QExperts
 from qat.methods.rounding import grid_of
+from qat.pipeline.placement import InPlace, Placement
 from qat.qtypes.elements import Element, signed_levels
 from qat.qtypes.hadamard import rotate_channels
 from qat.qtypes.ops import quantize
@@ -39,9 +41,20 @@ def spread_latents(model: nn.Module) -> None:
     Raises:
         ValueError: The model has adapters in training.
     """
+    spread_placed_latents(model, InPlace())
+
+
+@torch.no_grad()
+def spread_placed_latents(model: nn.Module, placement: Placement) -> None:
+    """Do as `spread_latents` does, with each layer loaded for its turn."""
     check_merged(model)
-    for seed, matrix in enumerate(_fitted_matrices(model)):
-        _spread(matrix, torch.Generator(matrix.weight().device).manual_seed(seed))
+    seeds = count()
+    fitted = list(_fitted_matrices(model))
+    for layer, matrices in groupby(fitted, lambda matrix: matrix.module):
+        with placement.loaded(layer, writable=True):
+            for matrix in matrices:
+                _spread(matrix, torch.Generator(matrix.weight().device).manual_seed(next(seeds)))
+            placement.commit(layer)
 
 
 def _fitted_matrices(model: nn.Module) -> Iterator[Matrix]:

@@ -1,1 +1,1 @@
-"""Working through a model one block at a time."""
+"""A run as a list of stages over one model, whose place is decided once."""

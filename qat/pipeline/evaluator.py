@@ -2,28 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import cast
+from itertools import islice
 
 import torch
 from torch import nn
 
 from qat.conversion.modes import evaluating
 from qat.layers.loss import Logits
-from qat.pipeline.forward import each_output
-from qat.storage.stores import WeightStore
-from qat.tasks.base import Task
+from qat.pipeline.forward import ForwardPass, advance_together
+from qat.pipeline.placement import InPlace, Placement
+from qat.tasks.base import Prediction, Task
 from qat.tasks.causal_lm import CausalLM
 from qat.tasks.evaluation import Metrics
 from qat.utils.batches import Batch, Inputs, as_dict
-from qat.utils.devices import device_of
-from qat.utils.scratch import Scratch
+
+_REMEMBERED_LOGIT_BYTES = 2**27
 
 
 class Evaluator:
-    """Held-out batches with a float model's answers on them, to score others at half the cost.
+    """Held-out batches with a float model's outputs on them, to score others at half the cost.
 
-    Only the head's inputs are remembered, or else logits that are few. Others are recomputed,
-    so `reference` must not change.
+    Only the inputs of the reference's head are remembered, or else its logits if those are few.
+    Otherwise it runs again, so it must not change.
     """
 
     def __init__(
@@ -31,54 +31,83 @@ class Evaluator:
         reference: nn.Module | None,
         batches: Sequence[Batch],
         task: Task | None = None,
-        store: WeightStore | None = None,
+        placement: Placement | None = None,
     ) -> None:
-        self.reference, self.batches = reference, batches
-        self.task, self.store = task or CausalLM(), store or WeightStore()
-        self._answers: list[Logits] = []
+        self.reference = reference
+        self.batches = batches
+        self.task = task or CausalLM()
+        self.placement = placement or InPlace()
+        self._remembered: list[Logits] = []
+
+    def score(self, model: nn.Module | None = None) -> Metrics:
+        """Return the metrics of `model`, or of the reference itself."""
+        return self.score_parts(model, [len(self.batches)])[0]
 
     @torch.no_grad()
-    def score(self, model: nn.Module | None = None) -> Metrics:
-        """The metrics of `model`, or of the reference itself."""
-        if model is None:
-            return self.task.score((b, logits, logits) for b, logits in self._expected())
-        if self.reference is None:
-            return self.task.score((b, logits, None) for b, logits in self._predicted(model))
-        expected = self._expected()
-        # The model runs first, so that the reference's head is not loaded beside its blocks.
-        pairs = zip(self._predicted(model), expected, strict=True)
-        return self.task.score((batch, found, wanted) for (batch, found), (_, wanted) in pairs)
+    def score_parts(self, model: nn.Module | None, sizes: Sequence[int]) -> list[Metrics]:
+        """Return the metrics on consecutive parts of the batches, from one pass over the model."""
+        predictions = self._predictions(model)
+        metrics = [self.task.score(islice(predictions, size)) for size in sizes]
+        next(predictions, None)  # This lets the models go.
+        return metrics
 
-    def _predicted(self, model: nn.Module) -> Iterator[tuple[Inputs, Logits]]:
+    def _predictions(self, model: nn.Module | None) -> Iterator[Prediction]:
+        if model is None:
+            for batch, expected in self._expected():
+                yield batch, expected, expected
+            return
         with evaluating(model):
-            yield from each_output(
-                model, self.store, self.batches, partial(self.task.predict, model)
-            )
+            forward_pass = ForwardPass(model, self.placement, self.batches)
+            outputs = forward_pass.outputs(partial(self.task.predict, model))
+            if self.reference is None:
+                for batch, logits in outputs:
+                    yield batch, logits, None
+                return
+            self._remember_head_inputs([forward_pass])
+            # The model runs first, so that the reference's head is not loaded beside its blocks.
+            for (batch, logits), (_, expected) in zip(outputs, self._expected(), strict=True):
+                yield batch, logits, expected
 
     def _expected(self) -> Iterator[tuple[Inputs, Logits]]:
         assert self.reference is not None
-        if self.task.head(self.reference) is None:
-            return self._whole(self.reference)
-        if not self._answers:
-            scratch = Scratch(self.store.activation_bytes // 4)
-            answers = (logits for _, logits in self._predicted(self.reference))
-            self._answers = [a._replace(hidden=scratch.keep(a.hidden)) for a in answers]
-        return self._remembered(cast(nn.Module, self.task.head(self.reference)))
+        self._remember_head_inputs([])
+        head = self.task.head(self.reference)
+        if head is not None:
+            with self.placement.loaded(head):
+                yield from self._replay()
+        elif self._remembered:
+            yield from self._replay()
+        else:
+            yield from self._compute_logits(self.reference)
 
-    def _whole(self, reference: nn.Module) -> Iterator[tuple[Inputs, Logits]]:
-        if self._answers:
-            device = self.store.device or device_of(reference)
-            yield from zip((as_dict(b, device) for b in self.batches), self._answers, strict=True)
+    def _remember_head_inputs(self, beside: Sequence[ForwardPass]) -> None:
+        reference = self.reference
+        if reference is None or self._remembered or self.task.head(reference) is None:
             return
-        answers, room = list[Logits](), self.store.activation_bytes // 2
-        for batch, logits in self._predicted(reference):
-            room -= logits.hidden.nbytes
-            answers = [*answers, logits] if room >= 0 else []
-            yield batch, logits
-        self._answers = answers
+        with evaluating(reference):
+            forward_pass = ForwardPass(reference, self.placement, self.batches)
+            advance_together([forward_pass, *beside])
+            outputs = forward_pass.outputs(partial(self.task.predict, reference))
+            keep = self.placement.activations.keep
+            self._remembered = [
+                logits._replace(hidden=keep(logits.hidden)) for _, logits in outputs
+            ]
 
-    def _remembered(self, head: nn.Module) -> Iterator[tuple[Inputs, Logits]]:
-        with self.store.loaded(head):
-            device = device_of(head)
-            for batch, answer in zip(self.batches, self._answers, strict=True):
-                yield as_dict(batch, device), answer._replace(hidden=answer.hidden.to(device))
+    def _compute_logits(self, reference: nn.Module) -> Iterator[tuple[Inputs, Logits]]:
+        computed = []
+        room = _REMEMBERED_LOGIT_BYTES
+        with evaluating(reference):
+            forward_pass = ForwardPass(reference, self.placement, self.batches)
+            for batch, logits in forward_pass.outputs(partial(self.task.predict, reference)):
+                room -= logits.hidden.nbytes
+                computed.append(logits)
+                if room < 0:
+                    computed.clear()
+                yield batch, logits
+        self._remembered = computed
+
+    def _replay(self) -> Iterator[tuple[Inputs, Logits]]:
+        assert self.reference is not None
+        device = self.placement.device_for(self.reference)
+        for batch, logits in zip(self.batches, self._remembered, strict=True):
+            yield as_dict(batch, device), logits._replace(hidden=logits.hidden.to(device))

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from torch import nn
 
-from qat.pipeline.activations import Chain
-from qat.storage.stores import FileStore, WeightStore
+from qat.pipeline.placement import Placement
+from qat.pipeline.sequential_cache import SequentialCache
 from qat.structure.stacks import NotAStack
 from qat.utils.batches import Batch, Inputs, each_batch
 from qat.utils.devices import device_of
@@ -16,31 +16,64 @@ from qat.utils.progress import progress
 T = TypeVar("T")
 
 
-def each_output(
-    model: nn.Module,
-    store: WeightStore,
-    batches: Sequence[Batch],
-    forward: Callable[[Inputs], T],
-) -> Iterator[tuple[Inputs, T]]:
-    """Each batch, on the model's device, with `forward(batch)`, which calls `model` once.
+class ForwardPass:
+    """All batches pass one block before the next is loaded.
 
-    All batches pass one block before the next is loaded. A model that cannot be taken apart so
-    runs whole. Use each result before asking for the next.
+    A pass may be advanced by hand, so that it shares each upload with other work on the same
+    blocks. A model that cannot be taken apart so runs whole, in `outputs`.
     """
-    chain = None
-    if isinstance(store, FileStore):
-        with suppress(NotAStack):
-            chain = Chain(model, store, batches)
-    if chain is None or not chain.returns_hidden_alone:
-        with store.running(model):
-            yield from ((batch, forward(batch)) for batch in each_batch(batches, device_of(model)))
-        return
-    for index, block in enumerate(progress(chain.blocks, "Running", leave=False)):
-        with store.loaded(block):
-            chain.advance(block, chain.calls(index))
-    with store.outside_blocks(model):
-        device = device_of(model)
-        for batch, last in zip(each_batch(batches, device), chain.hidden, strict=True):
-            with chain.skipping(last.to(device)):
-                output = forward(batch)
-            yield batch, output
+
+    def __init__(self, model: nn.Module, placement: Placement, batches: Sequence[Batch]) -> None:
+        self._model = model
+        self._placement = placement
+        self._batches = batches
+        self._cache: SequentialCache | None = None
+        self._passed = 0
+        if placement.loads_blocks:
+            with suppress(NotAStack):
+                cache = SequentialCache(model, placement, batches)
+                if cache.returns_hidden_alone:
+                    self._cache = cache
+
+    @property
+    def remaining_blocks(self) -> list[nn.Module]:
+        if self._cache is None:
+            return []
+        return self._cache.blocks[self._passed :]
+
+    def advance(self) -> None:
+        """Pass the next block, if one remains."""
+        if self._cache is None or not self.remaining_blocks:
+            return
+        block, *later = self.remaining_blocks
+        with self._placement.loaded(block, then=next(iter(later), None)):
+            self._cache.advance(block, self._cache.calls(self._passed))
+        self._passed += 1
+
+    def outputs(self, forward: Callable[[Inputs], T]) -> Iterator[tuple[Inputs, T]]:
+        """Yield each batch, on the model's device, with `forward(batch)`, which calls the model.
+
+        Use each result before asking for the next.
+        """
+        model = self._model
+        if self._cache is None:
+            with self._placement.whole(model):
+                for batch in each_batch(self._batches, device_of(model)):
+                    yield batch, forward(batch)
+            return
+        advance_together([self])
+        with self._placement.outside_blocks(model):
+            device = device_of(model)
+            batches = each_batch(self._batches, device)
+            for batch, hidden in zip(batches, self._cache.hidden, strict=True):
+                with self._cache.skipping_blocks(hidden.to(device)):
+                    output = forward(batch)
+                yield batch, output
+
+
+def advance_together(passes: Sequence[ForwardPass]) -> None:
+    """Take passes through their blocks in turns, so that models on one checkpoint share uploads."""
+    depth = max(len(forward_pass.remaining_blocks) for forward_pass in passes)
+    for _ in progress(range(depth), "Running", leave=False):
+        for forward_pass in passes:
+            forward_pass.advance()

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
-from qat.config.subject import Subject
+from qat.config.source import SourceModel
 from qat.conversion.prepare import prepare
+from qat.data.splits import Splits
 from qat.layers import LayerSpec
-from qat.methods.observers import freeze_input_scales
+from qat.methods.observers import InputCalibration
 from qat.methods.sensitivity import Sensitivity, measure_sensitivity
+from qat.pipeline.evaluator import Evaluator
+from qat.pipeline.placement import Placement
 from qat.tasks.evaluation import Metrics
 from qat.utils.progress import progress
 
@@ -19,20 +22,19 @@ class Outcome:
     metrics: Metrics
 
 
-def compare(subject: Subject, specs: dict[str, LayerSpec]) -> tuple[list[Outcome], Sensitivity]:
-    """Float first, then each spec rounded to nearest; and each layer's sensitivity to each."""
-    splits, store, model = subject.split(), subject.store, subject.model
-    evaluator, total = (
-        subject.evaluator(splits.evaluation),
-        sum(p.numel() for p in model.parameters()),
-    )
+def compare(
+    source: SourceModel, placement: Placement, splits: Splits, specs: dict[str, LayerSpec]
+) -> tuple[list[Outcome], Sensitivity]:
+    """Score the float model and each spec, rounded to nearest; and each layer's sensitivity."""
+    evaluator = Evaluator(source.model, splits.evaluation, source.task, placement)
+    total = sum(parameter.numel() for parameter in source.model.parameters())
     outcomes = [Outcome("float", 16, total * 2 / 1e6, evaluator.score())]
     for label, spec in progress(specs.items(), "Formats"):
-        rounded = subject.source.open()
+        rounded = source.pretrained.open()
         covered = prepare(rounded, spec).covered
-        freeze_input_scales(rounded, store, splits.calibration)
+        InputCalibration(rounded, placement, splits.calibration).finish()
         bits = spec.weight.bits if spec.weight else 16
-        size = (covered * bits + (total - covered) * 16) / 8e6
-        outcomes.append(Outcome(label, bits, size, evaluator.score(rounded)))
-    with store.running(model):
-        return outcomes, measure_sensitivity(model, splits.calibration, list(specs.values()))
+        megabytes = (covered * bits + (total - covered) * 16) / 8e6
+        outcomes.append(Outcome(label, bits, megabytes, evaluator.score(rounded)))
+    with placement.whole(source.model):
+        return outcomes, measure_sensitivity(source.model, splits.calibration, list(specs.values()))

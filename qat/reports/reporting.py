@@ -7,19 +7,19 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 
-from qat.config.costs import generated_tokens
 from qat.config.effort import CHOSEN
+from qat.config.resolve import RunConfig
 from qat.config.settings import TrainSettings, as_flags
-from qat.config.subject import Subject
+from qat.config.source import SourceModel
 from qat.conversion.modes import quantized_layers
 from qat.data.splits import Splits
 from qat.methods.sensitivity import Sensitivity, linear_layers, measure_sensitivity
+from qat.pipeline.managed import Managed
 from qat.reports.pages import HELD_OUT
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PACKAGES = "qat-toolkit", "torch", "transformers"
+_GENERATED_TOKENS = (24, 256)
+_WEIGHTS_UPCAST = 2**34
 _OF_ONE_ATTEMPT = {"resume", "stop_after"}
 
 
@@ -43,33 +45,52 @@ def optional(part: str, make: Callable[[], T]) -> T | None:
 
 
 def generations(
-    models: Mapping[str, "PreTrainedModel"], subject: Subject, splits: Splits
+    models: Mapping[str, "PreTrainedModel"], source: SourceModel, placement: Managed, splits: Splits
 ) -> list[dict[str, str]]:
-    """For a few held-out prompts, what each model writes; and the `data`'s own answer, if any."""
-    task, processor, store = subject.task, subject.processor, subject.store
-    prompts = task.prompts(splits.evaluation, processor)
-    rows = [{"prompt": p.text} | ({"data": p.answer} if p.answer else {}) for p in prompts]
-    tokens = generated_tokens(sum(p.numel() for p in subject.model.parameters()), store)
-    for name, model in models.items() if prompts else ():
-        with store.running(model):
-            for row, text in zip(rows, task.show(model, processor, prompts, tokens), strict=True):
-                row[name] = text
+    """Return what each model writes after a few held-out prompts, and the `data`'s own answers.
+
+    There are none unless the device holds each model, since every token would upload it again.
+    """
+    prompts = source.task.prompts(splits.evaluation, source.processor)
+    if not prompts or not all(map(placement.holds, models.values())):
+        return []
+    rows = []
+    for prompt in prompts:
+        rows.append({"prompt": prompt.text})
+        if prompt.answer:
+            rows[-1]["data"] = prompt.answer
+    tokens = affordable_tokens(source.model, placement)
+    for name, model in models.items():
+        with placement.whole(model):
+            texts = source.task.show(model, source.processor, prompts, tokens)
+        for row, text in zip(rows, texts, strict=True):
+            row[name] = text
     return rows
 
 
-def sensitivity(model: nn.Module, subject: Subject, splits: Splits) -> Sensitivity | None:
-    """What rounding each layer to its format does to the float model."""
+def affordable_tokens(model: nn.Module, placement: Managed) -> int:
+    """Return the most tokens to generate in a row. A CPU that upcasts each block again gets few."""
+    least, most = _GENERATED_TOKENS
+    if placement.device.type != "cpu" or placement.upcasts_whole(model):
+        return most
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    return min(max(_WEIGHTS_UPCAST // weights, least), most)
+
+
+def sensitivity(
+    model: nn.Module, source: SourceModel, placement: Managed, splits: Splits
+) -> Sensitivity | None:
+    """Return what rounding each layer does to the float model, if the device holds that."""
     specs = {name: [layer.spec] for name, layer in quantized_layers(model).items()}
-    if specs.keys().isdisjoint(linear_layers(subject.model)):
+    if specs.keys().isdisjoint(linear_layers(source.model)) or not placement.holds(source.model):
         return None
-    with subject.store.running(subject.model):
-        return measure_sensitivity(subject.model, list(islice(splits.small_calibration, 2)), specs)
+    with placement.whole(source.model):
+        return measure_sensitivity(source.model, splits.small_calibration[:2], specs)
 
 
-def about(
-    settings: TrainSettings, model: nn.Module, splits: Splits, files: list[Path]
-) -> dict[str, Any]:
-    """What was run."""
+def about(config: RunConfig, model: nn.Module, splits: Splits, files: list[Path]) -> dict[str, Any]:
+    """Return what was run."""
+    settings = config.settings
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):
@@ -90,7 +111,7 @@ def about(
         "sequences": splits.order.size,
         "held_out": len(splits.validation),
         "batch_size": settings.batch_size,
-        "steps": {phase.phase_name: phase.steps for phase in settings.phases},
+        "steps": {each.name: each.options.steps for each in config.training_configs},
         "learns": settings.learns,
         "files": {path.name: _size(path) for path in files},
         "versions": versions,
@@ -98,17 +119,18 @@ def about(
     }
 
 
-def left_out(settings: TrainSettings, subject: Subject, splits: Splits) -> dict[str, int]:
+def left_out(config: RunConfig, source: SourceModel, splits: Splits) -> dict[str, int]:
     """Return how much of the user's data the run dropped or did not learn, by a description.
 
     `splits` are those that the labels are learned from, if any are.
     """
+    settings = config.settings
     counts = dict(splits.left_out)
     if settings.learns and settings.data is not None:
-        is_learned = len(splits.examples) == splits.order.size and not subject.task.needs_data
+        is_learned = len(splits.examples) == splits.order.size and not source.task.needs_data
         if not is_learned:
-            counts[HELD_OUT] = sum(len(subject.task.labels(batch)) for batch in splits.validation)
-        steps = max(phase.steps for phase in settings.phases if not phase.distils)
+            counts[HELD_OUT] = sum(len(source.task.labels(batch)) for batch in splits.validation)
+        steps = max(each.options.steps for each in config.training_configs if not each.distils)
         counts["sequences that the steps did not reach"] = (
             splits.order.size - steps * settings.batch_size
         )

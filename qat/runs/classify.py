@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import nn
@@ -13,16 +13,20 @@ from qat.conversion.prepare import prepare
 from qat.data.images import read_images
 from qat.data.options import DataOptions
 from qat.layers import LayerSpec
-from qat.methods.observers import calibrate_inputs
+from qat.methods.stages import build_stages
+from qat.pipeline.blockwise import StageOptions
 from qat.pipeline.evaluator import Evaluator
+from qat.pipeline.placement import InPlace
+from qat.pipeline.running import run_stages
+from qat.pipeline.stage import Calibration, Scores, final_result
 from qat.runs.claiming import claimed_folder
 from qat.runs.folder import METRICS, RunFolder
 from qat.storage.pretrained import explaining, load_processor
-from qat.storage.saved import RUN_SUBFOLDER, save
+from qat.storage.saved import save
 from qat.tasks.by_example import Reading
 from qat.tasks.classification import ImageClassification
-from qat.training.loop import Loop, TrainingOptions
-from qat.training.terms import Term
+from qat.training.loop import TrainingOptions
+from qat.training.stage import Training, TrainingConfig, TrainingInputs
 from qat.training.world import World
 from qat.utils.devices import device_name
 from qat.utils.files import write_json
@@ -59,42 +63,45 @@ def _train(settings: ClassifySettings, world: World, folder: RunFolder) -> dict[
     splits = task.divide(train, held_out, Reading(options, teacher, processor))
     prepare(copy.deepcopy(teacher), plan, exclude=settings.exclude)  # a bad plan fails now
 
-    def fit(
-        student: "PreTrainedModel", target: nn.Module | None, epochs: int, lr: float
-    ) -> list[float]:
-        steps = epochs * (len(train) // settings.batch_size)
-        options = settings.build(TrainingOptions, steps=steps, lr=lr, train_embeddings=True)
-        term = Term(splits.examples, splits.order, settings.batch_size, target is not None)
-        loop = Loop(task, student, target, [term], options, world)
-        loop.run()
-        for statistic in loop.statistics.values():  # each process has seen its own images
-            world.sum(statistic).div_(world.size)
-        student.eval()
-        return loop.losses
+    placement = InPlace(processes=world)
+    steps_an_epoch = len(train) // settings.batch_size
 
-    def score(model: nn.Module) -> dict[str, float]:
-        found = world.on_rank_zero(
-            lambda: vars(Evaluator(teacher, splits.evaluation, task).score(model))
-        )
-        return {name: found[name] for name in ("accuracy", "kl")}
+    def training(name: str, epochs: int, lr: float, distils: bool) -> Training:
+        options = TrainingOptions(epochs * steps_an_epoch, settings.seed, lr, train_embeddings=True)
+        config = TrainingConfig(name, options, settings.batch_size, distils)
+        return Training(config, TrainingInputs(task, splits, teacher, teacher), world)
 
-    fit(teacher, None, settings.float_epochs, settings.lr)
-    model = copy.deepcopy(teacher)
+    def validate(stage: str, model: nn.Module) -> Scores:
+        figures = vars(Evaluator(teacher, splits.evaluation, task).score(model))
+        return Scores(figures["kl"], {"accuracy": figures["accuracy"], "kl": figures["kl"]})
+
+    run_stages(
+        teacher, [training("tune", settings.float_epochs, settings.lr, False)], splits, placement
+    )
+    model = copy.deepcopy(teacher.eval())
     logger.info("%s", prepare(model, plan, exclude=settings.exclude))
-    calibrate_inputs(model, splits.calibration)
-    metrics: dict[str, Any] = {"format": "qat-classifier-metrics", "version": 1}
-    metrics |= {"float": score(teacher), "rounded": score(model)}
-    rounded = copy.deepcopy(model)
-    losses = fit(model, teacher, settings.epochs, settings.lr / 2)
-    trained = score(model)
-    metrics["undone"] = not trained["kl"] <= metrics["rounded"]["kl"]
-    if metrics["undone"]:
-        model, trained = rounded, metrics["rounded"]
-    metrics |= {"trained": trained, "losses": losses, "output": str(folder.path)}
-    if world.is_rank_zero:
-        save(model, folder.path / RUN_SUBFOLDER, tokenizer=processor)
+    distillation = training("train", settings.epochs, settings.lr / 2, True)
+    stages = build_stages((), StageOptions(calibrates_inputs=True), distillation)
+    data = Calibration(splits.calibration, splits.calibration)
+    results = run_stages(model, stages, data, placement, validate=validate)
+
+    def conclude() -> dict[str, Any]:
+        rounded, trained = results
+        metrics = {
+            "format": "qat-classifier-metrics",
+            "version": 1,
+            "float": validate("float", teacher).figures,
+            "rounded": cast(Scores, rounded.scores).figures,
+            "undone": not trained.kept,
+            "trained": cast(Scores, final_result(results).scores).figures,
+            "losses": trained.log.losses,
+            "output": str(folder.path),
+        }
+        save(model, folder.model, tokenizer=processor)
         write_json(folder.path / METRICS, metrics)
-    return metrics
+        return metrics
+
+    return world.on_rank_zero(conclude)
 
 
 def _classifier(name: str | None, revision: str | None, classes: list[str]) -> "PreTrainedModel":

@@ -4,8 +4,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from qat.config.machine import reading_placement
 from qat.config.settings import ModelSettings
-from qat.config.subject import store_for
 from qat.data.templates import use_chat_template
 from qat.runs.folder import RunFolder
 from qat.runs.inputs import check_float_model, recorded_commits
@@ -19,14 +19,14 @@ if TYPE_CHECKING:
 
 
 class Finished:
-    """The models rest on their files, and run only through `store`."""
+    """The models rest on their files, and run only through `placement`."""
 
     def __init__(self, settings: ModelSettings, reference: str | None = None) -> None:
         """`reference` names the float model, which a run knows for itself."""
         self.settings, self.path = settings, model_folder(settings.model)
         self.folder = folder = RunFolder.around(Path(settings.model))
         self.original = folder.settings() if folder else None
-        self.store = store_for(settings)
+        self.placement = reading_placement(settings)
         self.model: PreTrainedModel = open_saved(self.path, None, True, settings.trust_remote_code)
         named = (self.original or settings).task
         self.task = TASKS[named]() if named else task_of(self.model)

@@ -1,22 +1,25 @@
 """The end of a run: saving and exporting its model, and writing its metrics and its report."""
 
 import logging
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qat.config.settings import TrainSettings
-from qat.config.subject import Subject
+from qat.config.resolve import RunConfig
+from qat.config.source import SourceModel
 from qat.exporters import exporting
+from qat.pipeline.checkpoints import StageCheckpoints
+from qat.pipeline.managed import Managed
+from qat.pipeline.stage import Scores, StageLog, StageResult, final_result
 from qat.reports import reporting
 from qat.reports.pages import write_run_page
 from qat.runs.checks import export_name
-from qat.runs.folder import METRICS
-from qat.runs.phases import History
-from qat.runs.reading import RunData
-from qat.runs.stages import Stages
-from qat.storage.saved import RUN_SUBFOLDER, save
-from qat.storage.stores import widen
+from qat.runs.folder import METRICS, RunFolder
+from qat.runs.run_data import RunData
+from qat.storage.saved import save
+from qat.storage.weights import mark_as_fp32
+from qat.training.stopping import add_stop_tokens
 from qat.utils.devices import release_memory
 from qat.utils.files import write_json
 
@@ -25,108 +28,141 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+FORMAT, VERSION = "qat-metrics", 1
+
 
 @dataclass(frozen=True)
-class Finishing:
-    settings: TrainSettings
-    source: Subject
-    """The model that the run began with. After tuning, the stages have another."""
-    data: RunData
-    stages: Stages
-    histories: dict[str, History]
+class Tuning:
+    """What `--finetune` has started from, and how it went."""
 
-    def finish(self, model: "PreTrainedModel") -> dict[str, Any]:
-        """Write all that a finished run holds, and return its metrics."""
-        settings, stages, folder = self.settings, self.stages, self.stages.folder
-        if settings.from_scratch:
-            stages.freeze_inputs(model)
-        history = self.histories["train"]
-        if history.losses and not stages.judge("train", model, history.seconds):
-            model = stages.open()
-            widen(model)
+    source: SourceModel
+    source_scores: Scores
+    log: StageLog
 
-        saved = folder.path / RUN_SUBFOLDER
-        save(model, saved, tokenizer=stages.subject.processor)
-        folder.write_held_out(self.data.splits.evaluation)
+
+@dataclass(frozen=True)
+class Outcome:
+    """A run whose stages are over."""
+
+    model: "PreTrainedModel"
+    reference: SourceModel
+    """The float model that it follows. After `--finetune`, that is the tuned one."""
+    reference_scores: Scores
+    results: Sequence[StageResult]
+    tuning: Tuning | None
+
+
+def save_model(
+    config: RunConfig,
+    source: SourceModel,
+    model: "PreTrainedModel",
+    data: RunData,
+    folder: RunFolder,
+    checkpoints: StageCheckpoints,
+) -> None:
+    """Write the run's `model/`, from which a run that is stopped after this goes on."""
+    if config.training is not None and not config.training.distils and model.can_generate():
+        add_stop_tokens(model.generation_config, data.splits.stop_tokens)
+    mark_as_fp32(model)
+    save(model, folder.model, tokenizer=source.processor)
+    folder.write_held_out(data.splits.evaluation)
+    checkpoints.model_saved()
+    release_memory()
+
+
+def finish(
+    config: RunConfig, outcome: Outcome, data: RunData, placement: Managed, folder: RunFolder
+) -> dict[str, Any]:
+    """Write the export, the report and the metrics, and return those."""
+    settings = config.settings
+    files = [folder.model]
+    if outcome.tuning is not None:
+        files.append(folder.tuned)
+    if settings.export is not None:
+        files.append(_export(config, outcome, placement, folder, settings.export))
         release_memory()
-        files = [saved]
-        if settings.finetune:
-            files.append(folder.tuned)
-        if settings.export is not None:
-            files.append(self._export(model, settings.export, saved))
-            release_memory()
 
-        metrics = self._metrics(model, files)
-        sensitivity = None
-        if not settings.from_scratch:
-            sensitivity = reporting.optional(
-                "each layer's sensitivity",
-                lambda: reporting.sensitivity(model, stages.subject, self.data.splits),
-            )
-        write_run_page(folder.path / "report.html", settings.model, metrics, sensitivity)
-        write_json(folder.path / METRICS, metrics)
-        folder.tidy()
-        return metrics
+    metrics = _figures(outcome)
+    generations = reporting.optional(
+        "generations", lambda: _generations(config, outcome, data, placement)
+    )
+    metrics["sample"] = None
+    if generations:
+        first = generations[0]
+        metrics["sample"] = {"prompt": first["prompt"], "continuation": first["quantized"]}
+    metrics["generations"] = generations or []
+    metrics["left_out"] = reporting.left_out(config, outcome.reference, data.learned)
+    metrics["about"] = reporting.about(config, outcome.model, data.learned, files)
+    metrics["output"] = str(folder.path)
 
-    def _export(self, model: "PreTrainedModel", target: str, saved: Path) -> Path:
-        settings, stages = self.settings, self.stages
-        result = stages.results[str(stages.current)]
-        kl, general_kl = result.get("kl"), result.get("kl_own_text")
-        if settings.data is None and settings.eval_data is None:
-            kl = None  # It is the figure on general text.
-        source = ""
-        if not settings.from_scratch:
-            source = settings.model
-        path = stages.folder.path / export_name(target)
-        exported = exporting.export(
-            model,
-            path,
-            target,
-            tokenizer=stages.subject.processor,
-            overwrite=True,
-            source=source,
-            kl=kl,
-            general_kl=general_kl,
-            saved=saved,
-            finetuned=settings.finetune,
-            learned_labels=settings.learns,
+    sensitivity = None
+    if not settings.from_scratch:
+        sensitivity = reporting.optional(
+            "each layer's sensitivity",
+            lambda: reporting.sensitivity(outcome.model, outcome.reference, placement, data.splits),
         )
-        logger.info("%s", exported)
-        return path
+    write_run_page(folder.path / "report.html", settings.model, metrics, sensitivity)
+    write_json(folder.path / METRICS, metrics)
+    folder.tidy()
+    return metrics
 
-    def _metrics(self, model: "PreTrainedModel", files: list[Path]) -> dict[str, Any]:
-        settings, stages, learned = self.settings, self.stages, self.data.learned
-        results = dict(stages.results)
-        metrics: dict[str, Any] = {"format": "qat-metrics", "version": 1}
-        metrics["trained"] = results[str(stages.current)]
-        for name in ("source", "float", "rounded"):
-            if name in results:
-                metrics[name] = results.pop(name)
-        tuning = None
-        if settings.finetune:
-            tuning = asdict(self.histories["tune"])
-        generations = reporting.optional("generations", lambda: self._generations(model)) or []
-        sample = None
-        if generations:
-            first = generations[0]
-            sample = {"prompt": first["prompt"], "continuation": first["quantized"]}
-        return metrics | {
-            "stages": results,
-            "losses": self.histories["train"].losses,
-            "held_out": self.histories["train"].held_out,
-            "tuning": tuning,
-            "sample": sample,
-            "generations": generations,
-            "left_out": reporting.left_out(settings, stages.subject, learned),
-            "about": reporting.about(settings, model, learned, files),
-            "output": str(stages.folder.path),
-        }
 
-    def _generations(self, model: "PreTrainedModel") -> list[dict[str, str]]:
-        models = {}
-        if self.settings.finetune:
-            models["source"] = self.source.model
-        if not self.settings.from_scratch:
-            models["float"] = self.stages.subject.model
-        models["quantized"] = model
-        return reporting.generations(models, self.stages.subject, self.data.splits)
+def _export(
+    config: RunConfig, outcome: Outcome, placement: Managed, folder: RunFolder, target: str
+) -> Path:
+    settings = config.settings
+    figures = final_result(outcome.results).as_dict()
+    kl = None
+    if settings.data is not None or settings.eval_data is not None:
+        kl = figures.get("kl")  # Otherwise it is the figure on general text.
+    path = folder.path / export_name(target)
+    exported = exporting.export(
+        outcome.model,
+        path,
+        target,
+        tokenizer=outcome.reference.processor,
+        overwrite=True,
+        source="" if settings.from_scratch else settings.model,
+        kl=kl,
+        general_kl=figures.get("kl_own_text"),
+        saved=folder.model,
+        finetuned=settings.finetune,
+        learned_labels=settings.learns,
+        placement=placement,
+    )
+    logger.info("%s", exported)
+    return path
+
+
+def _figures(outcome: Outcome) -> dict[str, Any]:
+    """Return the part of `metrics.json` that the stages have measured."""
+    rounded, *stages = outcome.results
+    assert rounded.scores is not None
+    metrics: dict[str, Any] = {"format": FORMAT, "version": VERSION}
+    metrics["trained"] = final_result(outcome.results).as_dict()
+    if outcome.tuning is not None:
+        metrics["source"] = outcome.tuning.source_scores.as_dict()
+    metrics["float"] = outcome.reference_scores.as_dict()
+    metrics["rounded"] = rounded.scores.as_dict()
+    if final_result(outcome.results) is rounded:
+        metrics["trained"] = metrics["rounded"]
+    metrics["stages"] = {result.name: result.as_dict() for result in stages}
+
+    training = outcome.results[-1].log
+    metrics |= {"losses": training.losses, "held_out": training.held_out, "tuning": None}
+    if outcome.tuning is not None:
+        log = outcome.tuning.log
+        metrics["tuning"] = {"losses": log.losses, "held_out": log.held_out, "seconds": log.seconds}
+    return metrics
+
+
+def _generations(
+    config: RunConfig, outcome: Outcome, data: RunData, placement: Managed
+) -> list[dict[str, str]]:
+    models = {}
+    if outcome.tuning is not None:
+        models["source"] = outcome.tuning.source.model
+    if not config.settings.from_scratch:
+        models["float"] = outcome.reference.model
+    models["quantized"] = outcome.model
+    return reporting.generations(models, outcome.reference, placement, data.splits)

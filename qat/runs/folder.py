@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,13 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from qat.config.settings import TrainSettings
+from qat.storage.saved import RUN_SUBFOLDER
 from qat.utils.batches import Inputs
 from qat.utils.checksums import unseal
 from qat.utils.files import check_version, read_settings, write_json
 
-# Version 3 has no `inputs`, those before it have fewer settings, and 1 no model's fingerprint.
+# Up to version 3 it has no `inputs`, and holds the stages' results, which `work/stages.json` now
+# does. Versions 1 and 2 have fewer settings, and 1 no model's fingerprint.
 FORMAT, VERSION = "qat-run", 4
 RECORD, METRICS = "run.json", "metrics.json"
 _HELD_OUT, _TEXT = "held_out.json", "qat-text"
@@ -28,6 +31,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.work = self.path / "work"  # goes when the run ends
+        self.model = self.path / RUN_SUBFOLDER
         self.tuned = self.path / "tuned"
         self.tuning, self.tuning_record = self.work / "tune", self.work / "tuning.json"
         self.samples = self.work / "samples.safetensors"
@@ -61,6 +65,13 @@ class RunFolder:
             if not stays and is_local(beside):
                 places[name] = beside
         return settings.model_copy(update=places)
+
+    def started(self) -> datetime:
+        """Return when the run began, which is the date that its chat template writes."""
+        recorded = (self.read() or {}).get("started")
+        if recorded is None:
+            return datetime.now()
+        return datetime.fromisoformat(recorded)
 
     def inputs(self) -> dict[str, dict[str, Any]]:
         """Return the `digest`, hub `commit` and `path` of each input, by its setting's name."""

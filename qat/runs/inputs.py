@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from qat.config.settings import TrainSettings
-from qat.config.subject import Subject
+from qat.config.source import SourceModel
 from qat.data.media import SUFFIXES
 from qat.data.sources import Source
 from qat.data.splits import Splits, digest_of
@@ -47,12 +47,12 @@ _ADVICE = "put it back as it was, or start a new run in another --output"
 
 
 def describe_inputs(
-    settings: TrainSettings, subject: Subject, folder: RunFolder
+    settings: TrainSettings, source: SourceModel, folder: RunFolder
 ) -> dict[str, dict[str, str | None]]:
     """Return the digest of each input, with its hub commit or its path from the run's folder."""
-    commits = {"model": subject.source.commit}
-    if subject.teacher_source is not None:
-        commits["teacher"] = subject.teacher_source.commit
+    commits = {"model": source.pretrained.commit}
+    if source.other_teacher is not None:
+        commits["teacher"] = source.other_teacher.commit
     known = folder.inputs()  # Those of a resumed run have just been checked.
     inputs = {}
     for name in INPUTS:
@@ -98,16 +98,16 @@ def check_remaining_inputs(settings: TrainSettings, folder: RunFolder) -> None:
 
 
 def check_contents(
-    settings: TrainSettings, subject: Subject, splits: Splits, folder: RunFolder
+    settings: TrainSettings, source: SourceModel, splits: Splits, folder: RunFolder
 ) -> dict[str, Any]:
     """Refuse to resume a run that now reads other tokens or weights, and return their digests.
 
     This covers what has no file to hash, such as a streamed data set, and the runs of earlier
     releases, which recorded no inputs.
     """
-    contents: dict[str, Any] = {"model": _sampled_weights(subject.model)}
+    contents: dict[str, Any] = {"model": _sampled_weights(source.model)}
     if settings.teacher is not None:
-        contents["teacher"] = _sampled_weights(subject.teacher)
+        contents["teacher"] = _sampled_weights(source.teacher)
     if settings.eval_data is not None:
         contents["eval_tokens"] = digest_of(splits.evaluation)
     contents["data"] = splits.fingerprint

@@ -1,93 +1,113 @@
-"""All the data of a run: the user's, and what the model samples beside it."""
+"""Reading a command's data: the user's, and the text that the model samples beside it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import cast
 
 from torch import Tensor
 
-from qat.config.costs import generated_tokens
-from qat.config.settings import TrainSettings
-from qat.config.subject import Subject
+from qat.config.checks import check_has_data
+from qat.config.machine import reading_placement
+from qat.config.options import data_options
+from qat.config.settings import DataSettings
+from qat.config.source import SourceModel
+from qat.data.mixing import for_sampling, mixed
+from qat.data.options import DataOptions
 from qat.data.splits import Splits
-from qat.reports.reporting import optional
-from qat.runs.folder import RunFolder
-from qat.runs.tuning import learned_splits
-from qat.utils.batches import Inputs
-from qat.utils.checksums import seal
-from qat.utils.tensors import read_tensors, write_tensors
+from qat.pipeline.managed import Managed
+from qat.structure.sizes import Sizes
+from qat.utils.devices import release_memory, sampling_dtype
+from qat.utils.heap import Heap
 
-_WHOLE = 2**40  # So many steps need all of the data.
-_GENERAL_LENGTH = 128
-_GENERAL_TOKENS = 1024
-
-
-@dataclass(frozen=True)
-class RunData:
-    splits: Splits
-    """What the stages read."""
-    learned: Splits
-    """What tuning reads, with `--finetune`."""
-    retained: Splits | None
-    """The model's own text, with `--retain`."""
-    general: Sequence[Inputs]
-    """Held-out text of many kinds that the model wrote, beside the user's data."""
+_LARGE_BLOCK = 2**23
+_RETAINED_WINDOWS = 8
 
 
 class DataReader:
-    """Reads a run's data, in the first process. Sampled text is stored in the run's folder, since
-    another machine would sample other text."""
+    """Splits data for one float model. Making one opens that model, and checks it for its task.
 
-    splits: Splits
+    Args:
+        source: The model, which samples text and shows whether documents may share a row.
+        placement: Where it runs.
+        options: What to read.
+        sampled: The text that it has sampled before, for a run that goes on.
+    """
 
-    def __init__(self, subject: Subject, folder: RunFolder) -> None:
-        self._subject, self._folder = subject, folder
-        self._samples: dict[str, Tensor] = {}
-        self.data: RunData | None = None
+    def __init__(
+        self,
+        source: SourceModel,
+        placement: Managed,
+        options: DataOptions,
+        sampled: Tensor | None = None,
+    ) -> None:
+        self.source = source
+        self.placement = placement
+        self.options = options
+        self.sampled = sampled
+        if placement.device.type == "cpu" and Sizes.of(source.model).block > _LARGE_BLOCK:
+            Heap.keep_small()
+        with placement.probing(source.model):
+            source.task.check(source.model)
 
-    def split(self, settings: TrainSettings) -> int:
-        """Read the user's data into `splits`, and return the number of rows in an epoch."""
-        if self._folder.samples.is_file():
-            self._samples = read_tensors(self._folder.samples)
-            self._subject.synthetic = self._samples.get("input_ids")
-        steps = max(settings.steps, settings.quantizing.steps)
-        if settings.epochs:
-            steps = _WHOLE
-        self.splits = self._subject.split(settings.batch_size, steps)
-        self._learned = learned_splits(settings, self.splits)
-        return self._learned.order.size
+    def split(self, batch_size: int = 1, steps: int = 0) -> Splits:
+        """Read as much as `steps` batches need, and hold some out."""
+        return self._split(self.options, batch_size, steps)
 
-    def add_own_text(self, settings: TrainSettings) -> None:
-        """Complete `data`. By now, `settings` must give the run's length in steps."""
-        retained = None
-        if settings.retain:
-            steps = max(phase.steps for phase in settings.phases)
-            retained = self._subject.own_text(settings.retained_rows, steps)
-            general = retained.validation
-        else:
-            general = self.splits.synthetic_validation or self._general_text(settings)
-        self.data = RunData(self.splits, self._learned, retained, general)
+    def own_text(self, batch_size: int, steps: int) -> Splits:
+        """Return what the model writes beside the data: no more than so many steps take."""
+        options = replace(
+            self.options,
+            data=None,
+            eval_data=None,
+            calibration_tokens=1,
+            sample_tokens=min(
+                self.options.sample_tokens, batch_size * steps * self.options.seq_len
+            ),
+            eval_windows=min(self.options.eval_windows, _RETAINED_WINDOWS),
+        )
+        return self._split(options, batch_size, steps)
 
-    def store_samples(self) -> None:
-        if self._subject.synthetic is not None:
-            self._samples["input_ids"] = self._subject.synthetic
-        if self._samples:
-            write_tensors(self._folder.samples, self._samples)
-            seal(self._folder.samples)
+    def sample(self, rows: int, length: int) -> Tensor:
+        """Return a few rows of text that the model writes, whatever the data is."""
+        options = replace(
+            self.options,
+            data=None,
+            eval_data=None,
+            seq_len=length,
+            sample_tokens=(rows - 1) * length,
+            eval_windows=1,
+        )
+        return self._sample(options, 1)
 
-    def _general_text(self, settings: TrainSettings) -> list[Inputs]:
-        """A few short rows, which take no more passes over the weights than one of the report's
-        answers. A run without data holds out such text already."""
-        subject = self._subject
-        if subject.task.needs_data or settings.from_scratch or settings.data is None:
-            return []
-        if "general" not in self._samples:
-            weights = sum(parameter.numel() for parameter in subject.model.parameters())
-            affordable = generated_tokens(weights, subject.store)
-            length = min(_GENERAL_LENGTH, settings.seq_len, affordable)
-            tokens = min(_GENERAL_TOKENS, settings.eval_windows * settings.seq_len)
-            rows = max(tokens // length, 2)
-            sampled = optional("the KL on general text", lambda: subject.sample(rows, length))
-            if sampled is None:
-                return []
-            self._samples["general"] = sampled
-        return [{"input_ids": row[None].clone()} for row in self._samples["general"]]
+    def _sample(self, options: DataOptions, batch_size: int) -> Tensor:
+        source = self.source
+        with self.placement.whole(source.model, sampling_dtype(self.placement.device)):
+            sampled = source.task.synthesize(options, source.model, source.processor, batch_size)
+        release_memory()
+        return sampled
+
+    def _split(self, options: DataOptions, batch_size: int, steps: int) -> Splits:
+        source = self.source
+        if self.sampled is None and options.mix:
+            self.sampled = self._sample(for_sampling(options), batch_size)
+        elif self.sampled is None and options.data is None:
+            self.sampled = self._sample(options, batch_size)
+        in_place_of_data = None
+        if options.data is None:
+            in_place_of_data = self.sampled
+        with self.placement.probing(source.model):
+            splits = source.task.split(
+                options, source.model, source.processor, batch_size, steps, in_place_of_data
+            )
+        if options.mix:
+            return mixed(splits, cast(Tensor, self.sampled), options)
+        return splits
+
+
+def open_for_reading(settings: DataSettings, needs_data: bool = True) -> DataReader:
+    """Return the model, its placement and its data, for a command that changes no weight."""
+    placement = reading_placement(settings)
+    options = data_options(settings)
+    source = SourceModel(settings)
+    if needs_data:
+        check_has_data(settings, source)
+    return DataReader(source, placement, options)

@@ -10,15 +10,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qat.methods import METHODS
+from qat.pipeline.checkpoints import PROGRESS, Progress
+from qat.pipeline.stage import Scores, StageResult
 from qat.runs.folder import RunFolder
-from qat.storage.stores import drop_damaged_commits
+from qat.storage.saved import WEIGHTS
 from qat.utils.checksums import checksum, damaged_files, is_damaged, matches, remove_sealed, seal
 
 logger = logging.getLogger(__name__)
 
+_STAGES = ("rounded", *METHODS.names, "train")
+
 
 def recover(folder: RunFolder) -> None:
     """Check every work file of a stopped run, and remove what cannot be trusted."""
+    _migrate_results(folder)
     _check_samples(folder)
     _check_tuned_model(folder)
     if is_damaged(folder.plan):
@@ -63,21 +68,50 @@ def _check_tuned_model(folder: RunFolder) -> None:
         _forget_tuning(folder)
 
 
-def _check_stages(folder: RunFolder) -> None:
+def _migrate_results(folder: RunFolder) -> None:
+    """Up to version 3, `run.json` held the results of the stages."""
     record = folder.read() or {}
-    kept = {record.get("current"), record.get("best")}
-    for name in ("rounded", *METHODS.names):
+    if "results" not in record:
+        return
+    results = []
+    for name, entry in record["results"].items():
+        if "skipped" in entry:
+            results.append(StageResult(name, kept=False, skipped=entry["skipped"]))
+        elif name not in ("float", "source", "train"):  # Those are measured again.
+            figures = dict(entry)
+            seconds = figures.pop("seconds", 0.0)
+            kept = figures.pop("kept", True)
+            scores = Scores(figures.pop("validation"), figures)
+            results.append(StageResult(name, seconds, scores=scores, kept=kept))
+    Progress(results, record["current"], record["best"]).write(folder.work)
+    folder.forget("results", "current", "best")
+    for activations in list(folder.work.glob("*/outputs-*")):
+        remove_sealed(activations)
+
+
+def _check_stages(folder: RunFolder) -> None:
+    """The stages that a kept one was made from are no longer stored, so all go with it."""
+    if is_damaged(folder.work / PROGRESS):
+        _report([folder.work / PROGRESS])
+        _forget_stages(folder)
+    progress = Progress.read(folder.work)
+    if progress.saved is not None:
+        if not matches(folder.model / WEIGHTS, progress.saved):
+            _report([folder.model / WEIGHTS])
+            _forget_stages(folder)
+        return
+    for name in _STAGES:
         stage = folder.work / name
-        if name not in kept:
-            _report(drop_damaged_commits(stage))
-            continue
         damaged = damaged_files(stage)
-        if not stage.is_dir():
+        is_kept = name in (progress.current, progress.best)
+        if is_kept and not stage.is_dir():
             damaged = [stage]
-        if damaged:  # The stages that this one was made from are no longer stored.
-            _report(damaged)
+        _report(damaged)
+        if damaged and is_kept:
             _forget_stages(folder)
             return
+        if damaged:
+            shutil.rmtree(stage)
 
 
 def _check_training(phase: Path) -> None:
@@ -105,8 +139,8 @@ def _forget_tuning(folder: RunFolder) -> None:
 def _forget_stages(folder: RunFolder) -> None:
     for checkpoint in list(folder.work.glob("step-*")):
         shutil.rmtree(checkpoint)
-    folder.forget("results", "current", "best")
-    for name in ("rounded", *METHODS.names):
+    remove_sealed(folder.work / PROGRESS)
+    for name in _STAGES:
         shutil.rmtree(folder.work / name, ignore_errors=True)
 
 

@@ -6,6 +6,7 @@ from qat.runs.folder import RunFolder, is_local, recorded_settings
 # These may differ when a run is resumed. They decide how the work is done, not what it is.
 # The first few stay as they were unless they are given again.
 _LASTING = {
+    "checkpoint_minutes",
     "checkpoint_every",
     "eval_every",
     "log_with",
@@ -29,11 +30,17 @@ _FREE = _LASTING | {
 
 
 def resumed_settings(settings: TrainSettings, folder: RunFolder) -> TrainSettings:
-    """Return the settings that `folder` records. Any that are given differently are refused.
+    """Return the settings with `folder` as their output, and with those that it records.
+
+    Any that are given differently from the record are refused.
 
     An input may be given at another place, since its digest tells whether it is the same.
     """
-    given = settings.model_dump(exclude_unset=True)
+    given = settings.model_dump(exclude_unset=True) | {
+        "output": settings.output or str(folder.path)
+    }
+    if folder.read() is None:
+        return TrainSettings.checked(given)
     if given.get("mixed_precision") == "auto":
         del given["mixed_precision"]
     recorded = recorded_settings(folder.read() or {}).record()

@@ -1,47 +1,45 @@
-"""One run, from its settings to a saved model and `metrics.json`."""
+"""One run, from its settings to a saved model, an export and `metrics.json`. Start reading here."""
 
 import logging
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
 
-from qat.config.costs import guessed_rows
-from qat.config.effort import choose_effort
-from qat.config.fitting import Clock, fit
-from qat.config.planning import Planning
-from qat.config.settings import TrainSettings, as_flags
-from qat.config.sizing import Sizing
-from qat.config.subject import Subject
-from qat.conversion.manifest import describe
-from qat.conversion.modes import set_low_bit_products
-from qat.conversion.plan import Plan, resolve
-from qat.conversion.prepare import report
-from qat.data.text import fitting_length
-from qat.exporters import exporting
-from qat.layers import LayerSpec
+from qat.config.forecast import Clock
+from qat.config.machine import Machine
+from qat.config.options import stage_options
+from qat.config.resolve import RunConfig, resolve
+from qat.config.settings import TrainSettings
+from qat.config.source import SourceModel
+from qat.conversion.manifest import restore
+from qat.methods.reshape import set_rotation
+from qat.methods.stages import build_stages
+from qat.pipeline.checkpoints import StageCheckpoints
+from qat.pipeline.managed import Managed, placement_for
+from qat.pipeline.running import run_stages
+from qat.pipeline.stage import Scores, Stage
+from qat.pipeline.validation import Criterion, Validator
 from qat.reports.pages import NOT_LEARNED
 from qat.runs import checks, inputs
 from qat.runs.claiming import claimed_folder
-from qat.runs.finishing import Finishing
-from qat.runs.phases import History, Phase
-from qat.runs.reading import DataReader, RunData
-from qat.runs.recovery import recover, seal_tuned_model
+from qat.runs.finishing import Outcome, Tuning, finish, save_model
+from qat.runs.folder import RunFolder
+from qat.runs.recovery import recover
 from qat.runs.resuming import resumed_settings
-from qat.runs.sharing import shared
-from qat.runs.stages import Stages
+from qat.runs.run_data import RunData, load_data
 from qat.runs.tuning import tune
-from qat.storage.stores import FileStore, widen
-from qat.training.world import World, precision_of
-from qat.utils.checksums import seal
-from qat.utils.devices import device_name, release_memory
+from qat.training.loop import Stopped
+from qat.training.stage import Training, TrainingInputs
+from qat.training.world import World
+from qat.utils.devices import device_name
 from qat.utils.scratch import scratch_near
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
-
 
 logger = logging.getLogger(__name__)
 
@@ -59,241 +57,200 @@ def train(**settings: Any) -> dict[str, Any]:
         ValueError: A setting, the model or the data is unusable, or the run cannot fit.
         Stopped: `stop_after` was reached or a signal came, and the checkpoint is written.
     """
-    return Run(TrainSettings.checked(settings)).execute()
+    return run(TrainSettings.checked(settings))
 
 
-class Run:
-    """All processes treat and train the model. The first alone keeps the folder, reads the data
-    and finishes."""
+def run(given: TrainSettings) -> dict[str, Any]:
+    """Every process runs the stages. Rank 0 alone keeps the folder, reads the data and finishes."""
+    world = World(given.parallel, given.tp_size, given.log_with, given.device)
+    claiming = claimed_folder(given.output, given.model, world, given.resume, given.dry_run)
+    with world.running(), claiming as folder:
+        settings = world.on_rank_zero(lambda: resumed_settings(given, folder))
+        metrics = world.on_rank_zero(lambda: _review_folder(settings, folder))
+        if metrics is None:
+            machine = Machine.of(world, settings.max_memory)
+            source = _open_source(settings, folder)
+            config = world.on_rank_zero(
+                lambda: resolve(settings, source, machine, folder.started())
+            )
+            if settings.data is not None and not settings.learns:
+                logger.warning(NOT_LEARNED)
+            if settings.dry_run:
+                return config.forecast.as_dict()
+            with scratch_near(folder.path), _advice_on_stopping(folder):
+                metrics = _quantize(config, source, machine, folder, world)
+    checks.check_export_size(settings, metrics)
+    return metrics
 
-    def __init__(self, settings: TrainSettings) -> None:
-        self.settings = settings
-        self.world = World(settings.parallel, settings.tp_size, settings.log_with, settings.device)
 
-    def execute(self) -> dict[str, Any]:
-        with self.world.running():
-            return self._execute()
+def _quantize(
+    config: RunConfig, source: SourceModel, machine: Machine, folder: RunFolder, world: World
+) -> dict[str, Any]:
+    if config.settings.from_scratch:
+        source.pretrained.randomise(config.settings.seed)
+    placement = placement_for(world.device, config.layout, world)
+    config, data = load_data(config, source, machine, placement, folder, world)
+    clock = Clock(config.forecast)
+    _log_start(config, folder, world)
 
-    def _execute(self) -> dict[str, Any]:
-        given = self.settings
-        with claimed_folder(
-            given.output, given.model, self.world, given.resume, given.dry_run
-        ) as folder:
-            self.folder = folder
-            self.settings = self.world.on_rank_zero(self._resolve_settings)
-            metrics = None
-            if not given.dry_run:
-                metrics = self.world.on_rank_zero(self._earlier_result)
-            if metrics is None:
-                self.world.on_rank_zero(self._check_resumable)
-                outline = self._plan()
-                if given.dry_run:
-                    return self.forecast.as_dict()
-                with scratch_near(folder.path):
-                    metrics = self._run(outline)
-        checks.check_export_size(self.settings, metrics)
+    with _tracking(config, folder, world):
+        original = source
+        tuning_log = None
+        if config.tuning is not None:
+            clock.announce(config.tuning.name)
+            stage = Training(
+                config.tuning, _inputs(source, data, tuning=True), world, folder.tuning
+            )
+            tuning_log = tune(stage, source, data.learned, placement, folder)
+            source = source.tuned(folder.tuned)
+        validator = _validator(config, source, data, placement)
+        tuning = None
+        if tuning_log is not None:
+            scores = world.on_rank_zero(
+                lambda: _score_untuned(original, validator, placement, folder)
+            )
+            tuning = Tuning(original, scores, tuning_log)
+
+        model = _load_model(config, source)
+        interval = 60 * config.settings.checkpoint_minutes
+        checkpoints = StageCheckpoints(folder.work, model, placement, interval, folder.model)
+        with checkpoints.saving_on_failure():
+            results = run_stages(
+                model,
+                _stages(config, source, data, folder, world),
+                data.splits,
+                placement,
+                validate=validator,
+                checkpoints=checkpoints,
+                on_start=clock.announce,
+            )
+            world.on_rank_zero(lambda: save_model(config, source, model, data, folder, checkpoints))
+
+    def conclude() -> dict[str, Any]:
+        outcome = Outcome(model, source, validator.score(), results, tuning)
+        return finish(config, outcome, data, placement, folder)
+
+    return world.on_rank_zero(conclude)
+
+
+def _review_folder(settings: TrainSettings, folder: RunFolder) -> dict[str, Any] | None:
+    """Check what an earlier attempt has left, and return its metrics if it has finished."""
+    if folder.read() is None:
+        return None
+    metrics = None
+    if not settings.dry_run:
+        metrics = folder.read_metrics()
+    if metrics is not None:
+        inputs.check_remaining_inputs(settings, folder)
+        logger.info("%s has finished already.", folder.path)
+        folder.tidy()
         return metrics
+    inputs.check_inputs(settings, folder)
+    if not settings.dry_run:
+        recover(folder)
+    return None
 
-    def _run(self, outline: "PreTrainedModel") -> dict[str, Any]:
-        outline = self._begin(outline)
-        with self._tracking():
-            stages, model, histories = self._work(outline, Clock(self.forecast))
-        finishing = Finishing(self.settings, self.subject, self.data, stages, histories)
-        return self.world.on_rank_zero(lambda: finishing.finish(model))
 
-    def _resolve_settings(self) -> TrainSettings:
-        """Return the settings with their folder and precision, and those that a resumed run had."""
-        if self.folder.read() is None:
-            settings = self.settings.with_length()
-        else:
-            settings = resumed_settings(self.settings, self.folder)
-        precision = precision_of(settings.mixed_precision, self.world.device)
-        output = settings.output or str(self.folder.path)
-        return settings.model_copy(update={"mixed_precision": precision, "output": output})
+def _open_source(settings: TrainSettings, folder: RunFolder) -> SourceModel:
+    """A resumed run takes each hub model at the commit that it began with."""
+    commits = inputs.recorded_commits(folder)
+    source = SourceModel(settings, commits.get("model"))
+    if settings.teacher is not None:
+        source.learn_from(settings.teacher, commits.get("teacher"))
+    return source
 
-    def _earlier_result(self) -> dict[str, Any] | None:
-        """Return the metrics of a resumed run that has finished already."""
-        metrics = self.folder.read_metrics()
-        if metrics is not None:
-            inputs.check_remaining_inputs(self.settings, self.folder)
-            logger.info("%s has finished already.", self.folder.path)
-            self.folder.tidy()
-        return metrics
 
-    def _check_resumable(self) -> None:
-        if self.folder.read() is None:
-            return
-        inputs.check_inputs(self.settings, self.folder)
-        if not self.settings.dry_run:
-            recover(self.folder)
+def _load_model(config: RunConfig, source: SourceModel) -> "PreTrainedModel":
+    """Return a converted model, whose weights rest in the files of its source."""
+    settings = config.settings
+    model = source.pretrained.open()
+    restore(model, config.formats)
+    if settings.rotation and "reshape" in settings.methods:  # That stage switches it on again.
+        set_rotation(model, 0, settings.share_scales)
+    return model
 
-    def _plan(self) -> "PreTrainedModel":
-        """Check and choose all that needs no weights, and return the converted outline."""
-        settings, world = self.settings, self.world
-        checks.check_machine(settings, world)
-        self.planning = Planning(settings)
-        memory = world.on_rank_zero(lambda: settings.max_memory or world.memory_of_each())
-        commits = inputs.recorded_commits(self.folder)
-        self.subject = Subject(settings, FileStore(world.device, memory), commits.get("model"))
-        checks.check_task(settings, self.subject)
-        if settings.teacher is not None:
-            self.subject.learn_from(settings.teacher, commits.get("teacher"))
-        self._choose(world.on_rank_zero(self._length_of_data), "For the data")
-        self.sizing = None
-        if settings.target_size is not None:
-            self.sizing = Sizing(settings, self.subject)
-            self.planning.plan = world.on_rank_zero(self.sizing.guess)
-        outline = self._converted(reported=self.sizing is None)
-        effort = choose_effort(self.settings, self.subject.task_name, outline, self.subject.store)
-        self._choose(effort, f"For --effort {settings.effort}")
-        self._asked = self.settings
-        rows = guessed_rows(self.settings)
-        self._fit(outline, rows)
-        if settings.epochs and settings.dry_run:
-            logger.info("The data is not read yet; taking an epoch as %s sequences.", f"{rows:,}")
-        if settings.dry_run or not settings.epochs:
-            logger.info("%s", self.forecast)
-        if settings.data is not None and not settings.learns:
-            logger.warning(NOT_LEARNED)
-        return outline
 
-    def _length_of_data(self) -> dict[str, Any]:
-        """Return the `seq_len` that keeps whole what is learned, if the user has left it open."""
-        settings, subject = self.settings, self.subject
-        is_open = "seq_len" not in settings.model_fields_set
-        learns_text = settings.learns and settings.data and not subject.task.needs_data
-        if not (is_open and learns_text) or checks.is_bare_forecast(settings):
-            return {}
-        return {
-            "seq_len": fitting_length(subject.options, subject.source.config, subject.processor)
-        }
-
-    def _choose(self, chosen: dict[str, Any], reason: str) -> None:
-        if chosen:
-            logger.info("%s: %s.", reason, " ".join(as_flags(chosen)))
-            self.settings = self.settings.model_copy(update=chosen)
-            self.subject.settle(self.settings)
-
-    def _converted(self, reported: bool = True) -> "PreTrainedModel":
-        settings, outline = self.settings, self.subject.source.meta_model()
-        left = self.planning.apply(outline).left
-        if settings.export is not None:
-            exporting.adapt(outline, settings.export, settings.share_scales)
-        if reported:
-            logger.info("%s", report(outline, left))
-        if settings.low_bit_products:
-            set_low_bit_products(outline)
-        checks.check_outline(settings, self.subject, outline, self.world)
-        return outline
-
-    def _fit(self, outline: "PreTrainedModel", rows: int) -> None:
-        settings, world = self._asked.for_rows(rows), self.world
-        self.forecast = world.on_rank_zero(lambda: fit(settings, self.subject, outline, world))
-        self.settings = settings.model_copy(
-            update=self.forecast.choices | {"task": self.subject.task_name}
+def _stages(
+    config: RunConfig, source: SourceModel, data: RunData, folder: RunFolder, world: World
+) -> list[Stage]:
+    training = None
+    if config.training is not None:
+        training = Training(
+            config.training, _inputs(source, data, tuning=False), world, folder.work
         )
-        splits_blocks = world.tp_size > 1 or world.mode == "shard"
-        if settings.teacher and splits_blocks and not self.settings.cache_teacher:
-            raise ValueError(f"{world.mode} needs the answers of --teacher cached; use fsdp")
+    options = replace(stage_options(config.settings), teacher=source.model)
+    return build_stages(config.settings.methods, options, training)
 
-    def _begin(self, outline: "PreTrainedModel") -> "PreTrainedModel":
-        """Open the weights and the data, and return the outline with its final formats.
 
-        Nothing is written to the folder until all that can be refused has been checked.
-        """
-        world, folder, subject = self.world, self.folder, self.subject
-        if self.settings.from_scratch:
-            subject.source.randomise(self.settings.seed)
-        reader = DataReader(subject, folder)
-        rows = world.on_rank_zero(lambda: reader.split(self.settings))
-        if self.settings.epochs:
-            self._fit(outline, rows)
-            logger.info("An epoch has %d sequences: %d steps in all.", rows, self.settings.steps)
-            logger.info("%s", self.forecast)
-        contents = world.on_rank_zero(lambda: self._check_data(reader, outline))
-        plan = None
-        if self.sizing is not None:
-            plan = world.on_rank_zero(lambda: self._search(reader))
-            self.planning.plan = plan
-            outline = self._converted()
-        world.on_rank_zero(lambda: self._record(reader, contents, plan))
-        self.data = self._share(reader.data)
-        logger.info(
-            "Working in %s with %d process%s (%s) on %s, %d threads; mixed precision: %s.",
-            *(folder.path, world.size, "es" * (world.size > 1), world.mode or "not parallel"),
-            *(device_name(world.device), torch.get_num_threads(), self.settings.mixed_precision),
-        )
-        return outline
+def _inputs(source: SourceModel, data: RunData, tuning: bool) -> TrainingInputs:
+    return TrainingInputs(
+        task=source.task,
+        splits=data.learned if tuning else data.splits,
+        float_model=source.model,
+        teacher=source.teacher,
+        retained=data.retained,
+        processor=source.processor,
+    )
 
-    def _check_data(self, reader: DataReader, outline: "PreTrainedModel") -> dict[str, Any]:
-        """Return the digests of the tokens and weights that were read."""
-        contents = inputs.check_contents(self.settings, self.subject, reader.splits, self.folder)
-        checks.check_first_batch(
-            self.settings, self.subject, outline, reader.splits.small_calibration[0]
-        )
-        return contents
 
-    def _search(self, reader: DataReader) -> Plan | LayerSpec:
-        """Return the formats that fit `--target-size` best. A resumed run keeps those it had."""
-        assert self.sizing is not None
-        if self.folder.plan.is_file():
-            return resolve(self.folder.plan)
-        return self.sizing.search(reader.splits.small_calibration)
+def _validator(
+    config: RunConfig, source: SourceModel, data: RunData, placement: Managed
+) -> Validator:
+    settings = config.settings
+    teacher = None
+    if source.other_teacher is not None and settings.distils:
+        teacher = source.teacher
+    criterion = Criterion(
+        distils=settings.distils,
+        teacher=teacher,
+        general_share=settings.mix,
+        has_reference=not settings.from_scratch,
+    )
+    return Validator(source.model, source.task, placement, data.splits, data.general, criterion)
 
-    def _record(
-        self, reader: DataReader, contents: dict[str, Any], plan: Plan | LayerSpec | None
-    ) -> None:
-        settings, folder = self.settings, self.folder
-        reader.add_own_text(settings)
-        described = inputs.describe_inputs(settings, self.subject, folder)
-        folder.update(settings=settings.record(), inputs=described, **contents)
-        reader.store_samples()
-        if isinstance(plan, Plan):
-            plan.save(folder.plan)
-            seal(folder.plan)
 
-    def _share(self, data: RunData | None) -> RunData:
-        settings, subject = self.settings, self.subject
-        own = {"model": subject.model, "processor": subject.processor, "task": subject.task}
-        steps = max((phase.steps for phase in settings.phases), default=0)
-        folder = self.folder.work / "shared"
-        return shared(data, self.world, folder, own, steps * settings.batch_size)
+def _score_untuned(
+    original: SourceModel, validator: Validator, placement: Managed, folder: RunFolder
+) -> Scores:
+    """Return the source's figures, or stop the run if the tuned model's are worse."""
+    scores = validator.score(original.model)
+    placement.make_room(placement.layout.memory)  # The tuned model takes the source's place.
+    checks.check_tuning_helped(scores.figures, validator.score().figures, folder.tuned)
+    return scores
 
-    @contextmanager
-    def _tracking(self) -> Iterator[None]:
-        accelerator = self.world.accelerator
-        if self.settings.phases:
-            accelerator.project_configuration.logging_dir = str(self.folder.path)
-            accelerator.init_trackers("logs", {k: str(v) for k, v in self.settings})
-        try:
-            yield
-        finally:
-            for tracker in accelerator.trackers:
-                tracker.finish()
 
-    def _work(
-        self, outline: nn.Module, clock: Clock
-    ) -> tuple[Stages, "PreTrainedModel", dict[str, History]]:
-        settings, data, folder, world = self.settings, self.data, self.folder, self.world
-        subject, untuned, earlier_steps = self.subject, None, 0
-        histories = {"train": History()}
-        if settings.finetune:
-            clock.announce("tune")
-            phase = Phase(settings.tuning, subject, data.learned, data.retained, folder, world)
-            histories["tune"] = tune(phase)
-            world.on_rank_zero(lambda: seal_tuned_model(folder))
-            untuned, earlier_steps = subject.model, settings.steps
-            subject = subject.tuned(folder.tuned)
-            release_memory()
-        stages = Stages(settings.quantizing, subject, data.splits, folder, world, data.general)
-        stages.run(describe(outline), clock.announce, untuned)
-        if not settings.quantizing.training_steps:
-            model = stages.open()
-            widen(model)
-            return stages, model.eval(), histories
-        clock.announce("train")
-        phase = Phase(
-            settings.quantizing, subject, data.splits, data.retained, folder, world, earlier_steps
-        )
-        model, histories["train"] = phase.run(stages.open)
-        return stages, model, histories
+def _log_start(config: RunConfig, folder: RunFolder, world: World) -> None:
+    processes = "1 process (not parallel)"
+    if world.size > 1:
+        processes = f"{world.size} processes ({world.mode})"
+    logger.info(
+        "Working in %s with %s on %s, %d threads; mixed precision: %s.",
+        folder.path,
+        processes,
+        device_name(world.device),
+        torch.get_num_threads(),
+        config.settings.mixed_precision,
+    )
+
+
+@contextmanager
+def _tracking(config: RunConfig, folder: RunFolder, world: World) -> Iterator[None]:
+    """Open and close the trackers of `--log-with`."""
+    accelerator = world.accelerator
+    if config.training_configs:
+        accelerator.project_configuration.logging_dir = str(folder.path)
+        accelerator.init_trackers("logs", {name: str(value) for name, value in config.settings})
+    try:
+        yield
+    finally:
+        for tracker in accelerator.trackers:
+            tracker.finish()
+
+
+@contextmanager
+def _advice_on_stopping(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except Stopped as stopped:
+        advice = f"To go on, add: --resume --output {shlex.quote(str(folder.path))}"
+        raise Stopped(f"{stopped} {advice}", stopped.status) from None

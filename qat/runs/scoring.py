@@ -1,76 +1,92 @@
 """`qat eval`: the figures of a saved model, or of a float one that is rounded on the spot."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from torch import nn
 
+from qat.config.checks import check_has_data
+from qat.config.options import data_options
 from qat.config.planning import Planning
 from qat.config.settings import EvalSettings, FormatSettings
-from qat.config.subject import Subject
 from qat.conversion.modes import tensor_scaled
-from qat.data.options import DataOptions
 from qat.data.splits import Splits
-from qat.methods.observers import freeze_input_scales
+from qat.methods.observers import InputCalibration
 from qat.pipeline.evaluator import Evaluator
 from qat.runs.finished import Finished
 from qat.runs.inputs import check_inputs
+from qat.runs.reading import DataReader, open_for_reading
 from qat.storage.saved import is_saved
 from qat.utils.batches import Inputs
 
-Scoring = tuple[nn.Module, Evaluator]
-
 
 def score(settings: EvalSettings) -> dict[str, dict[str, Any]]:
-    """The metrics of the model, and of its float original if that is known."""
-    model, evaluator = (_saved if is_saved(settings.model) else _rounded)(settings)
-    results = {} if evaluator.reference is None else {"float": asdict(evaluator.score())}
-    return results | {"quantized": asdict(evaluator.score(model))}
+    """Return the metrics of the model, and of its float original if that is known."""
+    if is_saved(settings.model):
+        saved = open_finished(settings)
+        model: nn.Module = saved.model
+        batches = _held_out_of(saved, settings)
+        evaluator = Evaluator(saved.reference, batches, saved.task, saved.placement)
+    else:
+        model, evaluator = _round_and_read(settings)
+    quantized = asdict(evaluator.score(model))
+    if evaluator.reference is None:
+        return {"quantized": quantized}
+    return {"float": asdict(evaluator.score()), "quantized": quantized}
 
 
-def _round(settings: EvalSettings, subject: Subject) -> tuple[nn.Module, Splits | None]:
-    """With the data that calibrated it, if it needed any."""
-    Planning(settings).apply(model := subject.source.open())
-    if not (settings.freeze_inputs and tensor_scaled(model)):
-        return model, None
-    splits = subject.split()
-    freeze_input_scales(model, subject.store, splits.small_calibration)
-    return model, splits
-
-
-def _rounded(settings: EvalSettings) -> Scoring:
-    model, splits = _round(settings, subject := Subject(settings))
-    if settings.eval_data and splits is None:
-        with subject.store.running(subject.model):
-            batches = subject.task.evaluation(subject.options, subject.model, subject.processor)
-        return model, subject.evaluator(batches)
-    return model, subject.evaluator((splits or subject.split()).evaluation)
-
-
-def _finished(settings: EvalSettings) -> Finished:
-    if given := settings.model_fields_set & FormatSettings.model_fields.keys():
+def open_finished(settings: EvalSettings) -> Finished:
+    """Open the saved model that `settings` name, which must give it no formats."""
+    given = settings.model_fields_set & FormatSettings.model_fields.keys()
+    if given:
         raise ValueError(f"{settings.model} has its formats already, so leave out --{min(given)}")
     return Finished(settings, settings.reference)
 
 
-def _saved(settings: EvalSettings) -> Scoring:
-    saved, data = _finished(settings), settings.eval_data or settings.data
-    folder, task, store = saved.folder, saved.task, saved.store
-    if data is None and folder is None:
+def round_to_nearest(settings: EvalSettings, reader: DataReader) -> tuple[nn.Module, Splits | None]:
+    """Return the float model in the given formats, with the data that calibrated it, if any did."""
+    model = reader.source.pretrained.open()
+    Planning(settings).apply(model)
+    if not (settings.freeze_inputs and tensor_scaled(model)):
+        return model, None
+    check_has_data(settings, reader.source)
+    splits = reader.split()
+    InputCalibration(model, reader.placement, splits.small_calibration).finish()
+    return model, splits
+
+
+def _round_and_read(settings: EvalSettings) -> tuple[nn.Module, Evaluator]:
+    reader = open_for_reading(settings, needs_data=settings.eval_data is None)
+    source = reader.source
+    model, splits = round_to_nearest(settings, reader)
+    if splits is None and settings.eval_data:
+        with reader.placement.probing(source.model):
+            batches = source.task.evaluation(reader.options, source.model, source.processor)
+    else:
+        batches = (splits or reader.split()).evaluation
+    return model, Evaluator(source.model, batches, source.task, reader.placement)
+
+
+def _held_out_of(saved: Finished, settings: EvalSettings) -> Sequence[Inputs]:
+    """Return the given text, or else that on which the model's run was scored."""
+    data = settings.eval_data or settings.data
+    folder = saved.folder
+    if data is not None:
+        options = replace(data_options(settings), eval_data=data)
+    elif folder is None or saved.original is None:
         raise ValueError(
             f"{settings.model} is not a run's folder, so name the text with --eval-data"
         )
-    options = settings.build(DataOptions, eval_data=data)
-    batches: Sequence[Inputs] | None = folder.read_held_out() if folder and not data else None
-    if batches is None:
-        if folder and saved.original and not data:
-            check_inputs(saved.original, folder, ("eval_data", "data"))
-            trusted = settings.trust_remote_code
-            options = saved.original.build(DataOptions, trust_remote_code=trusted)
-        with store.running(reader := saved.reference or saved.model):
-            parts = options, reader, saved.processor
-            batches = (
-                task.evaluation(*parts) if options.eval_data else task.split(*parts).evaluation
-            )
-    return saved.model, Evaluator(saved.reference, batches, task, store)
+    else:
+        stored = folder.read_held_out()
+        if stored is not None:
+            return stored
+        check_inputs(saved.original, folder, ("eval_data", "data"))
+        options = data_options(saved.original, folder.started())
+        options = replace(options, trust_remote_code=settings.trust_remote_code)
+    model = saved.reference or saved.model
+    with saved.placement.probing(model):
+        if options.eval_data:
+            return saved.task.evaluation(options, model, saved.processor)
+        return saved.task.split(options, model, saved.processor).evaluation

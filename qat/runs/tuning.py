@@ -2,23 +2,28 @@
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from qat.config.settings import TrainSettings
-from qat.config.subject import Subject
+from qat.config.source import SourceModel
 from qat.conversion.prepare import prepare
 from qat.data.splits import Order, Splits
 from qat.exporters.card import tuned_card
 from qat.layers import LayerSpec
-from qat.runs.phases import History, Phase
+from qat.pipeline.placement import Placement
+from qat.pipeline.running import run_stages
+from qat.pipeline.stage import StageLog
+from qat.runs.folder import RunFolder
+from qat.runs.recovery import seal_tuned_model
 from qat.storage.side_files import side_files, write_side_files
+from qat.training.stage import Training
 from qat.training.stopping import add_stop_tokens
 from qat.utils.files import check_version, read_settings, staged, write_json
-from qat.utils.scratch import Scratch
+from qat.utils.scratch import Scratch, spare_host_memory
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -37,35 +42,39 @@ def learned_splits(settings: TrainSettings, splits: Splits) -> Splits:
     return replace(splits, order=Order(np.arange(len(splits.examples)), settings.seed))
 
 
-def tune(phase: Phase) -> History:
-    """Write the run's tuned model, unless that is done."""
-    subject, folder = phase.subject, phase.folder
-
-    def open_student() -> "PreTrainedModel":
+def tune(
+    stage: Training, source: SourceModel, splits: Splits, placement: Placement, folder: RunFolder
+) -> StageLog:
+    """Write the run's tuned model, unless that is done, and return how its loss went."""
+    processes = placement.processes
+    if not processes.on_rank_zero(folder.tuning_record.is_file):
+        model = source.pretrained.open()
         # Our layers round nothing here. They bring the adapters, and the ways to split a layer.
-        model = subject.source.open()
         prepare(model, LayerSpec())
-        return model
+        results = run_stages(model, [stage], splits, placement)
+        processes.on_rank_zero(lambda: _save(model, source, folder, results[0].log))
+    return processes.on_rank_zero(lambda: _conclude(folder, splits.stop_tokens))
 
-    def keep(model: "PreTrainedModel", history: History) -> None:
-        _save(model, subject, folder.tuned)
-        write_json(folder.tuning_record, {"format": FORMAT, "version": VERSION, **asdict(history)})
 
-    if not phase.world.on_rank_zero(folder.tuning_record.is_file):
-        model, history = phase.run(open_student)
-        phase.world.on_rank_zero(lambda: keep(model, history))
-    phase.world.on_rank_zero(lambda: _make_it_stop(folder.tuned, phase.splits.stop_tokens))
-    phase.world.on_rank_zero(lambda: shutil.rmtree(folder.tuning, ignore_errors=True))
+def _conclude(folder: RunFolder, stop_tokens: Sequence[int]) -> StageLog:
+    _make_it_stop(folder.tuned, stop_tokens)
+    shutil.rmtree(folder.tuning, ignore_errors=True)
+    seal_tuned_model(folder)
     record = read_settings(folder.tuning_record, max_bytes=2**28)
     check_version(record, FORMAT, VERSION, folder.tuning_record)
-    return History(record["losses"], record["held_out"], record["seconds"])
+    return StageLog({}, record["losses"], record["held_out"], record["seconds"])
 
 
-def _save(trained: "PreTrainedModel", subject: Subject, path: Path) -> None:
+def _save(
+    trained: "PreTrainedModel", source: SourceModel, folder: RunFolder, log: StageLog
+) -> None:
     """Write an ordinary checkpoint, in the source's dtypes and with its side files."""
     from transformers import GenerationConfig
 
-    model, values, scratch = subject.source.open(), trained.state_dict(), Scratch()
+    path = folder.tuned
+    model = source.pretrained.open()
+    values = trained.state_dict()
+    scratch = Scratch(host_limit=spare_host_memory())
     for name, tensor in model.state_dict(keep_vars=True).items():
         tensor.data = scratch.keep(values[name].to(tensor.dtype))
     if model.can_generate():  # transformers refuses to save some that it loads
@@ -76,15 +85,17 @@ def _save(trained: "PreTrainedModel", subject: Subject, path: Path) -> None:
             (draft / name).unlink(missing_ok=True)
         if model.can_generate():
             model.generation_config = trained.generation_config
-        write_side_files(model, subject.processor, draft)
-        card = tuned_card(subject.settings.model, side_files(model, subject.processor))
+        write_side_files(model, source.processor, draft)
+        card = tuned_card(source.name, side_files(model, source.processor))
         (draft / "README.md").write_text(card, encoding="utf-8")
         for file in draft.glob("*.safetensors"):  # safetensors makes them private
             shutil.copymode(draft / "config.json", file)
+    record = {"losses": log.losses, "held_out": log.held_out, "seconds": log.seconds}
+    write_json(folder.tuning_record, {"format": FORMAT, "version": VERSION, **record})
 
 
 def _make_it_stop(path: Path, tokens: Sequence[int]) -> None:
-    """A stopped run may hold a tuned model that an earlier release wrote without these tokens."""
+    """Add the tokens that end the data's answers to the tuned model's generation config."""
     from transformers import GenerationConfig
 
     if not (path / _GENERATION).is_file():

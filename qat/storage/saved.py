@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from qat.conversion.manifest import describe, restore, restore_history
 from qat.conversion.modes import check_merged
 from qat.conversion.save_pretrained import prepared_manifest
-from qat.layers.experts import QExperts
+from qat.layers.base import QuantizedLayer
 from qat.layers.packed import is_packed
 from qat.storage import packed
 from qat.storage.checkpoint_files import read_checkpoint, read_stored
+from qat.storage.codes import lossless_codes
 from qat.storage.configs import read_generation_config
 from qat.storage.known_files import GENERATION
 from qat.storage.origin import Origin
@@ -21,15 +22,28 @@ from qat.storage.prepared import fill_prepared, prepared_base
 from qat.storage.provenance import is_transformers_model, source_of
 from qat.storage.side_files import write_side_files
 from qat.storage.skeleton import fill, skeleton
+from qat.storage.weight_files import flatten, unflatten
+from qat.storage.weights import (
+    Edited,
+    Weight,
+    Weights,
+    decode,
+    map_weight,
+    set_weight,
+    shape_of,
+    weight_of,
+)
 from qat.utils.files import PathLike, check_version, read_settings, write_json
+from qat.utils.scratch import Scratch, scratch_near, spare_host_memory
 from qat.utils.shards import read_shards
-from qat.utils.tensors import read_tensors, untied, write_tensors
+from qat.utils.tensors import read_tensors, write_tensors
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
-FORMAT, VERSION = "qat-model", 2  # in version 1, no expert has ranges of its own
+# Before version 3, every weight is a plain tensor. In version 1, no expert has ranges of its own.
+FORMAT, VERSION = "qat-model", 3
 # Not `model.safetensors`: `from_pretrained` would open that as a float model without a word.
 MANIFEST, WEIGHTS = "qat.json", "qat.safetensors"
 UNUSED, RUN_SUBFOLDER = "unused.safetensors", "model"
@@ -40,7 +54,9 @@ def save(
 ) -> None:
     """Write the master weights, frozen scales and formats of a model, as safetensors and JSON.
 
-    The side files of its source go with it, and any tensors there that its class does not load.
+    Each weight takes the least room that gives it back bit for bit: its codes if it lies on its
+    grid, or 16 bits if those hold it. The side files of its source go with it,
+    and any tensors there that its class does not load.
 
     Args:
         model: Any module, prepared or not.
@@ -57,18 +73,12 @@ def save(
     check_merged(model)
     if is_packed(model):
         raise ValueError("a packed model has no master weights to save; use qat.export")
-    tensors, ties = untied(full_state(model))
-    experts = (module for module in model.modules() if isinstance(module, QExperts))
-    version = (
-        VERSION
-        if any(
-            name.endswith(("weight_range", "block_ranges"))
-            for m in experts
-            for name in m.state_dict()
-        )
-        else 1
-    )
-    manifest = {"format": FORMAT, "version": version, **describe(model), "ties": ties}
+    folder.mkdir(parents=True, exist_ok=True)
+    with scratch_near(folder):
+        weights, ties = _smallest_weights(model)
+    tensors, forms = flatten(weights, {})
+    manifest = {"format": FORMAT, "version": VERSION, **describe(model)}
+    manifest |= {"ties": ties, "forms": forms}
     if is_transformers_model(model):
         manifest["dtype"] = str(model.config.dtype or torch.float32).removeprefix("torch.")
 
@@ -111,7 +121,11 @@ def load(
 def open_saved(
     folder: Path, model: nn.Module | None, mapped: bool, trust_remote_code: bool = False
 ) -> nn.Module:
-    """`load`. With `mapped` the tensors stay in the file, which may be larger than memory."""
+    """Open a model as `load` does.
+
+    With `mapped` the weights rest in their file, which may be larger than memory, and the model
+    runs only through a `Placement`.
+    """
     base = prepared_base(folder)
     manifest: Any = prepared_manifest(base) if base else read_settings(folder / MANIFEST, 2**28)
     if is_export := isinstance(manifest, dict) and manifest.get("format") == packed.FORMAT:
@@ -131,11 +145,18 @@ def open_saved(
         if is_export:
             packed.fill(model, folder, manifest, mapped)
         else:
-            fill(model, read_tensors(folder / WEIGHTS), manifest["ties"], mapped)
+            _fill_weights(model, folder, manifest, mapped)
         restore_history(model, manifest)
     except (KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise ValueError(f"{folder} is damaged or does not fit this model: {error}") from error
     return model.eval()
+
+
+def read_saved_weights(folder: Path) -> tuple[Any, Weights]:
+    """Return the manifest of a saved model, and its weights as they rest in their file."""
+    manifest = read_settings(folder / MANIFEST, 2**28)
+    check_version(manifest, FORMAT, VERSION, folder / MANIFEST)
+    return manifest, unflatten(read_tensors(folder / WEIGHTS), manifest.get("forms", {}), {})
 
 
 def origin_of(model: nn.Module) -> Origin:
@@ -191,6 +212,62 @@ def model_folder(folder: PathLike) -> Path:
 def is_saved(folder: PathLike) -> bool:
     ours = any((Path(folder) / sub / MANIFEST).is_file() for sub in ("", RUN_SUBFOLDER))
     return ours or prepared_base(Path(folder)) is not None
+
+
+def _smallest_weights(model: nn.Module) -> tuple[Weights, dict[str, str]]:
+    """Return each tensor once, on the host, and the first name of each further one."""
+    scratch = Scratch(host_limit=spare_host_memory())
+    first_names: dict[Tensor, str] = {}
+    weights: Weights = {}
+    ties = {}
+
+    def on_host(tensor: Tensor) -> Tensor:
+        if tensor.is_cpu:
+            return tensor
+        return scratch.keep(tensor)
+
+    for name, tensor in full_state(model).items():
+        if first_names.setdefault(tensor, name) != name:
+            ties[name] = first_names[tensor]
+            continue
+        weight = weight_of(tensor)
+        if isinstance(tensor, nn.Parameter) and isinstance(weight, Tensor):
+            weight = _smallest_form(model, name, weight, scratch)
+        weights[name] = map_weight(on_host, weight)
+    return weights, ties
+
+
+def _smallest_form(model: nn.Module, name: str, values: Tensor, scratch: Scratch) -> Weight:
+    if values.dtype != torch.float32 or values.ndim < 2:
+        return values
+    path, _, attribute = name.rpartition(".")
+    layer = model.get_submodule(path)
+    if isinstance(layer, QuantizedLayer) and attribute in layer.weight_names():
+        coded = lossless_codes(layer, attribute)
+        if coded is not None:
+            return coded
+    for dtype in (torch.bfloat16, torch.float16):
+        # One row tells at little cost that a trained matrix needs all its bits.
+        if all(torch.equal(part.to(dtype).float(), part) for part in (values[:1], values)):
+            return Edited(scratch.keep(values.to(dtype)))
+    return values
+
+
+def _fill_weights(model: nn.Module, folder: Path, manifest: dict[str, Any], mapped: bool) -> None:
+    weights = unflatten(read_tensors(folder / WEIGHTS), manifest.get("forms", {}), {})
+    tensors = {}
+    forms = {}
+    for name, weight in weights.items():
+        if not isinstance(weight, Tensor):
+            forms[name] = weight
+            weight = torch.full((), torch.nan, dtype=torch.float32).expand(shape_of(weight))
+        elif not mapped:  # A file's alignment could change the last bit of a product.
+            weight = weight.clone()
+        tensors[name] = weight
+    fill(model, tensors, manifest["ties"], mapped=True)
+    for name, form in forms.items():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        set_weight(model.get_parameter(name), form if mapped else decode(form, owner))
 
 
 def _build(folder: Path, manifest: dict[str, Any], trust_remote_code: bool) -> nn.Module:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from qat.qtypes.hadamard import rotate_channels
 from qat.structure.accessors import Block
+from qat.structure.edits import Edit, Edits
 from qat.structure.matrices import Matrix, matrix_of
 from qat.structure.sites import own_matrices
 from qat.structure.trace import inputs_of, unrouted
@@ -44,37 +45,35 @@ class Fold:
             return values
         return values.view(len(self.rows), -1, self.rows.shape[1]).mean(1)
 
-    def scale(self, factors: Tensor) -> None:
+    def scale(self, factors: Tensor) -> Edits:
         """Divide the source's channels by `factors`, and multiply the readers' by them."""
+        edits: Edits = []
         if isinstance(self.source, Matrix):
             assert self.rows is not None
-            flat = factors.flatten()
-            self.source.edit_rows(
-                self.rows.flatten(), lambda v: v / (flat[:, None] if v.ndim == 2 else flat)
-            )
-            factors = factors.repeat_interleave(self.readers[0].weight().shape[1] // len(flat), 0)
+            edits += _edit(self.source, Edit("divide_rows", factors.flatten(), self.rows.flatten()))
+            sharing = self.readers[0].weight().shape[1] // factors.numel()
+            factors = factors.repeat_interleave(sharing, 0)
         else:
             weight = cast(Tensor, self.source.weight)
             weight.copy_((weight + self.offset) / factors - float(self.offset))
-            if isinstance(bias := getattr(self.source, "bias", None), Tensor):
+            bias = getattr(self.source, "bias", None)
+            if isinstance(bias, Tensor):
                 bias.div_(factors)
         for reader in self.readers:
-            reader.weight().mul_(factors.flatten())
+            edits += _edit(reader, Edit("multiply_columns", factors.flatten()))
+        return edits
 
-    def turn(self, axes: Tensor) -> None:
+    def turn(self, axes: Tensor) -> Edits:
         """Each head's channels x become x `axes`, for an invertible matrix in fp64 on the CPU."""
         assert isinstance(self.source, Matrix) and self.rows is not None
-        like, (heads, width) = self.source.weight(), self.rows.shape
-        wide = torch.promote_types(like.dtype, torch.float32)
-        axes, back = (m.to(wide).to(like.device) for m in (axes, axes.inverse().mT))
-        with full_precision(like.device):
-            self.source.edit_rows(
-                self.rows.flatten(),
-                lambda v: (axes.mT @ v.to(axes).reshape(heads, width, -1)).view(v.shape),
-            )
-            for weight in (reader.weight() for reader in self.readers):
-                by_head = weight.to(axes).unflatten(1, (heads, -1, width))
-                weight.copy_(torch.einsum("ogqd,gde->ogqe", by_head, back).flatten(1))
+        weight = self.source.weight()
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        forth = axes.to(dtype).contiguous().to(weight.device)
+        back = axes.inverse().mT.to(dtype).contiguous().to(weight.device)
+        edits = _edit(self.source, Edit("rotate_rows", forth, self.rows.flatten()))
+        for reader in self.readers:
+            edits += _edit(reader, Edit("rotate_columns", back))
+        return edits
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -86,6 +85,16 @@ class Fold:
         heads, width = self.rows.shape
         axes = rotate_channels(torch.eye(width, dtype=torch.float64), width & -width)
         return axes.expand(heads, -1, -1)
+
+
+def _edit(matrix: Matrix, edit: Edit) -> Edits:
+    """Apply an edit to a matrix, and to its bias if it is one of rows."""
+    if edit.rows is not None and matrix.bias is not None:
+        edit.apply(matrix.bias)
+    parameter = cast(Tensor, matrix.module.weight)
+    edit = replace(edit, transposed=matrix.weight().stride() != parameter.stride())
+    edit.apply(parameter)
+    return [(parameter, edit)]
 
 
 def listed_folds(block: Block) -> list[Fold]:
@@ -183,7 +192,7 @@ def observed_folds(
     sizes = {getattr(module, name, None) for module in block.modules() for name in _HEAD_SIZES}
     head_sizes = sorted(size for size in sizes if isinstance(size, int) and size > 0)
 
-    def holds(fold: Fold, change: Callable[[], None]) -> bool:
+    def holds(fold: Fold, change: Callable[[], object]) -> bool:
         with undoable(fold.modules):
             change()
             return witness.agrees(fold.modules[:1])

@@ -58,6 +58,16 @@ class Sizes:
         )
 
     @property
+    def total(self) -> int:
+        """The number of all parameters."""
+        return self.inside + self.outside
+
+    @property
+    def head(self) -> int:
+        """The size of a head over the vocabulary."""
+        return self.vocabulary * self.width
+
+    @property
     def matrix(self) -> int:
         """The number of weights in the largest matrix."""
         return max(outputs * inputs for outputs, inputs in self.matrices)

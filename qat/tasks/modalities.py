@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from qat.data.columns import text_columns, text_of
+from qat.data.columns import count_unread_cells, text_columns, text_of
 from qat.data.media import open_audio, open_image
 from qat.data.options import DataOptions
 from qat.data.rows import Example
@@ -41,7 +41,8 @@ class OnText(ByExample):
         columns = text_columns(rows, options.text_column, options.prompt_column, self.pairs)
         logger.info("Taking the text from %s.", " and ".join(map(repr, columns)))
         filled = []
-        for example in examples:
+        for example, row in zip(examples, rows, strict=True):
+            count_unread_cells(row, columns, left_out)
             with naming(example.place):
                 texts = tuple(text_of(example.cells, name) for name in columns)
             if texts[0].strip():

@@ -83,15 +83,12 @@ class Replicated(Engine):
         super().__init__(objective, world)
         self.replicas = world.size
         self.replica = world.rank
-        # Looking for unused parameters, such as a pooler's, costs a walk over the graph. A model
-        # whose task ends in a plain head has none.
-        has_plain_head = objective.task.head(objective.student) is not None
         self.module = nn.parallel.DistributedDataParallel(
             objective,
             broadcast_buffers=False,
             init_sync=False,
             gradient_as_bucket_view=True,
-            find_unused_parameters=not has_plain_head,
+            find_unused_parameters=True,  # Such as a pooler's, or DeepSeek 3.2's indexer.
         )
 
     def _synchronising(self, is_last: bool) -> AbstractContextManager[object]:

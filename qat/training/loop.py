@@ -306,7 +306,10 @@ class Loop:
                 size = self.micro_batch_size
             part += [PADDING_ROW] * (size - len(part))
             seed = np.random.SeedSequence([self.options.seed, step, start]).generate_state(1)[0]
-            seeded_inputs.append((term.inputs(part), int(seed)))
+            inputs = term.inputs(part)
+            if self.world.mode != "shard":  # One long chat must not make every step as long.
+                inputs = self.task.trimmed(inputs)
+            seeded_inputs.append((inputs, int(seed)))
 
         local_count = torch.stack([self.task.count(inputs) for inputs, _ in seeded_inputs]).sum()
         processes_in_a_replica = self.world.size // self.engine.replicas

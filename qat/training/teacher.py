@@ -10,16 +10,14 @@ from torch import Tensor, nn
 
 from qat.data.splits import Examples
 from qat.layers.loss import Logits
-from qat.pipeline.forward import each_output
-from qat.storage.stores import WeightStore
+from qat.pipeline.forward import ForwardPass
+from qat.pipeline.placement import Placement
 from qat.tasks.base import Task
 from qat.tasks.heads import softcap_of
 from qat.utils.checksums import seal
-from qat.utils.devices import autocast, device_of
+from qat.utils.devices import autocast
 from qat.utils.files import check_version
-from qat.utils.processes import Processes
 from qat.utils.progress import progress
-from qat.utils.scratch import Scratch
 from qat.utils.tensors import read_metadata, read_tensors, write_tensors
 
 CACHED = "teacher_hidden"
@@ -30,53 +28,66 @@ _TOKENS_IN_A_FILE = 2**16
 
 class TeacherCache:
     """Takes the teacher's place in training. Each row is computed alone and once, so its values
-    depend neither on the batches nor on the number of processes."""
+    depend neither on the batches nor on the number of processes.
 
-    is_source = True
-    """Whether the student was made from the teacher, and so began with its head."""
+    Args:
+        teacher: A model whose logits are its head applied to its last hidden states.
+        task: What it predicts.
+        folder: Where the hidden states are stored. Those that are there already are used.
+        is_source: Whether the student was made from the teacher, and so began with its head.
+    """
 
-    def __init__(
-        self,
-        task: Task,
-        teacher: nn.Module,
-        store: WeightStore,
-        examples: Examples,
-        rows: Collection[int],
-        folder: Path,
-        precision: str,
-        processes: Processes,
-    ) -> None:
-        self.folder, head = folder, cast(nn.Linear, task.head(teacher))
+    def __init__(self, teacher: nn.Module, task: Task, folder: Path, is_source: bool) -> None:
+        self._teacher = teacher
+        self._task = task
+        self.folder = folder
+        self.is_source = is_source
+        head = cast(nn.Linear, task.head(teacher))
         self.head = Logits(torch.empty(0), head.weight, head.bias, softcap_of(teacher))
-        missing = sorted(set(rows) - self._read().keys())
-        processes.wait()  # all have seen the same files
-        ours = missing[processes.rank :: processes.size]
-        count = max(_TOKENS_IN_A_FILE // task.labels(examples.batch([0])).numel(), 1)
-        for start in progress(range(0, len(ours), count), "Caching the teacher"):
-            part, scratch = ours[start : start + count], Scratch(store.activation_bytes)
-            batches = [examples.batch([row]) for row in part]
-            with torch.no_grad(), autocast(store.device or device_of(teacher), precision):
-                outputs = each_output(teacher, store, batches, partial(task.predict, teacher))
-                hidden = [scratch.keep(logits.hidden) for _, logits in outputs]
-            path = folder / f"rows-{part[0]}.safetensors"
-            write_tensors(
-                path,
-                dict(zip(map(str, part), hidden, strict=True)),
-                {"format": FORMAT, "version": str(VERSION)},
-            )
-            seal(path)
+        self._hidden = self._read()
+
+    def fill(
+        self, examples: Examples, rows: Collection[int], placement: Placement, precision: str
+    ) -> None:
+        """Compute the rows that are missing. The processes divide them."""
+        processes = placement.processes
+        missing = sorted(set(rows) - self._hidden.keys())
+        processes.wait()  # All have seen the same files.
+        share = missing[processes.rank :: processes.size]
+        rows_in_a_file = max(_TOKENS_IN_A_FILE // self._task.labels(examples.batch([0])).numel(), 1)
+        for start in progress(range(0, len(share), rows_in_a_file), "Caching the teacher"):
+            self._write(examples, share[start : start + rows_in_a_file], placement, precision)
         processes.wait()
         self._hidden = self._read()
 
-    def hidden(self, rows: Sequence[int]) -> Tensor:
-        """[rows, positions, width]. Nothing of the row -1 counts, so any other's serve."""
-        any_row = next(iter(self._hidden))
-        return torch.stack([self._hidden[any_row if row < 0 else row] for row in rows])
+    @torch.no_grad()
+    def _write(
+        self, examples: Examples, rows: Sequence[int], placement: Placement, precision: str
+    ) -> None:
+        teacher = self._teacher
+        batches = [examples.batch([row]) for row in rows]
+        hidden = {}
+        with autocast(placement.device_for(teacher), precision):
+            forward_pass = ForwardPass(teacher, placement, batches)
+            outputs = forward_pass.outputs(partial(self._task.predict, teacher))
+            for row, (_, logits) in zip(rows, outputs, strict=True):
+                hidden[str(row)] = placement.activations.keep(logits.hidden)
+        path = self.folder / f"rows-{rows[0]}.safetensors"
+        write_tensors(path, hidden, {"format": FORMAT, "version": str(VERSION)})
+        seal(path)
+
+    def hidden(self, rows: Sequence[int], positions: int) -> Tensor:
+        """Return [rows, positions, width]. Nothing of the row -1 counts, so any other's serve."""
+        padding = next(iter(self._hidden.values()))
+        states = [padding if row < 0 else self._hidden[row] for row in rows]
+        # Chats with images differ in length, and a batch of them is padded on the right.
+        return torch.stack([nn.functional.pad(x, (0, 0, 0, positions - len(x))) for x in states])
 
     def _read(self) -> dict[int, Tensor]:
-        found: dict[int, Tensor] = {}
+        hidden: dict[int, Tensor] = {}
         for path in self.folder.glob("rows-*.safetensors"):
-            about = read_metadata(path)
-            check_version({**about, "version": int(about.get("version", 0))}, FORMAT, VERSION, path)
-            found |= {int(row): hidden for row, hidden in read_tensors(path).items()}
-        return found
+            metadata = read_metadata(path)
+            version = int(metadata.get("version", 0))
+            check_version({**metadata, "version": version}, FORMAT, VERSION, path)
+            hidden |= {int(row): states for row, states in read_tensors(path).items()}
+        return hidden

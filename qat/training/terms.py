@@ -33,7 +33,7 @@ class Term:
         batch = self.examples.batch(rows)
         if self.cache is None:
             return batch
-        return batch | {CACHED: self.cache.hidden(rows)}
+        return batch | {CACHED: self.cache.hidden(rows, batch["labels"].shape[1])}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Where a model runs, and in which precision."""
 
 import ctypes
-import gc
 import logging
 import os
 import sys
@@ -46,15 +45,6 @@ def device_name(device: torch.device) -> str:
     return str(device) if name is None else f"{device} ({name(device)})"
 
 
-def move_if_it_fits(model: nn.Module, device: torch.device) -> None:
-    """For work that the CPU can do too, if more slowly."""
-    size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    fits = device.type == "cpu" or size < free_memory(device) / 2
-    where = device_name(device) if fits else f"cpu, since the model would not fit on {device}"
-    logger.info("Working on %s.", where)
-    model.to(device if fits else "cpu")
-
-
 def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters()).device
 
@@ -65,6 +55,13 @@ def has_bf16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     # Torch has no public question for this.
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def sampling_dtype(device: torch.device) -> torch.dtype:
+    """Return the dtype in which a model writes text to calibrate on."""
+    if has_bf16(device):
+        return torch.bfloat16
+    return torch.float32
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
@@ -108,14 +105,6 @@ def own_memory() -> int:
 def release_memory() -> None:
     """Between two kinds of work: what one has freed would otherwise stay in the allocators' pools,
     in pieces that the next cannot use."""
-    gc.collect()
     getattr(torch.get_device_module(), "empty_cache", lambda: None)()
     if sys.platform == "linux":
         getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(0)
-
-
-def keep_heap_small() -> None:
-    """Have glibc take every tensor of some size from the system. That costs a few percent of time,
-    but a large model's would leave gigabytes of holes in its heap."""
-    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
-        getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(-3, 4 * 2**20)  # M_MMAP_THRESHOLD

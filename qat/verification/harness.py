@@ -13,7 +13,7 @@ from torch import nn
 
 from qat.config.settings import EvalSettings
 from qat.conversion.modes import evaluating
-from qat.storage.stores import FileStore
+from qat.pipeline.placement import Placement
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -45,12 +45,12 @@ class Harness:
             self._check(name)
 
     def compare(
-        self, reference: nn.Module | None, model: nn.Module, store: FileStore
+        self, reference: nn.Module | None, model: nn.Module, placement: Placement
     ) -> list[dict[str, Any]]:
         """A row for each metric of each task and group. Its `float`, `quantized` and `change` each
         have an `_error`, which is None where it is not known."""
         models = {"float": reference, "quantized": model}
-        found = {name: self._run(name, m, store) for name, m in models.items() if m is not None}
+        found = {name: self._run(name, m, placement) for name, m in models.items() if m is not None}
         rows = []
         for task, figures in found["quantized"]["results"].items():
             for key, value in figures.items():
@@ -87,13 +87,13 @@ class Harness:
                 f"the task {name} runs code that the model writes; use lm-eval itself for that"
             )
 
-    def _run(self, name: str, model: nn.Module, store: FileStore) -> Results:
+    def _run(self, name: str, model: nn.Module, placement: Placement) -> Results:
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 
         settings = self.settings
         logger.info("Asking the %s model.", name)
-        with store.running(model), evaluating(model):
+        with placement.whole(model), evaluating(model):
             results: Results = simple_evaluate(
                 HFLM(model, tokenizer=self.tokenizer, batch_size=settings.batch_size),
                 tasks=list(settings.tasks),

@@ -3,20 +3,28 @@
 from typing import Any
 
 from qat.config.settings import EvalSettings
-from qat.config.subject import Subject
-from qat.runs.finished import Finished
-from qat.runs.scoring import _finished, _round
+from qat.runs.reading import open_for_reading
+from qat.runs.scoring import open_finished, round_to_nearest
 from qat.storage.saved import is_saved
+from qat.tasks.base import Task
 from qat.tasks.causal_lm import CausalLM
 from qat.verification.harness import Harness
 
 
 def score_tasks(settings: EvalSettings) -> list[dict[str, Any]]:
-    """The same two on lm-eval's `tasks`, as `Harness.compare` gives them."""
-    opened = _finished(settings) if is_saved(settings.model) else Subject(settings)
-    if not isinstance(opened.task, CausalLM):
+    """Return a row for each metric of each of `--tasks`, as `Harness.compare` gives them."""
+    if is_saved(settings.model):
+        saved = open_finished(settings)
+        _check_task(saved.task)
+        harness = Harness(settings, saved.processor)
+        return harness.compare(saved.reference, saved.model, saved.placement)
+    reader = open_for_reading(settings, needs_data=False)
+    _check_task(reader.source.task)
+    harness = Harness(settings, reader.source.processor)
+    model, _ = round_to_nearest(settings, reader)
+    return harness.compare(reader.source.model, model, reader.placement)
+
+
+def _check_task(task: Task) -> None:
+    if not isinstance(task, CausalLM):
         raise ValueError("--tasks is for causal language models")
-    harness = Harness(settings, opened.processor)
-    if isinstance(opened, Finished):
-        return harness.compare(opened.reference, opened.model, opened.store)
-    return harness.compare(opened.model, _round(settings, opened)[0], opened.store)

@@ -10,9 +10,10 @@ import torch
 
 from qat.config.settings import VerifySettings
 from qat.exporters.base import Tokenizer
+from qat.pipeline.managed import placement_for_reading
+from qat.pipeline.packing import packed_copy
 from qat.storage.saved import open_saved
-from qat.storage.stores import FileStore
-from qat.utils.devices import choose_device, free_memory, release_memory
+from qat.utils.devices import choose_device, release_memory
 from qat.verification import finding
 from qat.verification.inspection import Findings, inspect
 from qat.verification.runtimes import LEAST_LIMIT, Answer, Runtime, choose_runtimes
@@ -63,12 +64,14 @@ class _Case:
 def verify(settings: VerifySettings) -> list[Verdict]:
     """Verify each export at `settings.path` in each of its runtimes that is installed."""
     # All that can be refused is refused here, before the first runtime starts.
-    cases = _cases(settings, choose_device(settings.device))
+    device = choose_device(settings.device)
+    cases = _cases(settings, device)
     verdicts = []
     for case in cases:
         logger.info("Comparing the files of %s with the trained model.", case.export)
+        packed = packed_copy(case.trained, placement_for_reading(device))
         findings = inspect(
-            case.export, case.target, case.trained, case.tokenizer, settings.trust_remote_code
+            case.export, case.target, packed, case.tokenizer, settings.trust_remote_code
         )
         for runtime in case.runtimes:
             verdict = _run_and_compare(case, runtime, settings.max_kl)
@@ -144,7 +147,7 @@ def _expectation(
 ) -> tuple[torch.Tensor, float]:
     """Return the trained model's log-probabilities for what the runtime read, and the limit."""
     device = runtime.device
-    with FileStore(device, free_memory(device)).running(trained):
+    with placement_for_reading(device).whole(trained):
         expected = log_probs(trained, answer.ids, device)
         if max_kl is not None:
             return expected, max_kl

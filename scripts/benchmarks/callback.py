@@ -1,21 +1,24 @@
 """Tune a chat model in TRL at its usual rates: in float, and under `QuantizationCallback`.
 
-    python scripts/benchmarks/callback.py
-    python scripts/benchmarks/callback.py --tuning lora --only float callback
+    python scripts/benchmarks/callback.py --text wiki.valid.raw
+    python scripts/benchmarks/callback.py --tuning full --bf16
 
-The data are the invented facts of `finetuning.py`, and the loss is TRL's, on held-out wordings.
+There are 400 chats, of which a random fifth is held out. With `--text`, each answer is a sentence
+of that file, which the question asks for by its first words. Otherwise they are the invented facts
+of `finetuning.py`. The loss is TRL's, over all tokens.
 """
 
 import argparse
-import copy
+import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from common import float_model
-from datasets import Dataset
-from finetuning import MODEL, chat, questions
+from datasets import Dataset, DatasetDict
+from finetuning import MODEL, WORDINGS, chat, questions
 from peft import LoraConfig
 from transformers import AutoTokenizer, PrinterCallback
 from trl import SFTConfig, SFTTrainer
@@ -23,93 +26,86 @@ from trl import SFTConfig, SFTTrainer
 import qat
 
 RATES = {"full": 2e-5, "lora": 2e-4}
-RUNS = "callback", "float", "no-stages", "gptq-after"
 SPEC = qat.LayerSpec("int4g32")
+CHATS = 400
 
 
-def chats(wordings: str) -> Dataset:
-    return Dataset.from_list([{"messages": chat(q, a)} for q, a, _ in questions(wordings)])
+def chats(text: Path | None) -> DatasetDict:
+    if text is None:
+        pairs = [(asked, answer) for kind in WORDINGS for asked, answer, _ in questions(kind)]
+    else:
+        sentences = re.findall(r"(?<=\. )[A-Z][A-Za-z ,]{60,110} \.", text.read_text("utf-8"))
+        answers = [re.sub(r" ([,.])", r"\1", sentence) for sentence in sentences[:CHATS]]
+        pairs = [(f"Go on: {' '.join(answer.split()[:3])}", answer) for answer in answers]
+    rows = [{"messages": chat(*pair)} for pair in pairs]
+    return Dataset.from_list(rows).train_test_split(0.2, seed=0)
 
 
-def trainer_for(model: Any, folder: str, tuning: str, steps: int, callback: Any = None) -> Any:
-    config = SFTConfig(
-        folder,
-        max_steps=steps,
-        learning_rate=RATES[tuning],
-        bf16=False,
-        gradient_checkpointing=False,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
-    )
+@torch.no_grad()
+def loss(model: Any, data: Dataset) -> float:
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    rows = [tokenizer.apply_chat_template(row["messages"], return_tensors="pt") for row in data]
+    qat.set_fastforward(model.eval())
+    counts = [row["input_ids"].numel() - 1 for row in rows]
+    losses = [qat.lm_loss(model, row["input_ids"]).item() for row in rows]
+    return sum(mean * count for mean, count in zip(losses, counts, strict=True)) / sum(counts)
+
+
+def tuned(args: argparse.Namespace, tuning: str, data: Dataset, callbacks: list[Any]) -> Any:
     adapter = None
     if tuning == "lora":
         torch.manual_seed(0)
         adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
-    trainer = SFTTrainer(
-        model,
-        config,
-        train_dataset=chats("train"),
-        processing_class=AutoTokenizer.from_pretrained(MODEL),
-        peft_config=adapter,
-        callbacks=[] if callback is None else [callback],
-    )
-    trainer.remove_callback(PrinterCallback)
-    return trainer
-
-
-def tokens(wordings: str) -> list[torch.Tensor]:
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    return [
-        tokenizer.apply_chat_template(row["messages"], return_tensors="pt")["input_ids"]
-        for row in chats(wordings)
-    ]
-
-
-@torch.no_grad()
-def loss(model: Any, rows: Sequence[torch.Tensor]) -> float:
-    qat.set_fastforward(model.eval())
-    total = sum(qat.lm_loss(model, row).item() * (row.numel() - 1) for row in rows)
-    return total / sum(row.numel() - 1 for row in rows)
-
-
-def tuned(tuning: str, steps: int, callback: Any = None) -> Any:
     with tempfile.TemporaryDirectory() as folder:
-        trainer = trainer_for(float_model(MODEL), folder, tuning, steps, callback)
+        config = SFTConfig(
+            folder,
+            max_steps=args.steps,
+            learning_rate=RATES[tuning],
+            bf16=args.bf16,
+            use_cpu=not torch.cuda.is_available(),
+            gradient_checkpointing=False,
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+        )
+        trainer = SFTTrainer(
+            float_model(MODEL),
+            config,
+            train_dataset=data,
+            processing_class=AutoTokenizer.from_pretrained(MODEL),
+            peft_config=adapter,
+            callbacks=callbacks,
+        )
+        trainer.remove_callback(PrinterCallback)
         trainer.train()
-    model = trainer.accelerator.unwrap_model(trainer.model)
-    return model.merge_and_unload() if tuning == "lora" else model
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+    if tuning == "lora":
+        return model.merge_and_unload()
+    return model
 
 
-def models(tuning: str, steps: int, runs: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    if "callback" in runs:
-        yield "callback", tuned(tuning, steps, qat.QuantizationCallback(SPEC))
-    if "no-stages" in runs:
-        yield "callback, stages=()", tuned(tuning, steps, qat.QuantizationCallback(SPEC, stages=()))
-    if "float" not in runs and "gptq-after" not in runs:
-        return
-    model = tuned(tuning, steps)
+def models(args: argparse.Namespace, tuning: str, data: Dataset) -> Iterator[tuple[str, Any]]:
+    yield "callback", tuned(args, tuning, data, [qat.QuantizationCallback(SPEC)])
+    without_stages = qat.QuantizationCallback(SPEC, stages=())
+    yield "callback, stages=()", tuned(args, tuning, data, [without_stages])
+    model = tuned(args, tuning, data, [])
     yield "float", model
     qat.prepare(model, SPEC)
-    yield "float, then rounded", copy.deepcopy(model)
-    if "gptq-after" in runs:
-        rows = tokens("train")
-        qat.reshape(model, rows[:80])
-        qat.initialise(model, rows)
-        yield "float, then smoothing and GPTQ", model
+    yield "float, then rounded", model
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--text", type=Path)
     parser.add_argument("--tuning", nargs="+", choices=list(RATES), default=list(RATES))
-    parser.add_argument("--only", nargs="+", choices=RUNS, default=RUNS)
     parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--bf16", action="store_true", help="train under autocast")
     args = parser.parse_args()
-    held_out = tokens("test")
-    print(f"source: {loss(float_model(MODEL), held_out):.4f}", flush=True)
+    data = chats(args.text)
+    print(f"source: {loss(float_model(MODEL), data['test']):.4f}", flush=True)
     for tuning in args.tuning:
-        for name, model in models(tuning, args.steps, args.only):
-            print(f"{tuning}, {name}: {loss(model, held_out):.4f}", flush=True)
+        for name, model in models(args, tuning, data["train"]):
+            print(f"{tuning}, {name}: {loss(model, data['test']):.4f}", flush=True)
 
 
 if __name__ == "__main__":

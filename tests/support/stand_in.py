@@ -25,6 +25,8 @@ aten = torch.ops.aten
 reads = []
 """For each wait: the operation, and the innermost file outside torch that asked for it."""
 has_float64 = True
+uploaded = 0
+"""The bytes that have been sent to the device. A copy that converts sends the wider dtype."""
 
 _METADATA = (
     aten.view,
@@ -149,6 +151,9 @@ def _empty_strided(size, stride, dtype=None, **_):
 def _copy(source, target, non_blocking=False):
     if not _is_ours(target):
         _note("copy to the host")
+    elif not _is_ours(source):
+        global uploaded
+        uploaded += max(source.nbytes, target.nbytes)
     _host(target).copy_(_host(source))
     return target
 

@@ -146,3 +146,11 @@ def tokenizer():
         pad_token="<eos>",
         chat_template=CHAT_TEMPLATE,
     )
+
+
+def reader(settings):
+    """The model, the placement and the data of a run with these settings."""
+    from qat.config.settings import TrainSettings
+    from qat.runs.reading import open_for_reading
+
+    return open_for_reading(TrainSettings.checked(settings))

@@ -16,7 +16,7 @@ import qat
 import tiny
 from qat.methods import METHODS, gptq
 from qat.qtypes.sharding import is_sharded
-from qat.storage import stores
+from qat.storage import stage as stage_files
 from qat.training import checkpoints, links, loop
 from qat.training.engines import Engine
 from qat.training.world import World
@@ -155,8 +155,8 @@ def compare_sharding_first():
 
 
 def train_until_killed_in(settings, stage, block, while_committing):
-    """Dies at the start of a block, or once its outputs are written and its weights are not."""
-    owner, apply, write = METHODS[stage], METHODS[stage].apply, stores.write_tensors
+    """Dies at the start of a block, or once it is finished and not yet written."""
+    owner, apply, write = METHODS[stage], METHODS[stage].apply, stage_files.write_tensors
 
     def doomed_apply(self, step):
         if step.name.endswith(f".{block}") and not while_committing:
@@ -170,7 +170,7 @@ def train_until_killed_in(settings, stage, block, while_committing):
             os.kill(os.getpid(), signal.SIGKILL)
         write(path, *args)
 
-    owner.apply, stores.write_tensors = doomed_apply, doomed_write
+    owner.apply, stage_files.write_tensors = doomed_apply, doomed_write
     return train(settings)
 
 
@@ -179,7 +179,10 @@ def train_counting_tokens(settings):
     apply = gptq.Gptq.apply
 
     def counting(self, step):
-        count = sum(given.args[0].shape[:-1].numel() for given in step.float_inputs) * step.counts
+        count = (
+            sum(given.args[0].shape[:-1].numel() for given in step.float_inputs)
+            * step.has_own_batches
+        )
         torch.save(count, f"{settings['output']}.{step.processes.rank}.pt")
         apply(self, step)
 

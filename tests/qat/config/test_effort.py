@@ -6,22 +6,19 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-import torch
 
 import qat
 import tiny
 from qat.config.effort import choose_effort
 from qat.config.settings import TrainSettings
-from qat.config.subject import Subject
 from qat.data.mixing import for_sampling
-from qat.storage.stores import FileStore
 
 
-def chosen(memory=2**30, widths=(64, 128), **given):
+def chosen(can_hold=True, widths=(64, 128), **given):
     model = tiny.model(hidden_size=widths[0], intermediate_size=widths[1])
     settings = TrainSettings.checked(given)
     qat.prepare(model, qat.LayerSpec(settings.weights, settings.inputs))
-    return choose_effort(settings, "causal-lm", model, FileStore(torch.device("cpu"), memory))
+    return choose_effort(settings, "causal-lm", model, can_hold)
 
 
 def test_effort_follows_the_model_and_the_format_and_leaves_what_is_given():
@@ -40,10 +37,10 @@ def test_effort_follows_the_model_and_the_format_and_leaves_what_is_given():
 
 def test_own_text_takes_its_share_and_what_is_held_out_stays_so(run_settings):
     given = run_settings | {"mix": 0.25, "sample_tokens": 1024}
-    subject = Subject(TrainSettings.checked(given))
-    plain, splits = Subject(TrainSettings.checked(run_settings)).split(), subject.split()
-    assert for_sampling(subject.options).sample_tokens == 256
-    own = {tuple(row) for row in subject.synthetic.tolist()}
+    reader = tiny.reader(given)
+    plain, splits = tiny.reader(run_settings).split(), reader.split()
+    assert for_sampling(reader.options).sample_tokens == 256
+    own = {tuple(row) for row in reader.sampled.tolist()}
 
     def rows(batches):
         return [tuple(row) for batch in batches for row in batch["input_ids"].tolist()]

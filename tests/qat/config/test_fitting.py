@@ -10,7 +10,7 @@ import transformers
 import qat
 import tiny
 import workers
-from qat.config import costs, fitting
+from qat.config import costs, fitting, forecast, machine
 from qat.runs.folder import RunFolder
 
 LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 8192}
@@ -27,7 +27,7 @@ SIZES = {
 
 @pytest.fixture(autouse=True)
 def _a_fresh_process(monkeypatch):
-    monkeypatch.setattr(costs, "own_memory", lambda: 0.35e9)
+    monkeypatch.setattr(machine, "own_memory", lambda: 0.35e9)
 
 
 @pytest.fixture
@@ -57,6 +57,7 @@ def test_llama_3_fits_24_gb_by_its_config_alone(dry_run, tmp_path, caplog):
     )
     assert 8e9 < small["memory"] <= 24e9 and 12e9 < large["memory"] <= 24e9
     assert large["export"] == pytest.approx(39.5e9, rel=0.02)
+    assert large["disk"] <= 150e9 and not large["resident"]
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["70B", "8B", *["config.json"] * 2]
 
 
@@ -136,7 +137,7 @@ def test_a_resumed_run_keeps_what_was_chosen(run_settings, monkeypatch):
 
     def only_scales_fit(self, settings):
         return estimate(self, settings)._replace(
-            memory=1 if settings.trainable == "scales" else 10**15
+            memory=1 if settings.options.trainable == "scales" else 10**15
         )
 
     with monkeypatch.context() as patch, pytest.raises(qat.Stopped):
@@ -152,9 +153,9 @@ def test_the_time_left_follows_the_pace_however_wrong_the_forecast(
 ):
     minutes = {"evaluate": 0, "reshape": 5, "initialise": 60}
     parts = [costs.Estimate(name, 0, 60 * error * length) for name, length in minutes.items()]
-    clock = fitting.Clock(fitting.Forecast(parts, 0, None, 0, {}))
-    monkeypatch.setattr(fitting, "time", SimpleNamespace(perf_counter=iter((0, 300)).__next__))
-    monkeypatch.setattr(fitting, "duration", lambda seconds: round(seconds / 60))
+    clock = forecast.Clock(forecast.Forecast(parts, 0, None, 0, {}))
+    monkeypatch.setattr(forecast, "time", SimpleNamespace(perf_counter=iter((0, 300)).__next__))
+    monkeypatch.setattr(forecast, "duration", lambda seconds: round(seconds / 60))
     with caplog.at_level("INFO", "qat"):
         clock.announce("reshape")
         clock.announce("initialise")

@@ -7,10 +7,10 @@ import pytest
 
 import qat
 import tiny
+from qat.config.options import data_options
 from qat.config.settings import DataSettings
 from qat.data import sampling
 from qat.data.corpus import Corpus
-from qat.data.options import DataOptions
 from qat.data.splits import Order
 from qat.data.text import keeps_documents_apart, read_text, sample_text
 from qat.data.tokens import Piece, flagged
@@ -19,7 +19,7 @@ from tiny import close, same
 
 
 def options(**given):
-    return DataSettings(**given).build(DataOptions)
+    return data_options(DataSettings(**given))
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gpt2", "gpt_neo", "opt"])

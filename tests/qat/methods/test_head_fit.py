@@ -10,8 +10,10 @@ import tiny
 from qat import LayerSpec, Plan
 from qat.methods import head_fit
 from qat.methods.gptq import Gptq
-from qat.pipeline.runner import run_sequential
-from qat.storage.stores import FileStore
+from qat.pipeline.blockwise import StageOptions
+from qat.pipeline.checkpoints import StageCheckpoints
+from qat.pipeline.managed import placement_for_reading
+from qat.pipeline.stage import Calibration
 from tiny import close, same
 
 CPU = torch.device("cpu")
@@ -91,7 +93,12 @@ def test_the_ends_are_committed_once_and_as_they_are_in_memory(tmp_path):
     in_memory, streamed, resumed = (prepared(with_outliers(), "q5_0", "q5_0") for _ in range(3))
     qat.initialise(in_memory, tiny.batches(2))
     for net in (streamed, resumed):
-        run_sequential(net, FileStore(CPU, 2**30, tmp_path), tiny.batches(2), Gptq())
+        placement = placement_for_reading(CPU)
+        checkpoints = StageCheckpoints(tmp_path, net, placement, 0, tmp_path / "model")
+        checkpoints.stage_started("initialise")
+        assert checkpoints.stored_blocks() == 3 * (net is resumed)
+        data = Calibration(tiny.batches(2), ())
+        Gptq(StageOptions(then_trains=True)).run(net, data, placement, checkpoints)
         same(net.state_dict(), in_memory.state_dict())
     qat.save(in_memory, tmp_path / "saved")
     qat.export(in_memory, tmp_path / "packed")

@@ -11,9 +11,10 @@ from qat import LayerSpec
 from qat.methods import layer_fit, rounding
 from qat.methods.adapters import learning_rates
 from qat.methods.fisher import input_balance, output_fisher
+from qat.pipeline.managed import placement_for_reading
+from qat.pipeline.placement import InPlace
 from qat.qtypes.fitting import search_ranges
 from qat.qtypes.ops import quantize
-from qat.storage.stores import FileStore, WeightStore
 from tiny import close
 
 TRAIN, HELD_OUT = tiny.batches(12), tiny.batches(3, seed=9)
@@ -126,12 +127,12 @@ def test_a_weight_of_zeros_stays_finite(dead):
 
 
 def test_the_fisher_information_streams_only_where_it_must_and_is_the_same():
-    qat.prepare(net := tiny.model(), "w4a4")
+    qat.prepare(net := tiny.model().bfloat16(), "w4a4")
     size, found, calls = 4 * sum(p.numel() for p in net.parameters()), [], []
     layer = net.model.layers[0].mlp.down_proj
     layer.register_forward_pre_hook(lambda *_: calls.append(len(found)))
-    for room in (1.6, 1.4):  # too little for a rounded copy of the weights, which is not needed
-        store = FileStore(torch.device("cpu"), int(4 * room * size))
+    for room in (2, 1):
+        store = placement_for_reading(torch.device("cpu"), int(4 * room * size))
         found.append(output_fisher(net, store, {0: TRAIN[0]}, [layer])[layer])
     assert calls == [0, 1, 1]
     close(*found)
@@ -142,7 +143,7 @@ def test_the_fisher_information_is_that_of_the_softmax():
     torch.manual_seed(0)
     net, x = torch.nn.Sequential(torch.nn.Embedding(3, 4), torch.nn.Linear(4, 5)), torch.arange(3)
     batches = {seed: x.repeat(1, 2000) for seed in range(2)}
-    found = output_fisher(net, WeightStore(), batches, [net[1]])[net[1]] / 4000
+    found = output_fisher(net, InPlace(), batches, [net[1]])[net[1]] / 4000
     p = net(x).detach().softmax(-1)
     close(found, p.sum(0).diag() - p.T @ p, 0.05)
     assert all(parameter.requires_grad and parameter.grad is None for parameter in net.parameters())
@@ -154,7 +155,7 @@ def test_the_balance_of_an_input_undoes_a_scaling_of_its_channels():
     batches, scale = {0: torch.arange(50).repeat(1, 20)}, 2 ** torch.linspace(-2, 2, 8)
 
     def factors():
-        energy, felt = input_balance(net, WeightStore(), batches, [net[1]])[net[1]]
+        energy, felt = input_balance(net, InPlace(), batches, [net[1]])[net[1]]
         return (energy / felt).log() / 4
 
     before = factors()

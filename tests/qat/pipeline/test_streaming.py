@@ -11,10 +11,10 @@ import launching
 import qat
 import tiny
 import workers
-from qat.config.settings import TrainSettings
-from qat.config.subject import Subject
-from qat.runs.stages import Stages
-from qat.storage import stores
+from qat.methods.gptq import Gptq
+from qat.pipeline import layout
+from qat.pipeline.evaluator import Evaluator
+from qat.pipeline.stage import Stage
 from qat.utils import scratch
 from tiny import same
 
@@ -24,9 +24,9 @@ STAGES = ["reshape", "initialise", "reconstruct"]
 
 @pytest.fixture
 def nothing_fits(monkeypatch):
-    """No model is loaded whole, and every activation goes to disk."""
-    monkeypatch.setattr(stores, "_WHOLE_ON_CPU", 0)
-    monkeypatch.setattr(stores, "_ACTIVATION_BYTES", 0)
+    """No model is upcast whole, and every activation and changed weight goes to disk."""
+    for name in ("_MODEL_ON_CPU", "_ACTIVATIONS_ON_CPU", "_CHANGES_ON_CPU"):
+        monkeypatch.setattr(layout, name, 0)
 
 
 def saved(net, folder, tokenizer):
@@ -44,7 +44,7 @@ def saved(net, folder, tokenizer):
         ("mixtral", "int3g32", "none"),
     ],
 )
-def test_streamed_and_in_memory_weights_are_the_same(
+def test_resident_streamed_and_in_memory_weights_are_the_same(
     kind, weights, inputs, run_settings, tokenizer, tmp_path, request, monkeypatch
 ):
     folder = saved(tiny.model(kind).bfloat16(), tmp_path / "float", tokenizer)
@@ -54,7 +54,7 @@ def test_streamed_and_in_memory_weights_are_the_same(
         "weights": weights,
         "inputs": inputs,
     }
-    splits = Subject(TrainSettings(**given)).split(4, 6)
+    splits = tiny.reader(given).split(4, 6)
     load = transformers.AutoModelForCausalLM.from_pretrained
     net, teacher = (load(folder, dtype=torch.float32) for _ in range(2))
     qat.prepare(net, qat.LayerSpec(weights, inputs))
@@ -64,12 +64,15 @@ def test_streamed_and_in_memory_weights_are_the_same(
     qat.initialise(net, splits.calibration)
     qat.reconstruct(net, splits.calibration, teacher, steps=3)
 
+    monkeypatch.setattr(Stage, "can_be_undone", False)
+    given |= {"stages": STAGES, "reconstruct_steps": 3}
+    assert qat.train(**given, dry_run=True)["resident"]
+    resident = qat.load(qat.train(**given | {"output": tmp_path / "resident"})["output"])
     request.getfixturevalue("nothing_fits")
-    judge = Stages.judge
-    monkeypatch.setattr(Stages, "judge", lambda self, *args: judge(self, *args[:3], pending=True))
-    monkeypatch.setattr(Stages, "_return_to_best", lambda self: None)
-    metrics = qat.train(**given, stages=STAGES, reconstruct_steps=3)
-    same(qat.load(given["output"]).state_dict(), net.state_dict())
+    assert not qat.train(**given, dry_run=True)["resident"]
+    metrics = qat.train(**given)
+    same(qat.load(given["output"]).state_dict(), resident.state_dict())
+    same(tiny.logits(resident), tiny.logits(net))
     assert metrics["trained"]["kl"] == qat.evaluate(net, splits.evaluation, teacher).kl
     assert (
         metrics["sample"]
@@ -79,17 +82,18 @@ def test_streamed_and_in_memory_weights_are_the_same(
 
 def test_one_block_is_in_fp32_at_a_time(run_settings, tokenizer, tmp_path, nothing_fits):
     folder = saved(tiny.model(num_hidden_layers=4).bfloat16(), tmp_path / "float", tokenizer)
-    subject, counts = Subject(TrainSettings(**run_settings | {"model": folder})), []
-    blocks = subject.model.model.layers
+    reader, counts = tiny.reader(run_settings | {"model": folder}), []
+    model, placement = reader.source.model, reader.placement
+    blocks = model.model.layers
 
     def count(*_):
         counts.append(sum(block.mlp.up_proj.weight.dtype == torch.float32 for block in blocks))
 
     for block in blocks:
         block.mlp.register_forward_hook(count)
-    subject.evaluator(subject.split().evaluation).score()
-    with subject.store.running(subject.model):
-        qat.calibrate_mixfp(subject.model, tiny.batches(1), "int4")
+    Evaluator(model, reader.split().evaluation, placement=placement).score()
+    with placement.whole(model):
+        qat.calibrate_mixfp(model, tiny.batches(1), "int4")
     assert set(counts) == {1}
 
 
@@ -110,10 +114,10 @@ def test_commands_give_the_same_file_when_they_stream(command, run_settings, tmp
     assert (tmp_path / "whole").read_text() == (tmp_path / "streamed").read_text()
 
 
-def test_a_kill_in_any_block_costs_that_block_alone(run_settings, tmp_path):
+def test_with_a_save_after_each_block_a_kill_costs_that_block_alone(run_settings, tmp_path):
     base = run_settings | {"inputs": "nvfp4", "stages": ",".join(STAGES), "reconstruct_steps": 2}
     launching.run(1, workers.train, base)
-    killed = base | {"output": str(tmp_path / "killed"), "resume": True}
+    killed = base | {"output": str(tmp_path / "killed"), "resume": True, "checkpoint_minutes": 0}
     moments = [(stage, block, block == 1) for stage in STAGES for block in (0, 1)]
     for moment in [*moments, ("reconstruct", 1, False)]:
         process = launching.start(1, workers.train_until_killed_in, killed, *moment)
@@ -121,7 +125,32 @@ def test_a_kill_in_any_block_costs_that_block_alone(run_settings, tmp_path):
     launching.run(1, workers.train_until_killed_in, killed, "reconstruct", 9, False)
     same(qat.load(killed["output"]).state_dict(), qat.load(base["output"]).state_dict())
     treated = Path(f"{killed['output']}.treated").read_text().splitlines()
-    assert [line for line in treated if line.endswith("0")] == [f"{stage} 0" for stage in STAGES]
+    first_blocks = [line.split()[0] for line in treated if line.endswith("0")]
+    assert first_blocks == STAGES
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_an_interrupted_stage_keeps_its_finished_blocks(
+    kind, run_settings, tokenizer, tmp_path, monkeypatch
+):
+    """No timer has run out, and the blocks of T5 pass more than hidden states to each other."""
+    given = run_settings | {"model": saved(tiny.model(kind), tmp_path / "float", tokenizer)}
+    given |= {"stages": "reshape,initialise", "weights": "int3g32", "calibration_tokens": 128}
+    whole = qat.train(**given | {"output": tmp_path / "whole"})
+    apply, treated = Gptq.apply, []
+
+    def interrupted_once(self, step):
+        treated.append(step.name)
+        if len(treated) == 2:
+            raise KeyboardInterrupt
+        apply(self, step)
+
+    monkeypatch.setattr(Gptq, "apply", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        qat.train(**given)
+    qat.train(**given, resume=True)
+    assert treated.count(treated[0]) == 1 and treated.count(treated[1]) == 2
+    same(qat.load(given["output"]).state_dict(), qat.load(whole["output"]).state_dict())
 
 
 @pytest.mark.parametrize("tokens, shares", [(1024, [512, 512]), (256, [256, 0])])

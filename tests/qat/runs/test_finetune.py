@@ -18,7 +18,6 @@ import tiny
 import workers
 from qat.cli.parsing import parse
 from qat.config.settings import TrainSettings
-from qat.config.subject import Subject
 from qat.runs.folder import RunFolder
 from qat.tasks.writing import CUT, answers, held_out_prompts
 from tiny import close, same
@@ -138,7 +137,11 @@ def test_a_run_that_dies_in_any_phase_resumes_to_the_same_bits(tuning, tmp_path,
 
     with pytest.raises(qat.Stopped, match=f"step 1 of {steps}.*--output {given['output']}$"):
         qat.train(**given, stop_after=1, eval_every=1)
-    for place in ("runs.tuning.tuned_card", "runs.tuning.write_json", "runs.stages.run_sequential"):
+    for place in (
+        "runs.tuning.tuned_card",
+        "runs.tuning.write_json",
+        "pipeline.blockwise._Runner.run",
+    ):
         with monkeypatch.context() as patch, pytest.raises(SystemExit):
             patch.setattr(f"qat.{place}", die)
             qat.train(**again)
@@ -183,7 +186,7 @@ def larger(tokenizer, tmp_path_factory):
 def test_the_loss_with_a_teacher_is_plain_torchs(finetune, cached, run_settings, larger):
     given = run_settings | {"teacher": larger, "weights": "none", "stages": "train", "lr": 1e-3}
     given |= {"finetune": True, "qat_steps": 0} if finetune else {}
-    splits = Subject(TrainSettings(**given)).split(4, 6)
+    splits = tiny.reader(given).split(4, 6)
     batch = splits.examples.batch(splits.order.take(0, 4))
     labels = batch.pop("labels")[:, 1:]
     ours, theirs = (
@@ -222,8 +225,8 @@ def test_settings_that_would_do_nothing_are_refused(given, message):
 
 
 def test_a_dry_run_counts_tuning_and_fits_it(tuning, monkeypatch):
-    monkeypatch.setattr("qat.config.costs.own_memory", lambda: 0)
-    monkeypatch.setattr("qat.config.costs._WORKING", 0)
+    monkeypatch.setattr("qat.config.machine.own_memory", lambda: 0)
+    monkeypatch.setattr("qat.config.machine._LATER_BYTES_ON_CPU", 0)
     config = tiny.model().config
     config.update({"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16})
     config.save_pretrained(folder := f"{tuning['output']}-config")

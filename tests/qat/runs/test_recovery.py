@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import qat
-from qat.storage.stores import FileStore
+from qat.pipeline.managed import Managed
 from tiny import same
 
 
@@ -32,15 +32,15 @@ def runs(model_folder, text_file, tmp_path_factory):
     qat.train(**given, output=folder / "whole")
     with pytest.raises(qat.Stopped):
         qat.train(**given, output=folder / "tuning", stop_after=1)
-    commit = FileStore.commit
+    commit, blocks = Managed.commit, []
 
-    def die_in_the_second_block(store, index, *arguments):
-        if index == 1:
+    def die_in_the_second_block(*arguments):
+        if blocks:
             raise SystemExit
-        commit(store, index, *arguments)
+        blocks.append(commit(*arguments))
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(FileStore, "commit", die_in_the_second_block)
+        patch.setattr(Managed, "commit", die_in_the_second_block)
         qat.train(output=shutil.copytree(folder / "tuning", folder / "stage"), resume=True)
     shutil.copytree(folder / "stage", folder / "training")
     with pytest.raises(qat.Stopped):
@@ -52,7 +52,8 @@ def runs(model_folder, text_file, tmp_path_factory):
     "moment, pattern, damage",
     [
         ("tuning", "work/tune/step-1/*.distcp", zero_the_end),
-        ("stage", "work/initialise/outputs-0-*", zero_the_end),
+        ("stage", "work/initialise/block-0.*", zero_the_end),
+        ("stage", "work/stages.json", cut_short),
         ("training", "work/samples.safetensors", zero_the_end),
         ("training", "tuned/model.safetensors", zero_the_end),
         ("training", "work/tuning.json", cut_short),

@@ -12,8 +12,8 @@ import launching
 import qat
 import tiny
 import workers
-from qat.config.subject import Subject
 from qat.runs import claiming, run
+from qat.runs.reading import DataReader
 from qat.training.world import World
 
 
@@ -25,17 +25,17 @@ def rounding(run_settings):
 def test_a_second_run_is_refused_from_the_moment_that_the_first_checks_its_folder(
     rounding, monkeypatch
 ):
-    plan, refusals = run.Run._plan, []
+    plan, refusals = run.resolve, []
 
-    def start_another(self):
-        monkeypatch.setattr(run.Run, "_plan", plan)
+    def start_another(*arguments):
+        monkeypatch.setattr(run, "resolve", plan)
         for more in ({}, {"resume": True}):
             with pytest.raises(ValueError, match="another run is working") as refusal:
                 qat.train(**rounding | {"weights": "int8"} | more)
             refusals.append(refusal)
-        return plan(self)
+        return plan(*arguments)
 
-    monkeypatch.setattr(run.Run, "_plan", start_another)
+    monkeypatch.setattr(run, "resolve", start_another)
     assert list(qat.train(**rounding)["about"]["formats"]) == ["weight=int3g32"] and refusals
 
 
@@ -111,7 +111,7 @@ def test_the_card_gives_the_kl_on_general_text_too(changes, rounding, tmp_path):
 
 
 def test_the_card_says_so_where_the_model_cannot_sample(rounding, monkeypatch):
-    monkeypatch.setattr(Subject, "sample", lambda *_: 1 / 0)
+    monkeypatch.setattr(DataReader, "sample", lambda *_: 1 / 0)
     metrics = qat.train(**rounding, export="packed")
     card = Path(metrics["output"], "packed/README.md").read_text()
     assert re.search("general text.*Not measured", card)

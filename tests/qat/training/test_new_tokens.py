@@ -169,7 +169,7 @@ def test_a_tuned_base_model_stops(tied, how, base):
 def test_a_tuned_model_that_was_stored_without_its_stop_token_gets_it(base):
     given = base() | {"finetune": True, "steps": 2, "stages": "train", "qat_steps": 2}
     with pytest.raises(qat.Stopped), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("qat.runs.phases.add_stop_tokens", lambda *_: False)
+        patch.setattr("qat.runs.finishing.add_stop_tokens", lambda *_: False)
         patch.setattr("qat.runs.tuning.add_stop_tokens", lambda *_: False)
         qat.train(**given, stop_after=3)
     qat.train(output=given["output"], resume=True)

@@ -1,0 +1,152 @@
+"""All the data of a run, and the second step of its config, which needs that data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from qat.config.machine import Machine
+from qat.config.resolve import RunConfig, resolve_epochs, resolve_plan
+from qat.config.sizing import Sizing
+from qat.config.source import SourceModel
+from qat.conversion.plan import Plan, resolve
+from qat.data.splits import Splits
+from qat.layers import LayerSpec
+from qat.pipeline.managed import Managed
+from qat.reports.reporting import affordable_tokens, optional
+from qat.runs import inputs
+from qat.runs.checks import check_first_batch
+from qat.runs.folder import RunFolder
+from qat.runs.reading import DataReader
+from qat.runs.sharing import shared
+from qat.runs.tuning import learned_splits
+from qat.training.world import World
+from qat.utils.batches import Inputs
+from qat.utils.checksums import seal
+from qat.utils.tensors import read_tensors, write_tensors
+
+_STEPS_FOR_ALL_DATA = 2**40
+_GENERAL_LENGTH = 128
+_GENERAL_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class RunData:
+    splits: Splits
+    """What the stages read."""
+    learned: Splits
+    """What tuning reads, with `--finetune`."""
+    retained: Splits | None
+    """The model's own text, with `--retain`."""
+    general: Sequence[Inputs]
+    """Held-out text of many kinds that the model wrote."""
+
+
+def load_data(
+    config: RunConfig,
+    source: SourceModel,
+    machine: Machine,
+    placement: Managed,
+    folder: RunFolder,
+    world: World,
+) -> tuple[RunConfig, RunData]:
+    """Read the data on rank 0, and give every process the data and the final config.
+
+    The run is recorded in its folder only once all that can be refused has been checked.
+    """
+    data = None
+
+    def read() -> RunConfig:
+        nonlocal data
+        final, data = _read(config, source, machine, placement, folder)
+        return final
+
+    final = world.on_rank_zero(read)
+    steps = max((each.options.steps for each in final.training_configs), default=0)
+    own = {"model": source.model, "processor": source.processor, "task": source.task}
+    return final, shared(
+        data, world, folder.work / "shared", own, steps * final.settings.batch_size
+    )
+
+
+def _read(
+    config: RunConfig, source: SourceModel, machine: Machine, placement: Managed, folder: RunFolder
+) -> tuple[RunConfig, RunData]:
+    settings = config.settings
+    # Sampled text is stored with the run, since another machine would sample other text.
+    samples: dict[str, Tensor] = {}
+    if folder.samples.is_file():
+        samples = read_tensors(folder.samples)
+    reader = DataReader(source, placement, config.data, samples.get("input_ids"))
+    steps = settings.steps
+    if settings.epochs:
+        steps = _STEPS_FOR_ALL_DATA
+    elif settings.finetune:
+        steps = max(settings.steps, settings.qat_steps)
+    splits = reader.split(settings.batch_size, steps)
+    learned = learned_splits(settings, splits)
+
+    config = resolve_epochs(config, source, machine, learned.order.size)
+    digests = inputs.check_contents(config.settings, source, splits, folder)
+    check_first_batch(config, source, placement, splits.small_calibration[0])
+    plan = None
+    if settings.target_size is not None:
+        plan = _search_plan(config, source, placement, splits, folder)
+        config = resolve_plan(config, source, machine, plan)
+
+    retained = None
+    if settings.retain:
+        longest = max(config.training_configs, key=lambda each: each.options.steps)
+        retained = reader.own_text(longest.retained_rows, longest.options.steps)
+        general = retained.validation
+    elif settings.data is None:
+        general = splits.validation
+    else:
+        general = splits.synthetic_validation or _general_text(config, reader, samples)
+    if reader.sampled is not None:
+        samples["input_ids"] = reader.sampled
+
+    assert config.data.today is not None
+    folder.update(
+        settings=config.settings.record(),
+        started=config.data.today.isoformat(),
+        inputs=inputs.describe_inputs(config.settings, source, folder),
+        **digests,
+    )
+    if samples:
+        write_tensors(folder.samples, samples)
+        seal(folder.samples)
+    if isinstance(plan, Plan):
+        plan.save(folder.plan)
+        seal(folder.plan)
+    return config, RunData(splits, learned, retained, general)
+
+
+def _search_plan(
+    config: RunConfig, source: SourceModel, placement: Managed, splits: Splits, folder: RunFolder
+) -> Plan | LayerSpec:
+    """Return the formats that fit `--target-size` best. A resumed run keeps those that it had."""
+    if folder.plan.is_file():
+        return resolve(folder.plan)
+    return Sizing(config.settings, source).search(placement, splits.small_calibration)
+
+
+def _general_text(
+    config: RunConfig, reader: DataReader, samples: dict[str, Tensor]
+) -> list[Inputs]:
+    """Return a few short rows for the KL on general text, and add them to `samples`.
+
+    A model that the device does not hold samples none, since each token would upload it again.
+    """
+    settings = config.settings
+    model = reader.source.model
+    if reader.source.task.needs_data or settings.from_scratch:
+        return []
+    if "general" not in samples and reader.placement.holds(model):
+        length = min(_GENERAL_LENGTH, settings.seq_len, affordable_tokens(model, reader.placement))
+        tokens = min(_GENERAL_TOKENS, settings.eval_windows * settings.seq_len)
+        rows = max(tokens // length, 2)
+        sampled = optional("the KL on general text", lambda: reader.sample(rows, length))
+        if sampled is not None:
+            samples["general"] = sampled
+    return [{"input_ids": row[None].clone()} for row in samples.get("general", ())]
