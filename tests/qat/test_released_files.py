@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import qat
 import tiny
+from qat.conversion.modes import quantized_layers
 from tiny import close, same
 
 FILES = Path(__file__).with_name("released")
@@ -65,7 +66,7 @@ def test_a_stopped_run_ends_as_the_unbroken_one_did(name, runs):
     assert metrics["losses"] == pytest.approx(expected["losses"], rel=1e-2)
     assert metrics["trained"]["kl"] == pytest.approx(expected["trained"]["kl"], rel=1e-2)
     assert metrics["stages"]["reshape"]["kl"] == runs["stages"]["reshape"]["kl"]
-    close(*(dict(qat.load(folder).state_dict()) for folder in (name, unbroken)), 1e-3)
+    close(*(as_computed(qat.load(folder)) for folder in (name, unbroken)), 1e-3)
 
 
 @pytest.fixture
@@ -74,6 +75,12 @@ def runs_3(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FILES / "runs-3", tmp_path / "runs"))
     shutil.copytree(FILES / "runs-1/float", "float")
     shutil.copy(FILES / "runs-1/text.txt", "text.txt")
+
+
+def as_computed(model):
+    """The state with each weight rounded. Under `--trainable scales` a run keeps nothing more."""
+    rounded = {f"{name}.weight": layer.rounded() for name, layer in quantized_layers(model).items()}
+    return dict(model.state_dict()) | rounded
 
 
 @pytest.mark.parametrize("name", ["finished", "finished-tuned"])
@@ -103,4 +110,4 @@ def test_a_stopped_run_of_version_3_goes_on_from_its_work(name, unbroken, runs_3
     assert "Going on after" in caplog.text and "damaged" not in caplog.text
     assert metrics["losses"] == pytest.approx(expected["losses"], rel=1e-2)
     assert metrics["trained"]["kl"] == pytest.approx(expected["trained"]["kl"], rel=1e-2)
-    close(*(dict(qat.load(folder).state_dict()) for folder in (name, unbroken)), 1e-3)
+    close(*(as_computed(qat.load(folder)) for folder in (name, unbroken)), 1e-3)

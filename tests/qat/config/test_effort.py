@@ -31,7 +31,7 @@ def test_effort_follows_the_model_and_the_format_and_leaves_what_is_given():
     assert "mix" not in levels[0] and chosen(data="text")["mix"] > 0
     tuning = chosen(data="text", finetune=True)
     assert tuning["mix"] > 0 and tuning["qat_steps"] == levels[0]["steps"] and "steps" not in tuning
-    for other in ({"memory": 10**5}, {"retain": 1}, {"loss": "labels"}):
+    for other in ({"can_hold": False}, {"retain": 1}, {"loss": "labels"}):
         assert "mix" not in chosen(data="text", **other)
 
 

@@ -61,7 +61,7 @@ def test_the_search_beats_giving_all_layers_alike(settings, tmp_path, monkeypatc
     bits = {name.rpartition(".")[2]: layer.spec.weight.bits for name, layer in layers.items()}
     assert bits["o_proj"] > bits["up_proj"] and bits["lm_head"] == bits["embed_tokens"]
     assert "k_proj" not in bits
-    monkeypatch.setattr(Sizing, "search", lambda self, batches: self.guess())
+    monkeypatch.setattr(Sizing, "search", lambda self, *_: self.guess())
     guessed = qat.train(**given | {"output": str(tmp_path / "guessed")})
     assert searched["trained"]["kl"] < 0.8 * guessed["trained"]["kl"]
 

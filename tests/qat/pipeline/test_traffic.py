@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
+import counting_uploads
 import pytest
 import torch
-import traffic
 
 import launching
 import qat
@@ -32,7 +32,7 @@ def test_a_model_that_fits_is_sent_about_once_and_a_streamed_one_a_few_times(
         given | {"output": str(tmp_path / "default"), "lr": 1.0},  # so that training is undone
         short | {"output": str(tmp_path / "streamed"), "max_memory": "least"},
     ]
-    launching.run(1, traffic.uploads, runs, str(tmp_path / "uploads.json"))
+    launching.run(1, counting_uploads.uploads, runs, str(tmp_path / "uploads.json"))
     resident, streamed = json.loads((tmp_path / "uploads.json").read_text())
     assert resident["resident"] and 1 <= resident["ratio"] <= 4
     assert not streamed["resident"] and 3 <= streamed["ratio"] <= 6

@@ -57,7 +57,7 @@ def runs(model_folder, text_file, tmp_path_factory):
         ("training", "work/samples.safetensors", zero_the_end),
         ("training", "tuned/model.safetensors", zero_the_end),
         ("training", "work/tuning.json", cut_short),
-        ("training", "work/initialise/block-1.safetensors", zero_the_end),
+        ("training", "work/initialise/stage.safetensors", zero_the_end),
         ("training", "work/teacher/rows-*", zero_the_end),
         ("training", "work/step-1/*.distcp", Path.unlink),
     ],

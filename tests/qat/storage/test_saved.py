@@ -9,6 +9,7 @@ import launching
 import qat
 import tiny
 import workers
+from qat.conversion.modes import quantized_layers
 from tiny import same
 
 SPEC = qat.LayerSpec("nvfp4", "nvfp4", "mxfp8")
@@ -86,8 +87,25 @@ def test_damaged_newer_and_misused_folders(tmp_path):
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(ValueError, match="truncated"):
         qat.load(tmp_path)
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 4}))
     with pytest.raises(ValueError, match="upgrade"):
         qat.load(tmp_path)
     with pytest.raises(ValueError, match=r"no qat\.json"):
         qat.load(tmp_path / "missing")
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral"])
+def test_each_weight_takes_the_least_room_that_gives_it_back(kind, tmp_path):
+    def saved_size(net):
+        qat.save(net, tmp_path)
+        same(qat.load(tmp_path).state_dict(), net.state_dict())
+        return (tmp_path / "qat.safetensors").stat().st_size
+
+    net = tiny.model(kind)
+    qat.prepare(net, qat.LayerSpec("mxfp4"))
+    wide = saved_size(net)
+    narrow = saved_size(net.bfloat16().float())
+    for layer in quantized_layers(net).values():
+        for name in layer.weight_names():
+            getattr(layer, name).data = layer.rounded(name).contiguous()
+    assert saved_size(net) < 0.7 * narrow < 0.4 * wide
