@@ -17,7 +17,7 @@ from qat.data.sources import Source
 from qat.exporters import exporting
 from qat.layers.linear import Projection
 from qat.methods.fisher import BATCH_TOKENS
-from qat.methods.head_fit import ends_of
+from qat.methods.head_fit import embedding_and_head_names
 from qat.methods.stages import blockwise_stages
 from qat.pipeline.blockwise import BlockwiseStage
 from qat.pipeline.layout import Footprint, can_hold, least_activation_bytes, upcasts_whole
@@ -65,8 +65,8 @@ def unchanged_parameters(settings: TrainSettings, meta_model: nn.Module) -> set[
         return set()
     parameters = set(meta_model.parameters())
     if settings.methods or settings.trains:
-        ends = [meta_model.get_submodule(name) for name in ends_of(meta_model)]
-        for module in (*blocks_or_none(meta_model), *ends):
+        outer = [meta_model.get_submodule(name) for name in embedding_and_head_names(meta_model)]
+        for module in (*blocks_or_none(meta_model), *outer):
             parameters.difference_update(module.parameters())
     return parameters
 
@@ -211,7 +211,8 @@ class Costs:
         return int(codes + others + 4 * (self._scales + self._outer_parameters()))
 
     def _outer_parameters(self) -> int:
-        modules = nn.ModuleList(self._model.get_submodule(name) for name in ends_of(self._model))
+        names = embedding_and_head_names(self._model)
+        modules = nn.ModuleList(self._model.get_submodule(name) for name in names)
         return sum(parameter.numel() for parameter in modules.parameters())
 
     def _saved_bytes(self, settings: TrainSettings) -> int:

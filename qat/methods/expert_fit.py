@@ -1,8 +1,12 @@
-"""GPTQ for each expert of a mixture, on the tokens that are routed to it."""
+"""GPTQ for each expert of a mixture, on the tokens that are routed to it.
+
+A token's weight D in the objective of `gptq.py` is its routing weight, over the layer's mean one.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,64 +19,105 @@ from qat.pipeline.block_step import BlockStep
 from qat.structure.matrices import Expert, Group
 from qat.utils.devices import device_of
 
-_TOKENS_A_COLUMN = 2  # an expert with fewer borrows from those of the whole layer
-_BORROWED = 0.5  # what a borrowed token counts for, against the usual share in a routed one
+# An expert with fewer tokens for each column borrows some that were routed to other experts.
+_TOKENS_A_COLUMN = 2
+# A borrowed token gets this share of the mean routing weight.
+_BORROWED_WEIGHT = 0.5
 
-Routes = list[tuple[Tensor, Tensor]]
+
+class Route(NamedTuple):
+    """One call of a layer of experts."""
+
+    tokens: Tensor
+    """Its input, as [tokens, in]."""
+    weights: Tensor
+    """The routing weights, as [tokens, experts]."""
 
 
 @contextmanager
-def routed(step: BlockStep, layers: Sequence[QExperts]) -> Iterator[dict[nn.Module, Routes]]:
-    """Collects the tokens of each call, with each expert's share in them."""
-    found: dict[nn.Module, Routes] = {layer: [] for layer in layers}
+def recording_routes(
+    step: BlockStep, layers: Sequence[QExperts]
+) -> Iterator[dict[nn.Module, list[Route]]]:
+    """Yield a list for each layer, to which each of its calls is added."""
+    routes: dict[nn.Module, list[Route]] = {layer: [] for layer in layers}
 
-    def note(layer: QExperts, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        tokens, shares = layer.routing(*args, *kwargs.values())
-        found[layer].append((step.keep(tokens), step.keep(shares)))
+    def record(layer: QExperts, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        tokens, weights = layer.routing(*args, *kwargs.values())
+        routes[layer].append(Route(step.keep(tokens), step.keep(weights)))
 
     with ExitStack() as hooks:
         for layer in layers:
-            hooks.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
-        yield found
+            hooks.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
+        yield routes
 
 
-def fit_experts(step: BlockStep, layer: QExperts, exact: Sequence[Tensor]) -> Counter[str]:
-    """`exact` holds the float model's tokens. Counts the experts, and those that saw few."""
-    with routed(step, [layer]) as found:
-        for given in step.quantized_inputs:
-            step.run(given)
-    if not (routes := found[layer]):
+def fit_experts(step: BlockStep, layer: QExperts, float_tokens: Sequence[Tensor]) -> Counter[str]:
+    """Round every expert of `layer`, whose input in the float model was `float_tokens`, by call.
+
+    Returns:
+        The number of experts and of those that saw few tokens, for the run's report.
+    """
+    with recording_routes(step, [layer]) as routes_by_layer:
+        for block_call in step.quantized_inputs:
+            step.run(block_call)
+    routes = routes_by_layer[layer]
+    if not routes:
         return Counter()
+
     device = device_of(layer)
-    shares = torch.cat([part.float().abs() for _, part in routes]).cpu()
-    counts = step.sum((shares > 0).sum(0).to(device)).tolist()
-    wanted = _TOKENS_A_COLUMN * max(layer.matrices("down_proj")[0].shape)
-    usual, lengths = shares[shares > 0].mean().nan_to_num(1), [len(x) for x, _ in routes]
-    for slot, count in enumerate(counts):
-        weights, missing = shares[:, slot].clone(), (wanted - count) // step.processes.size
-        others = (weights == 0).nonzero()[:, 0]
-        weights[others[strided(len(others), max(missing, 0))]] = _BORROWED * usual
-        chosen = weights.split(lengths)
-        x, x_exact = (
-            torch.cat(
-                [t[w.to(t.device) > 0].to(device) for t, w in zip(tokens, chosen, strict=True)]
-            )
-            for tokens in ([tokens for tokens, _ in routes], exact)
+    quantized_tokens = [route.tokens for route in routes]
+    call_lengths = [len(tokens) for tokens in quantized_tokens]
+    routing = torch.cat([route.weights.float().abs() for route in routes]).cpu()
+    mean_weight = routing[routing > 0].mean().nan_to_num(1)
+    token_counts = step.sum((routing > 0).sum(0).to(device)).tolist()
+    enough = _TOKENS_A_COLUMN * max(layer.matrices("down_proj")[0].shape)
+
+    for slot, count in enumerate(token_counts):
+        weights = routing[:, slot].clone()
+        missing = max((enough - count) // step.processes.size, 0)
+        unrouted = (weights == 0).nonzero()[:, 0]
+        weights[unrouted[strided(len(unrouted), missing)]] = _BORROWED_WEIGHT * mean_weight
+        is_used = weights > 0
+        masks = is_used.split(call_lengths)
+        _fit_expert(
+            step,
+            layer,
+            slot,
+            quantized_input=_select_tokens(quantized_tokens, masks, device),
+            float_input=_select_tokens(float_tokens, masks, device),
+            token_weights=(weights[is_used, None] / mean_weight).to(device),
         )
-        _fit_expert(step, layer, slot, x, x_exact, (weights[weights > 0, None] / usual).to(device))
-    few = sum(count < wanted for count in counts)
-    return Counter({"experts": len(counts), "experts with few tokens": few})
+    with_few_tokens = sum(count < enough for count in token_counts)
+    return Counter({"experts": len(token_counts), "experts with few tokens": with_few_tokens})
+
+
+def _select_tokens(
+    calls: Sequence[Tensor], masks: Sequence[Tensor], device: torch.device
+) -> Tensor:
+    """Return the rows of each call that its mask selects, joined on `device`."""
+    selected = []
+    for tokens, mask in zip(calls, masks, strict=True):
+        selected.append(tokens[mask.to(tokens.device)].to(device))
+    return torch.cat(selected)
 
 
 def _fit_expert(
-    step: BlockStep, layer: QExperts, slot: int, x: Tensor, exact: Tensor, weigh: Tensor
+    step: BlockStep,
+    layer: QExperts,
+    slot: int,
+    quantized_input: Tensor,
+    float_input: Tensor,
+    token_weights: Tensor,
 ) -> None:
-    """The second projection sees what the rounded first one gives."""
+    """Round an expert's up projection, and then its down projection on what the former gives."""
+
+    def fit(matrix: Expert, x: Tensor, float_x: Tensor) -> None:
+        accumulator = HessianAccumulator(Group((matrix,)))
+        accumulator.add(x, float_x, token_weights)
+        accumulator.solve(step)
+
     up, down = (Expert(module=layer, name=name, slot=slot) for name in layer.weight_names())
-    inner = layer.activate(F.linear(exact, up.weight(), up.bias))
-    for matrix in (up, down):
-        statistics = HessianAccumulator(Group((matrix,)))
-        statistics.add(x, exact, weigh)
-        statistics.solve(step)
-        if matrix is up:
-            x, exact = layer.activate(up.quantizer(x, up.weight(), up.bias, slot=slot)), inner
+    float_inner = layer.activate(F.linear(float_input, up.weight(), up.bias))
+    fit(up, quantized_input, float_input)
+    quantized_inner = layer.activate(up.quantizer(quantized_input, up.weight(), up.bias, slot=slot))
+    fit(down, quantized_inner, float_inner)

@@ -1,8 +1,6 @@
-"""Fitting what stands at a model's two ends: its output head and its embeddings."""
+"""What `initialise` does for a quantized head and quantized embeddings, after the last block."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,135 +8,129 @@ from torch import Tensor, nn
 from qat.conversion.modes import quantized_layers
 from qat.layers.base import QuantizedLayer
 from qat.layers.linear import Projection
+from qat.methods.group_rounding import WEIGHT_RANGES
+from qat.methods.head_outliers import outlier_absorbers, shrink_outliers
 from qat.methods.layer_fit import HessianAccumulator
 from qat.pipeline.block_step import BlockStep
 from qat.qtypes.fitting import search_ranges
 from qat.structure.matrices import Group, Matrix
 from qat.structure.stacks import head_of
 
-_WEIGHTS_AT_ONCE = 2**23  # a vocabulary's matrix is far larger than any in a block
-_WITH_POSITIONS = ("gpt2", "gpt_neo", "gpt_bigcode")
-_OUTLIER = 8  # times the median channel
-_DISTURBANCE = 2e-3  # of the embeddings' variance: about as much as rounding them to 5 bits
+# A vocabulary's matrix is far larger than any in a block, so it is fitted in slices of rows.
+_WEIGHTS_AT_ONCE = 2**23
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Tokens(Matrix):
-    """The rows of some tokens in a head."""
+class _HeadSlice(Matrix):
+    """Some rows of a head. It keeps their frozen ranges, to be joined with the other slices'."""
 
-    part: slice = field(compare=False)
+    row_slice: slice = field(compare=False)
     frozen: dict[str, Tensor] = field(default_factory=dict, compare=False)
 
     def weight(self) -> Tensor:
-        return super().weight()[self.part]
+        return super().weight()[self.row_slice]
 
     def freeze(self, name: str, ranges: Tensor) -> None:
         self.frozen[name] = ranges
 
 
-def ends_of(model: nn.Module) -> list[str]:
-    """The modules that `fit_ends` changes."""
-    changed = {*_quantized_ends(model), *(_levelled(model) or ())}
+def embedding_and_head_names(model: nn.Module) -> list[str]:
+    """Return the names of the modules that `fit_embedding_and_head` may change."""
+    changed: set[nn.Module] = set(_quantized_head_and_embeddings(model))
+    absorbers = outlier_absorbers(model)
+    if absorbers is not None:
+        changed.update(absorbers)
     return [name for name, module in model.named_modules() if module in changed]
 
 
-def fit_ends(model: nn.Module, step: BlockStep) -> None:
-    """A head is rounded as any linear layer is. Scales are only searched for an embedding, and for
-    a head whose weight another layer reads in another way. `step` has the head's inputs."""
-    ends = _quantized_ends(model)
-    for layer in ends:
+def fit_embedding_and_head(model: nn.Module, step: BlockStep) -> None:
+    """Round a head with GPTQ, as any linear layer is, on the inputs that `step` has for it.
+
+    An embedding only gets searched scales. So does a head whose weight another layer reads on
+    another grid or in float, since GPTQ would move that weight.
+    """
+    layers = _quantized_head_and_embeddings(model)
+    for layer in layers:
         readers = [m for m in model.modules() if getattr(m, "weight", None) is layer.weight]
-        alike = [m for m in readers if _grid_kind(m) == _grid_kind(layer)]
-        if (first := next(m for m in ends if m in alike)) is not layer:
-            for name in ("weight_range", "block_ranges"):  # one weight, so one grid
-                ranges = getattr(first.quantizer, name)
-                setattr(layer.quantizer, name, None if ranges is None else ranges.clone())
-        elif isinstance(layer, Projection) and step.quantized_inputs and alike == readers:
-            others = _levelled(model)
-            divisor = _level(layer, *others, step) if others else None
-            _round_head(layer, step, len(readers) > 1, divisor)
+        first_on_grid = next(m for m in layers if m in readers and rounds_alike(layer, m))
+        all_round_alike = all(rounds_alike(layer, reader) for reader in readers)
+        if first_on_grid is not layer:
+            _copy_grid(first_on_grid, layer)
+        elif isinstance(layer, Projection) and step.quantized_inputs and all_round_alike:
+            divisors = shrink_outliers(model, layer, step)
+            _round_head(layer, step, divisors, is_tied=len(readers) > 1)
         else:
             _search_scales(layer)
         layer.quantizer.cache.clear()
 
 
-def _quantized_ends(model: nn.Module) -> list[QuantizedLayer]:
-    """The head comes first, since a tied embedding takes its grid."""
-    head, layers = head_of(model), quantized_layers(model).values()
-    found = [layer for layer in layers if layer is head and isinstance(layer, Projection)]
-    tables = [layer for layer in layers if isinstance(layer, nn.Embedding)]
-    return [layer for layer in (*found, *tables) if layer.spec.weight is not None]
+def rounds_alike(layer: QuantizedLayer, other: nn.Module) -> bool:
+    """Return whether `other` rounds its weight in the format and rotation that `layer` has."""
+    if not isinstance(other, QuantizedLayer):
+        return False
+    return other.spec.weight == layer.spec.weight and other.spec.rotation == layer.spec.rotation
 
 
-def _levelled(model: nn.Module) -> tuple[nn.Module, nn.Module] | None:
-    """The table of positions and the last norm, if this is a GPT-2 with a tied, quantized head."""
-    head, kind = head_of(model), getattr(getattr(model, "config", None), "model_type", None)
-    if kind not in _WITH_POSITIONS or not isinstance(head, Projection) or not head.spec.weight:
-        return None
-    if head.quantizer.input_range is not None or head.spec.threshold:  # made for this input
-        return None
-    table, places, norm = (model.get_submodule(f"transformer.{n}") for n in ("wte", "wpe", "ln_f"))
-    return (places, norm) if table.weight is head.weight else None
+def _quantized_head_and_embeddings(model: nn.Module) -> list[QuantizedLayer]:
+    """Return them with the head first, since a tied embedding takes the head's grid."""
+    head = head_of(model)
+    layers = [layer for layer in quantized_layers(model).values() if layer.spec.weight is not None]
+    heads = [layer for layer in layers if layer is head and isinstance(layer, Projection)]
+    embeddings = [layer for layer in layers if isinstance(layer, nn.Embedding)]
+    return [*heads, *embeddings]
 
 
-def _level(head: QuantizedLayer, positions: Any, norm: Any, step: BlockStep) -> Tensor | None:
-    """Shrink the outliers of the head's input. Returns what each channel is divided by.
-
-    A few channels are hundreds of times the others, and llama.cpp, which rounds that input to 8
-    bits, loses all the rest beside them. Their columns are nearly constant, so they mostly shift
-    all logits alike. The constants move to the positions' table, which changes no probability.
-    What is left of those columns is so small that the embeddings hardly notice its growth.
-    """
-    rows = (given.args[0].to(head.weight.device).flatten(0, -2) for given in step.quantized_inputs)
-    size = step.sum(torch.stack([x.float().square().sum(0) for x in rows]).sum(0)).sqrt()
-    size, variance = size / size.median().clamp(min=1e-30), head.weight.var(0).float()
-    for limit in (_OUTLIER * 2 ** (n / 4) for n in range(64)):
-        divisor = (size / limit).clamp(min=1)
-        if (divisor - 1).square() @ variance <= _DISTURBANCE * variance.sum():
-            break
-    if not divisor.max() > 1:
-        return None
-    constants = head.weight.mean(0) * (size > _OUTLIER)
-    positions.weight.add_(constants)
-    head.weight.sub_(constants).mul_(divisor)
-    for parameter in norm.parameters():
-        parameter.div_(divisor)
-    return divisor
+def _copy_grid(source: QuantizedLayer, destination: QuantizedLayer) -> None:
+    for name in WEIGHT_RANGES:
+        ranges = getattr(source.quantizer, name)
+        if ranges is not None:
+            ranges = ranges.clone()
+        setattr(destination.quantizer, name, ranges)
 
 
-def _round_head(head: QuantizedLayer, step: BlockStep, tied: bool, divisor: Tensor | None) -> None:
-    """A tied head does not make up for the blocks' error: that would move the embeddings too."""
-    parts = [_Tokens(head, part=rows) for rows in _slices(head)]
-    for part in parts:
-        statistics = HessianAccumulator(Group((part,)))
-        for exact, rounded in zip(step.float_inputs, step.quantized_inputs, strict=True):
-            x = rounded.args[0].to(head.weight.device)
-            statistics.add(x if divisor is None else x / divisor, None if tied else exact.args[0])
-        statistics.solve(step)
-    for name in parts[0].frozen:
-        found = [part.frozen[name] for part in parts]
-        setattr(head.quantizer, name, torch.cat(found, 1) if found[1:] else found[0])
+def _round_head(
+    head: QuantizedLayer, step: BlockStep, divisors: Tensor | None, is_tied: bool
+) -> None:
+    """Round the head with GPTQ. Its input has been divided by `divisors` since it was recorded."""
+    head_slices = [_HeadSlice(head, row_slice=rows) for rows in _row_slices(head)]
+    for head_slice in head_slices:
+        accumulator = HessianAccumulator(Group((head_slice,)))
+        for float_call, call in zip(step.float_inputs, step.quantized_inputs, strict=True):
+            x = call.args[0].to(head.weight.device)
+            if divisors is not None:
+                x = x / divisors
+            if is_tied:  # Repairing the blocks' error would move the embeddings too.
+                accumulator.add(x)
+            else:
+                accumulator.add(x, float_call.args[0])
+        accumulator.solve(step)
+    for name, ranges in head_slices[0].frozen.items():
+        if len(head_slices) > 1:
+            ranges = torch.cat([head_slice.frozen[name] for head_slice in head_slices], 1)
+        setattr(head.quantizer, name, ranges)
 
 
 def _search_scales(layer: QuantizedLayer) -> None:
-    quantizer, qtype = layer.quantizer, layer.spec.weight
+    """Freeze the scales that give the weight the least squared error. The weight stays."""
+    quantizer = layer.quantizer
+    qtype = layer.spec.weight
     if qtype is None or qtype.format.elementwise:
         return
-    weight = quantizer.latent(layer.matrices("weight")[0])[0]
-    quantizer.weight_range = whole = quantizer.tensor_amax(weight)
-    even = weight.new_ones(())
-    found = [search_ranges(weight[rows], qtype, whole, even) for rows in _slices(layer)]
-    quantizer.block_ranges = torch.cat(found, 1)
+    weight, _ = quantizer.latent(layer.matrices("weight")[0])
+    amax = quantizer.tensor_amax(weight)
+    quantizer.weight_range = amax
+    importance = weight.new_ones(())
+    ranges = [search_ranges(weight[rows], qtype, amax, importance) for rows in _row_slices(layer)]
+    quantizer.block_ranges = torch.cat(ranges, 1)
 
 
-def _slices(layer: QuantizedLayer) -> Iterator[slice]:
-    """Of whole blocks; and just one, if all rows share a scale."""
+def _row_slices(layer: QuantizedLayer) -> list[slice]:
+    """Return slices of the weight's rows that share no scale with each other."""
     assert layer.spec.weight is not None
-    (rows, width), fmt = layer.matrices("weight")[0].shape, layer.spec.weight.format
-    size = max(_WEIGHTS_AT_ONCE // width // fmt.block[0], 1) * fmt.block[0]
-    size = rows if fmt.has_tensor_scale else size
-    return (slice(start, start + size) for start in range(0, rows, size))
-
-
-def _grid_kind(layer: nn.Module) -> object:
-    return isinstance(layer, QuantizedLayer) and (layer.spec.weight, layer.spec.rotation)
+    fmt = layer.spec.weight.format
+    rows, width = layer.matrices("weight")[0].shape
+    if fmt.has_tensor_scale:
+        return [slice(0, rows)]
+    block_rows = fmt.block[0]
+    rows_at_once = max(_WEIGHTS_AT_ONCE // width // block_rows, 1) * block_rows
+    return [slice(start, start + rows_at_once) for start in range(0, rows, rows_at_once)]

@@ -1,200 +1,170 @@
-"""From the statistics of a group's inputs to its frozen scales and rounded weights."""
+"""Sums a group's Hessian H, and solves for its unrounded weights V, as `gptq.py` defines them."""
 
 from collections.abc import Mapping
-from typing import cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from qat.methods import rounding
+from qat.methods.group_rounding import round_group
 from qat.pipeline.block_step import BlockStep
-from qat.qtypes import QType
-from qat.qtypes.fitting import search_ranges
 from qat.qtypes.hadamard import rotate_channels
-from qat.qtypes.ops import quantize, tensor_range
-from qat.qtypes.scales import Scales
-from qat.structure.matrices import Group, Matrix
+from qat.structure.matrices import Group
 from qat.utils.devices import full_precision
 
-# (a, b) adds a + b / tokens times the diagonal. Far more than GPTQ's usual 1% is needed: each layer
-# also repairs its predecessors' error, and would otherwise learn the calibration text by heart.
-_FIT_DAMPING, _ROUNDING_DAMPING = (0.25, 10240), (0.1, 1024)
-_FISHER_DAMPING = (0.1, 0)
-_TURNS = 8  # more gain little, and each is another sweep over the columns
+
+class Damping(NamedTuple):
+    """Adds `share + min(few_tokens / tokens, 4)` times (the diagonal + its median) to a matrix."""
+
+    share: float
+    few_tokens: int
+
+
+# Far more than GPTQ's usual 1% is needed: each layer also repairs its predecessors' error, and
+# would otherwise overfit the calibration data.
+_REPAIR_DAMPING = Damping(0.25, 10240)
+_ROUNDING_DAMPING = Damping(0.1, 1024)
+_FISHER_DAMPING = Damping(0.1, 0)
 
 
 class HessianAccumulator:
-    """XᵀX and (wanted outputs - X Wᵀ)ᵀ X, summed in fp32 over a group's quantized inputs X."""
+    """Sums H = Xᵀ D² X and the drift (T - X Wᵀ)ᵀ D² X over a group's calls, in fp32."""
 
     def __init__(self, group: Group) -> None:
-        self.group, self.rotation, self.tokens = group, group.first.quantizer.spec.rotation, 0
-        parts = [rotate_channels(matrix.weight(), self.rotation) for matrix in group.matrices]
-        self.weight = weight = torch.cat(parts).float()
-        self.hessian = weight.new_zeros(weight.shape[1], weight.shape[1])
-        # XᵀX is symmetric, so each strip of it is summed only up to the diagonal.
-        self._strip = max(-(-weight.shape[1] // 8), 144)
-        self._misses: Tensor | None = None  # (float inputs - X)ᵀ X
-        self._outputs: Tensor | None = None  # (wanted outputs)ᵀ X
+        self._group = group
+        self._rotation = group.first.quantizer.spec.rotation
+        self._tokens = 0
+        weights = [rotate_channels(matrix.weight(), self._rotation) for matrix in group.matrices]
+        self._weight = torch.cat(weights).float()
+        width = self._weight.shape[1]
+        self.hessian = self._weight.new_zeros(width, width)
+        """H is symmetric, so until `solve` each strip of rows is summed only up to the diagonal."""
+        self._strip_rows = max(-(-width // 8), 144)
+        # The drift follows from one of these two, according to what `add` is given.
+        self._input_errors: Tensor | None = None  # (float inputs - X)ᵀ D² X
+        self._target_products: Tensor | None = None  # Tᵀ D² X
 
     def add(
         self,
-        quantized: Tensor,
-        exact: Tensor | None = None,
-        weigh: Tensor | None = None,
-        outputs: Tensor | None = None,
+        quantized_input: Tensor,
+        float_input: Tensor | None = None,
+        token_weights: Tensor | None = None,
+        target_outputs: Tensor | None = None,
     ) -> None:
-        """The inputs of one call in the rounded model and in the float one, and how much each token
-        counts. In place of the float inputs, all calls may give the `outputs` to aim at."""
-        matrix = self.group.first
-        x = matrix.quantized_rows(quantized)
-        narrow, x = x.dtype == torch.bfloat16, x.float()
-        if outputs is None:
-            paired = exact is not None and exact.shape == quantized.shape
-            rows = matrix.rows(cast(Tensor, exact).to(x.device) if paired else quantized)
-            miss = rotate_channels(rows, self.rotation) - x
-        with full_precision(x.device, narrow):
-            # On both sides, so that the sum stays positive however its operands are rounded.
-            weighed = x if weigh is None else x * (weigh := weigh.to(x))
-            if outputs is None:
-                self._misses = _summed(
-                    self._misses, miss if weigh is None else miss * weigh, weighed
-                )
+        """Add one call of the group.
+
+        Args:
+            quantized_input: Its input in the rounded model, before the input's own quantizer.
+            float_input: Its input in the float model, whose product with W is T. If there is none
+                of the same shape, `quantized_input` takes its place.
+            token_weights: The diagonal of D, as [tokens, 1].
+            target_outputs: T itself, in place of `float_input`. All calls must give it, or none.
+        """
+        matrix = self._group.first
+        x = matrix.quantized_rows(quantized_input)
+        is_bf16 = x.dtype == torch.bfloat16
+        x = x.float()
+        if target_outputs is not None:
+            other = target_outputs.float()
+        else:
+            if float_input is None or float_input.shape != quantized_input.shape:
+                float_input = quantized_input
+            other = rotate_channels(matrix.rows(float_input.to(x.device)), self._rotation) - x
+
+        with full_precision(x.device, is_bf16):
+            if token_weights is not None:
+                # D goes on both sides, so that H stays positive however its operands are rounded.
+                token_weights = token_weights.to(x)
+                x = x * token_weights
+                other = other * token_weights
+            if target_outputs is not None:
+                self._target_products = _add_product(self._target_products, other, x)
             else:
-                self._outputs = _summed(
-                    self._outputs, outputs.float() * (1 if weigh is None else weigh), weighed
-                )
-            for start in range(0, x.shape[1], self._strip):
-                end = start + self._strip
-                self.hessian[start:end, :end].addmm_(weighed[:, start:end].T, weighed[:, :end])
-        self.tokens += len(x)
+                self._input_errors = _add_product(self._input_errors, other, x)
+            for start in range(0, x.shape[1], self._strip_rows):
+                end = start + self._strip_rows
+                self.hessian[start:end, :end].addmm_(x[:, start:end].T, x[:, :end])
+        self._tokens += len(x)
 
     def solve(self, step: BlockStep, fishers: Mapping[nn.Module, Tensor] = {}) -> None:
-        """Aim at the float outputs, round, and store the result. With no input, all columns
-        count alike. `fishers` has that of some layers' outputs, from this process's batches."""
-        weight, hessian = self.weight, self.hessian
-        tokens = int(step.sum(torch.tensor(self.tokens, device=weight.device)))
+        """Solve for V, round it, and store the weights and their scales in the layers.
+
+        If no call was added, all columns count alike.
+
+        Args:
+            step: It sums the statistics over all processes.
+            fishers: G for some of the model's layers, from this process's batches.
+        """
+        weight = self._weight
+        hessian = self.hessian
+        tokens = int(step.sum(torch.tensor(self._tokens, device=weight.device)))
         with full_precision(weight.device):
-            for end in range(self._strip, len(hessian), self._strip):
-                strip = slice(end, end + self._strip)
-                hessian[:end, strip] = hessian[strip, :end].T
-            if self._outputs is not None:
-                drift = self._outputs.addmm_(weight, hessian, alpha=-1)
-            else:
-                drift = torch.zeros_like(weight) if self._misses is None else weight @ self._misses
-            self._misses = self._outputs = None
-            if not (step.sum(hessian).sum() + step.sum(drift).sum()).isfinite():
-                narrow = self.group.first.weight().dtype == torch.float16
-                advice = ", as fp16 overflows at 65504; load it in bf16 or fp32" * narrow
-                raise ValueError(f"{step.name} has non-finite activations or weights{advice}")
+            self._mirror_hessian()
+            drift = self._take_drift()
+            step.sum(hessian)
+            step.sum(drift)
+            if not (hessian.sum() + drift.sum()).isfinite():
+                raise self._non_finite_error(step.name)
             if not tokens:
                 tokens = 1
                 hessian.diagonal().fill_(1)
             diagonal = hessian.diagonal().clone()
-            _damp(hessian, diagonal, _FIT_DAMPING, tokens)
+
+            _damp(hessian, diagonal, _REPAIR_DAMPING, tokens)
             weight += torch.cholesky_solve(drift.T, torch.linalg.cholesky(hessian)).T
             del drift
+
             _damp(hessian, diagonal, _ROUNDING_DAMPING, tokens)
-            ours = {}
-            for layer in (m.module for m in self.group.matrices if m.module in fishers):
-                ours[layer] = fisher = step.sum(fishers[layer].to(weight.device, copy=True))
-                fisher.nan_to_num_(0, 0, 0).div_(fisher.diagonal().mean().clamp(min=1e-30))
-                _damp(fisher, fisher.diagonal().clone(), _FISHER_DAMPING, 1)
-            _round_group(self.group, weight, hessian, ours)
+            round_group(self._group, weight, hessian, self._damped_fishers(step, fishers))
 
+    def _mirror_hessian(self) -> None:
+        """Fill in what lies above the strips."""
+        for start in range(self._strip_rows, len(self.hessian), self._strip_rows):
+            strip = slice(start, start + self._strip_rows)
+            self.hessian[:start, strip] = self.hessian[strip, :start].T
 
-def _summed(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    return a.T @ b if total is None else total.addmm_(a.T, b)
-
-
-def _damp(hessian: Tensor, diagonal: Tensor, damping: tuple[float, int], tokens: int) -> None:
-    """Give `hessian` a diagonal heavier than its own, which also makes it positive definite."""
-    share = damping[0] + min(damping[1] / tokens, 4)
-    hessian.diagonal().copy_(diagonal + share * (diagonal + diagonal.median() + 1e-12))
-
-
-def _round_group(
-    group: Group, weight: Tensor, hessian: Tensor, fishers: Mapping[nn.Module, Tensor]
-) -> None:
-    """Round the stacked weights of `group` together, and store them in the layers."""
-    spec = group.first.quantizer.spec
-    sizes = [len(matrix.weight()) for matrix in group.matrices]
-    parts = dict(zip(group.matrices, weight.split(sizes), strict=True))
-    if (qtype := spec.weight) is not None:
-        columns = rounding.GptqSolver(hessian)
-        grids = _Grids(parts, qtype, columns.importance)
-        if qtype.format.block[0] == 1 and all(matrix.module in fishers for matrix in parts):
-            _round_in_turns(parts, grids, columns, fishers)
+    def _take_drift(self) -> Tensor:
+        """Return the drift, and free the sum from which it is computed."""
+        if self._target_products is not None:
+            drift = self._target_products.addmm_(self._weight, self.hessian, alpha=-1)
+        elif self._input_errors is not None:
+            drift = self._weight @ self._input_errors
         else:
-            columns.round(weight, grids.search(parts), qtype.format)
-        grids.freeze()
-    for matrix, part in parts.items():
-        matrix.weight().copy_(rotate_channels(part, spec.rotation))
+            drift = torch.zeros_like(self._weight)
+        self._target_products = None
+        self._input_errors = None
+        return drift
+
+    def _damped_fishers(
+        self, step: BlockStep, fishers: Mapping[nn.Module, Tensor]
+    ) -> dict[nn.Module, Tensor]:
+        """Return G for those of the group's layers that have one, summed over all processes."""
+        damped = {}
+        for matrix in self._group.matrices:
+            if matrix.module not in fishers:
+                continue
+            fisher = step.sum(fishers[matrix.module].to(self._weight.device, copy=True))
+            fisher.nan_to_num_(0, 0, 0)
+            fisher.div_(fisher.diagonal().mean().clamp(min=1e-30))
+            _damp(fisher, fisher.diagonal().clone(), _FISHER_DAMPING, tokens=1)
+            damped[matrix.module] = fisher
+        return damped
+
+    def _non_finite_error(self, block_name: str) -> ValueError:
+        message = f"{block_name} has non-finite activations or weights"
+        if self._group.first.weight().dtype == torch.float16:
+            message += ", as fp16 overflows at 65504; load it in bf16 or fp32"
+        return ValueError(message)
 
 
-def _round_in_turns(
-    parts: Mapping[Matrix, Tensor],
-    grids: "_Grids",
-    columns: rounding.GptqSolver,
-    fishers: Mapping[nn.Module, Tensor],
-) -> None:
-    turns = min(_TURNS, *map(len, parts.values()))
-    rows = {m: rounding.OutputFeedback(part, fishers[m.module], turns) for m, part in parts.items()}
-    latents: dict[Matrix, list[Tensor]] = {matrix: [] for matrix in parts}
-    for _ in range(turns):
-        targets = {matrix: feedback.next_target() for matrix, feedback in rows.items()}
-        stacked = torch.cat(list(targets.values()))
-        columns.round(stacked, grids.search(targets), grids.qtype.format)
-        sizes = [len(target) for target in targets.values()]
-        for matrix, latent in zip(parts, stacked.split(sizes), strict=True):
-            rows[matrix].settle(grids.round(matrix, latent))
-            latents[matrix].append(latent)
-    for matrix, part in parts.items():
-        part[rows[matrix].order] = torch.cat(latents[matrix])
-        grids.orders[matrix] = rows[matrix].order
+def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    """Add aᵀ b to `total` in place, or start the sum with it."""
+    if total is None:
+        return a.T @ b
+    return total.addmm_(a.T, b)
 
 
-class _Grids:
-    """The scales of a group's matrices, searched for some rows at a time."""
-
-    def __init__(self, parts: Mapping[Matrix, Tensor], qtype: QType, importance: Tensor) -> None:
-        self.qtype, self._importance = qtype, importance
-        self.orders: dict[Matrix, Tensor] = {}
-        """In which the rows came, if not in their own."""
-        self._ranges: dict[Matrix, list[Tensor]] = {matrix: [] for matrix in parts}
-        self._wholes: dict[Matrix, Tensor] = {}
-        by_layer = {matrix.module: part for matrix, part in parts.items()}
-        for matrix, part in parts.items() if qtype.format.has_tensor_scale else ():
-            peers = matrix.quantizer.peers
-            sharing = [by_layer[peer] for peer in peers if peer in by_layer] or [part]
-            largest = torch.stack([tensor_range(shared, qtype) for shared in sharing]).amax(0)
-            settled = [peer.quantizer.weight_range for peer in peers if peer not in by_layer]
-            self._wholes[matrix] = next((r.clone() for r in settled if r is not None), largest)
-
-    def search(self, parts: Mapping[Matrix, Tensor]) -> Scales:
-        """The scale of each of these weights, stacked."""
-        fmt, steps, zeros = self.qtype.format, [], []
-        for matrix, part in parts.items():
-            blocked, whole, ranges = matrix.blocked(part), self._wholes.get(matrix), None
-            if not fmt.elementwise:
-                ranges = search_ranges(blocked, self.qtype, whole, matrix.blocked(self._importance))
-                self._ranges[matrix].append(ranges)
-            grid = rounding.grid_of(blocked, fmt, whole, ranges)
-            steps.append(matrix.unblocked(grid.step))
-            zeros += [] if grid.zero is None else [matrix.unblocked(grid.zero)]
-        step = torch.cat(steps)
-        return Scales(step, step, zero=torch.cat(zeros) if zeros else None)
-
-    def round(self, matrix: Matrix, latent: Tensor) -> Tensor:
-        """The rows that were searched last."""
-        whole, ranges = self._wholes.get(matrix), next(reversed(self._ranges[matrix]), None)
-        nearest = QType(self.qtype.desc.removesuffix(":sr"))
-        return quantize(latent, nearest, whole_range=whole, block_ranges=ranges)
-
-    def freeze(self) -> None:
-        for matrix, whole in self._wholes.items():
-            matrix.freeze("weight_range", whole)
-        for matrix, found in self._ranges.items():
-            if found and matrix in self.orders:
-                found = [torch.cat(found, 1)[:, self.orders[matrix].argsort()]]
-            if found:
-                matrix.freeze("block_ranges", found[0])
+def _damp(matrix: Tensor, diagonal: Tensor, damping: Damping, tokens: int) -> None:
+    """Give `matrix` a damped form of its true `diagonal`, which makes it positive definite."""
+    share = damping.share + min(damping.few_tokens / tokens, 4)
+    matrix.diagonal().copy_(diagonal + share * (diagonal + diagonal.median() + 1e-12))

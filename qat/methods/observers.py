@@ -1,4 +1,4 @@
-"""Freezing the per-tensor scales of activations and weights."""
+"""Freezes the per-tensor scales of activations and weights, at the amax that is observed."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.conversion.modes import evaluating, tensor_scaled
-from qat.layers.linear import Projection
+from qat.methods.adapters import projections, tensor_amaxes
 from qat.pipeline.forward import ForwardPass
 from qat.pipeline.placement import InPlace, Placement
 from qat.pipeline.stage import NO_CHECKPOINTS, BlockCheckpoints, CalibrationData, Stage, StageLog
@@ -71,7 +71,8 @@ class InputCalibration:
         self._model = model
         self._placement = placement
         self._observers = tensor_scaled(model)
-        self._largest: dict[str, dict[str, Tensor]] = {name: {} for name in self._observers}
+        # For each observer, the largest amax so far, by the name of the buffer that will hold it.
+        self._amaxes: dict[str, dict[str, Tensor]] = {name: {} for name in self._observers}
         self._pass: ForwardPass | None = None
         self._rows: list[Batch] = []
         if self._observers:
@@ -81,6 +82,7 @@ class InputCalibration:
                 raise ValueError(_NOTHING_REACHED)
 
     def start(self) -> None:
+        """Run the batches up to the first block, unless the pass has started or has no use."""
         if self._observers and self._pass is None:
             with self._observing(), evaluating(self._model):
                 self._pass = ForwardPass(self._model, self._placement, self._rows)
@@ -102,11 +104,11 @@ class InputCalibration:
         with self._observing(), evaluating(self._model):
             for _ in progress(self._pass.outputs(forward), "Input scales", total=len(self._rows)):
                 pass
-        largest = processes.on_rank_zero(lambda: map_tensors(Tensor.cpu, self._largest))
-        if not any(largest.values()):
+        amaxes = processes.on_rank_zero(lambda: map_tensors(Tensor.cpu, self._amaxes))
+        if not any(amaxes.values()):
             raise ValueError(_NOTHING_REACHED)
-        self._freeze(largest)
-        idle = [name for name in self._observers if not largest[name]]
+        self._freeze(amaxes)
+        idle = [name for name in self._observers if not amaxes[name]]
         if idle:
             logger.warning("These never ran, so their scales stay dynamic: %s", ", ".join(idle))
 
@@ -114,25 +116,24 @@ class InputCalibration:
     def _observing(self) -> Iterator[None]:
         try:
             for name, observer in self._observers.items():
-                observer.observed = self._largest[name]
+                observer.observed = self._amaxes[name]
             with torch.no_grad():
                 yield
         finally:
             for observer in self._observers.values():
                 observer.observed = None
 
-    def _freeze(self, largest: Mapping[str, Mapping[str, Tensor]]) -> None:
+    def _freeze(self, amaxes: Mapping[str, Mapping[str, Tensor]]) -> None:
         for name, observer in self._observers.items():
             layer = self._model.get_submodule(name.rpartition(".")[0])
-            for buffer, amax in largest[name].items():
+            for buffer, amax in amaxes[name].items():
                 with torch.inference_mode(False):  # Training must be able to save it for backward.
                     setattr(observer, buffer, amax.to(device_of(layer), copy=True))
 
 
 @torch.no_grad()
 def freeze_tensor_scales(model: nn.Module) -> None:
-    """Those of the linear layers' weights, at the values that they have now."""
-    layers = [module for module in model.modules() if isinstance(module, Projection)]
-    wholes = [m.quantizer.tensor_amax(m.quantizer.latent(m.matrix())[0]) for m in layers]
-    for layer, whole in zip(layers, wholes, strict=True):
-        layer.quantizer.weight_range = whole
+    """Freeze the tensor scales of the linear layers' weights at the values that they have now."""
+    layers = projections(model)
+    for layer, amax in zip(layers, tensor_amaxes(layers), strict=True):
+        layer.quantizer.weight_range = amax

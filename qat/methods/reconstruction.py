@@ -1,4 +1,4 @@
-"""`reconstruct`: train each block to give the float block's outputs."""
+"""The `reconstruct` stage, which trains each block to give the float block's outputs."""
 
 import copy
 from collections.abc import Iterable
@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from qat.conversion.modes import quantizers
-from qat.methods.adapters import add_adapters, learning_rates, merge_adapters
+from qat.methods.adapters import add_adapters, merge_adapters
+from qat.methods.rates import learning_rates
 from qat.pipeline.block_step import BlockStep
 from qat.pipeline.blockwise import BlockwiseStage, StageOptions
 from qat.structure.sizes import Cost, Sizes
@@ -27,38 +28,42 @@ class Reconstruction(BlockwiseStage):
             raise ValueError(f"steps must be at least 1, not {self.options.reconstruct_steps}")
 
     def apply(self, step: BlockStep) -> None:
-        block, count = step.block, len(step.quantized_inputs)
+        block = step.block
         if not quantizers(block):
             return
-        held_out = range(max(count // 8, 1))
+        batches = range(len(step.quantized_inputs))
+        held_out = range(max(len(batches) // 8, 1))
+        training = batches[len(held_out) :]
+        if not training:
+            training = held_out
 
-        def held_out_error() -> float:
-            return float(step.sum(torch.stack([_error(step, batch) for batch in held_out]).sum()))
-
-        before, state = held_out_error(), copy.deepcopy(block.state_dict())
+        error_before = _total_error(step, held_out)
+        state_before = copy.deepcopy(block.state_dict())
         add_adapters(block, self.options.trainable)
         try:
-            self._train(step, range(len(held_out), count) or held_out)
+            self._train(step, training)
         finally:
             merge_adapters(block)
-        if not held_out_error() < before:
-            block.load_state_dict(state)
+        if not _total_error(step, held_out) < error_before:  # A NaN is no gain either.
+            block.load_state_dict(state_before)
 
     def cost(self, sizes: Sizes, tokens: int) -> Cost:
-        copies = (
-            4 if self.options.trainable == "all" else 2
-        )  # one to put back; gradients and moments
-        memory = (
-            4 * copies * sizes.block + 16 * sizes.matrix + 16 * sizes.features * self.batch_tokens
-        )
-        return Cost(
-            memory,
-            sizes.block * (4 * tokens + 6 * self.options.reconstruct_steps * self.batch_tokens),
-        )
+        # One copy of the block is there to be put back. The others are gradients and moments.
+        copies = 2
+        if self.options.trainable == "all":
+            copies = 4
+        activation_bytes = 16 * sizes.features * self.batch_tokens
+        memory = 4 * copies * sizes.block + 16 * sizes.matrix + activation_bytes
+        trained_tokens = self.options.reconstruct_steps * self.batch_tokens
+        return Cost(memory, sizes.block * (4 * tokens + 6 * trained_tokens))
 
     def _train(self, step: BlockStep, batches: range) -> None:
+        """Run Adam on the batches with these indices, at rates that fall linearly to zero."""
         steps = self.options.reconstruct_steps
-        rates = {step.block.get_parameter(n): lr for n, lr in learning_rates(step.block).items()}
+        rates = {
+            step.block.get_parameter(name): rate
+            for name, rate in learning_rates(step.block).items()
+        }
         if not rates:
             return
         groups = [{"params": [parameter], "lr": rate} for parameter, rate in rates.items()]
@@ -73,7 +78,7 @@ class Reconstruction(BlockwiseStage):
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
-            torch.clear_autocast_cache()  # it would serve the weights from before the step
+            torch.clear_autocast_cache()  # It would serve the weights from before the step.
 
 
 def reconstruct(
@@ -105,9 +110,18 @@ def reconstruct(
     Reconstruction(options).run_in_place(model, batches, device)
 
 
+def _total_error(step: BlockStep, batches: range) -> float:
+    """Return the sum of `_error` over the batches with these indices, in all processes."""
+    errors = torch.stack([_error(step, batch) for batch in batches])
+    return float(step.sum(errors.sum()))
+
+
 def _error(step: BlockStep, batch: int) -> Tensor:
-    """Relative to each token's size: a few tokens are a thousand times larger than the rest.
-    The logarithm leaves small errors as they are, and keeps a massive one from deciding the fit."""
+    """Return the block's loss on one batch: the mean of log(1 + each token's relative error).
+
+    The error is relative because a few tokens are a thousand times larger than the rest. The
+    logarithm leaves small errors as they are, and keeps a massive one from deciding the fit.
+    """
     output = step.run(step.quantized_inputs[batch]).float()
     target = step.float_outputs[batch].to(output.device).float()
     errors = (output - target).square().sum(-1) / target.square().sum(-1).clamp(min=1e-12)

@@ -1,21 +1,21 @@
-"""`reshape`: make a model easier to round without changing its float function."""
+"""The `reshape` stage, which makes a model easier to round without changing its float function."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qat.conversion.modes import in_float, quantized_layers, quantizers
 from qat.conversion.prepare import reconfigure
 from qat.layers import LayerSpec
 from qat.layers.linear import Projection
-from qat.methods.fisher import input_balance, measured
+from qat.methods.fisher import check_fisher_tokens, input_balance, measure_on_sample
 from qat.methods.observers import InputCalibration
 from qat.methods.rotation import rotate_values
-from qat.methods.smoothing import smooth
+from qat.methods.smoothing import Strengths, smooth
 from qat.pipeline.block_step import BlockStep
 from qat.pipeline.blockwise import BlockwiseStage, StageOptions
 from qat.pipeline.placement import Placement
@@ -28,17 +28,22 @@ from qat.pipeline.stage import (
     StageLog,
 )
 from qat.structure.accessors import Block, blocks
+from qat.structure.equivalence import EquivalenceCheck, on_trial
 from qat.structure.families import family_of
-from qat.structure.folds import EquivalenceCheck, Fold, listed_folds, observed_folds, undoable
+from qat.structure.fold_search import observed_folds
+from qat.structure.folds import Fold, listed_folds
 from qat.structure.sizes import Cost, Sizes
 from qat.structure.stacks import shared_parameters, stacks
 from qat.utils.batches import Batch
 
 logger = logging.getLogger(__name__)
 
+_FOR_WEIGHTS_ONLY = Strengths(by_magnitude=0.2, by_fisher=0.45)
+_FOR_QUANTIZED_INPUTS = Strengths(by_magnitude=0.35, by_fisher=0.45)
+
 
 class Reshape(BlockwiseStage):
-    """QuaRot's rotation of attention's values, then smoothing as in SmoothQuant and AWQ.
+    """Rotates attention's values as QuaRot does, and then smooths as SmoothQuant and AWQ do.
 
     It also switches on the run's `--rotation`, so that plain rounding is measured without that.
     """
@@ -46,6 +51,14 @@ class Reshape(BlockwiseStage):
     name = "reshape"
     must_precede = ("initialise", "reconstruct")
     keeps_function = True
+
+    def __init__(self, options: StageOptions) -> None:
+        super().__init__(options)
+        self._strengths = _FOR_WEIGHTS_ONLY
+        self._shared_parameters: Collection[Tensor] = ()
+        self._balances: dict[nn.Module, Tensor] = {}
+        # Reshaping drops the inputs' frozen scales, and this pass freezes them again.
+        self._calibration: InputCalibration | None = None
 
     def run(
         self,
@@ -57,10 +70,10 @@ class Reshape(BlockwiseStage):
         options = self.options
         if options.rotation:
             set_rotation(model, options.rotation, options.share_scales)
-        self._calibration = None
         if options.calibrates_inputs:
             self._calibration = InputCalibration(model, placement, data.small_calibration)
         log = StageLog()
+        # A model without blocks is refused, unless the rotation alone has made the stage of use.
         if _has_blocks(model) or not options.rotation:
             log = super().run(model, data, placement, checkpoints)
         if self._calibration is not None:
@@ -69,10 +82,10 @@ class Reshape(BlockwiseStage):
         return log
 
     def check(self, model: nn.Module) -> None:
-        if self.options.smoothing is not None and not 0 <= self.options.smoothing <= 1:
-            raise ValueError(f"smoothing must lie between 0 and 1, not {self.options.smoothing}")
-        if self.options.fisher_tokens < 0:
-            raise ValueError(f"fisher_tokens is at least 0, not {self.options.fisher_tokens}")
+        smoothing = self.options.smoothing
+        if smoothing is not None and not 0 <= smoothing <= 1:
+            raise ValueError(f"smoothing must lie between 0 and 1, not {smoothing}")
+        check_fisher_tokens(self.options.fisher_tokens)
         if not _has_blocks(model):
             raise NotApplicable(
                 "reshaping works within blocks, and this model keeps no list of them"
@@ -80,40 +93,37 @@ class Reshape(BlockwiseStage):
         for name, module in model.named_modules():
             if hasattr(module, "base_layer"):
                 raise ValueError(f"{name} has a PEFT adapter; reshape before adding it")
-        if any(q.adapter is not None and q.adapter.has_learned() for q in quantizers(model)):
-            raise ValueError(
-                "reshape must come before adapters train, since it would not move them"
-            )
-        with_inputs = any(quantizer.spec.input is not None for quantizer in quantizers(model))
-        usual = (0.35 if with_inputs else 0.2), 0.45
-        self._strength = (
-            usual
-            if self.options.smoothing is None
-            else (self.options.smoothing, self.options.smoothing)
-        )
-        self._shared = shared_parameters(model)
+        for quantizer in quantizers(model):
+            if quantizer.adapter is not None and quantizer.adapter.has_learned():
+                raise ValueError(
+                    "reshape must come before adapters train, since it would not move them"
+                )
 
     def begin(self, model: nn.Module, placement: Placement, batches: Sequence[Batch]) -> None:
+        self._strengths = _strengths_for(model, self.options.smoothing)
+        self._shared_parameters = shared_parameters(model)
         self._balances = {}
-        layers = [m for m in quantized_layers(model).values() if isinstance(m, Projection)]
-        if self.options.fisher_tokens and (
-            layers := [layer for layer in layers if layer.spec.input]
-        ):
+        tokens = self.options.fisher_tokens
+        converted = quantized_layers(model).values()
+        layers = [m for m in converted if isinstance(m, Projection) and m.spec.input]
+        if tokens and layers:
             measure = partial(input_balance, model, placement, layers=layers)
-            self._balances = measured(
-                measure, batches, self.options.fisher_tokens, placement.processes
-            )
+            self._balances = measure_on_sample(measure, batches, tokens, placement.processes)
         if self._calibration is not None and is_one_stack(model):
             self._calibration.start()  # It then shares each block's upload.
 
     def apply(self, step: BlockStep) -> None:
-        block, family = step.block, family_of(step.block)
-        specs: dict[nn.Module, LayerSpec] = {m: m.spec for m in quantized_layers(block).values()}
+        block = step.block
+        family = family_of(block)
+        # The specs are read now, since `in_float` switches them off.
+        specs: dict[nn.Module, LayerSpec] = {
+            layer: layer.spec for layer in quantized_layers(block).values()
+        }
         with in_float(block):
-            if family is not None:
-                self._fold(listed_folds(Block("", block, family)), step, specs)
-            else:
+            if family is None:
                 self._observe_and_fold(step, specs)
+            else:
+                self._fold(listed_folds(Block("", block, family)), step, specs)
         for quantizer in quantizers(block):
             for name in quantizer.RANGES:
                 setattr(quantizer, name, None)
@@ -124,16 +134,19 @@ class Reshape(BlockwiseStage):
 
     def cost(self, sizes: Sizes, tokens: int) -> Cost:
         memory, operations = super().cost(sizes, tokens)
-        return Cost(memory, operations + 6 * sizes.block * min(self.options.fisher_tokens, tokens))
+        fisher_operations = 6 * sizes.block * min(self.options.fisher_tokens, tokens)
+        return Cost(memory, operations + fisher_operations)
 
     def _observe_and_fold(self, step: BlockStep, specs: Mapping[nn.Module, LayerSpec]) -> None:
+        """Find the folds of a block by trial, and use them if it then computes the same."""
         run = partial(step.float_inputs[0].run, step.block)
-        witness = EquivalenceCheck(step.block, run, step.processes)
-        folds = observed_folds(step.block, run, witness, self._shared)
-        with undoable([step.block]) as keep:
+        check = EquivalenceCheck(step.block, run, step.processes)
+        folds = observed_folds(step.block, run, check, self._shared_parameters)
+        with on_trial([step.block]) as trial:
             self._fold(folds, step, specs)
-            keep.append(witness.agrees([fold.modules[0] for fold in folds]))
-        if not keep[0]:  # as when a clamp, which the trial did not reach, cuts a scaled channel
+            # This can fail where a clamp, which the search did not reach, cuts a scaled channel.
+            trial.is_kept = check.passes([fold.source_module for fold in folds])
+        if not trial.is_kept:
             logger.info("%s would compute something else if reshaped, so it stays.", step.name)
             step.edits.clear()
 
@@ -141,9 +154,9 @@ class Reshape(BlockwiseStage):
         self, folds: list[Fold], step: BlockStep, specs: Mapping[nn.Module, LayerSpec]
     ) -> None:
         for fold in folds:
-            if fold.turns:
-                rotate_values(fold, step, specs, self._strength[0])
-        smooth(folds, step, specs, self._strength, self._balances)
+            if fold.can_rotate:
+                rotate_values(fold, step, specs, self._strengths.by_magnitude)
+        smooth(folds, step, specs, self._strengths, self._balances)
 
 
 def reshape(
@@ -157,23 +170,24 @@ def reshape(
     """Even out the input channels of each projection, and fold the change into its neighbours.
 
     This is smoothing as in SmoothQuant and AWQ, with QuaRot's Hadamard rotation of each attention
-    head's values. Where those are quantized, a whole matrix smooths them in every direction, and a
+    head's values. Where those are quantized, a full matrix smooths them in every direction, and a
     random rotation follows. Nothing is left to do at run time. The blocks' frozen scales are
     dropped, since they no longer fit. Outside the known families, each fold is found by trial, and
     kept only if the block computes the same.
 
     Sparsity needs the very unevenness that this removes. So an input that is sparse but not
-    quantized is not smoothed, and if it is attention's output, the values turn to their principal
-    axes instead. An input with a fixed threshold stays as it is.
+    quantized is not smoothed, and if it is attention's output, the values are rotated to their
+    principal axes instead. An input with a fixed threshold stays as it is.
 
     Args:
         model: Any model with a list of blocks, prepared or not. It is changed in place.
         batches: Calibration text, as `input_ids` tensors or dicts of model inputs.
         smoothing: From 0 to 1. By default 0.2; 0.35 if inputs are quantized; and 0.45 where the
             Fisher information is known.
-        fisher_tokens: If inputs are quantized, first measure on so many of those tokens which
-            channels' errors change the model's answers, and weigh by that in place of the
-            weights. It takes a backward pass through the whole model, where that is.
+        fisher_tokens: If inputs are quantized, first measure the Fisher information of their
+            channels on this many of those tokens, and smooth by that in place of the weights'
+            magnitudes. That takes a backward pass through the whole model, on the device where
+            the model is.
         device: Where to move the block at work. By default it stays where it is.
 
     Raises:
@@ -185,10 +199,18 @@ def reshape(
 
 
 def set_rotation(model: nn.Module, size: int, share_scales: bool) -> None:
-    """Give every converted layer a Hadamard rotation of this size, or with 0 none."""
+    """Give every converted layer a Hadamard rotation of this size. A size of 0 removes it."""
     layers = quantized_layers(model)
     specs = {name: replace(layer.spec, rotation=size) for name, layer in layers.items()}
     reconfigure(model, specs, share_scales)
+
+
+def _strengths_for(model: nn.Module, smoothing: float | None) -> Strengths:
+    if smoothing is not None:
+        return Strengths(by_magnitude=smoothing, by_fisher=smoothing)
+    if any(quantizer.spec.input is not None for quantizer in quantizers(model)):
+        return _FOR_QUANTIZED_INPUTS
+    return _FOR_WEIGHTS_ONLY
 
 
 def _has_blocks(model: nn.Module) -> bool:

@@ -1,4 +1,8 @@
-"""Rounding one matrix so that its outputs, not its weights, stay close."""
+"""GPTQ's linear algebra: rounds V to the Q that keeps tr(G (Q - V) H (Q - V)ᵀ) small.
+
+`gptq.py` defines the symbols. `GptqSolver` serves H, the side of the columns, and `OutputFeedback`
+serves G, the side of the rows.
+"""
 
 import torch
 from torch import Tensor
@@ -9,116 +13,146 @@ from qat.qtypes.fitting import PANEL, round_panel
 from qat.qtypes.scales import Scales
 from qat.qtypes.table import Format
 
-_INSET = 0.9  # how far a latent value may lie from its grid point, towards the edge of its cell
-_WEIGHTS_AT_ONCE = 2**26  # a sweep holds about ten copies of them
+# A latent value may lie this far from its grid point, as a share of the way to its cell's edge.
+_INSET = 0.9
+# A sweep holds about ten copies of the weights that it rounds.
+_WEIGHTS_AT_ONCE = 2**26
 
 
-def grid_of(weight: Tensor, fmt: Format, whole: Tensor | None, ranges: Tensor | None) -> Scales:
-    """The scale and zero point of every single weight."""
+def grid_of(
+    weight: Tensor, fmt: Format, tensor_amax: Tensor | None, block_ranges: Tensor | None
+) -> Scales:
+    """Return the scale and the zero point of every single weight, in the shape of `weight`."""
     layout = layout_of(weight.shape, fmt, -1)
     blocks = layout.split(weight)
-    given = whole if ranges is None else ranges
-    scales = fmt.rule.choose(blocks, blocks if given is None else given, fmt, whole)
+    if block_ranges is not None:
+        ranges = block_ranges
+    elif tensor_amax is not None:
+        ranges = tensor_amax
+    else:
+        ranges = blocks
+    scales = fmt.rule.choose(blocks, ranges, fmt, tensor_amax)
 
-    def spread(values: Tensor) -> Tensor:
+    def for_each_weight(values: Tensor) -> Tensor:
         return layout.join(values.expand_as(blocks), weight.shape)
 
-    step, zero = scales.step, scales.zero
-    if scales.offset is not None:  # a zero point that is no integer
-        zero = torch.where(step == 0, 0.0, scales.offset / step)
-    step = spread(step)
-    return Scales(step, step, zero=None if zero is None else spread(zero))
+    zero = scales.zero
+    if scales.offset is not None:  # An offset is a zero point that need not be an integer.
+        zero = torch.where(scales.step == 0, 0.0, scales.offset / scales.step)
+    if zero is not None:
+        zero = for_each_weight(zero)
+    step = for_each_weight(scales.step)
+    return Scales(step, step, zero=zero)
 
 
 class GptqSolver:
-    """Rounds a W to the Q that keeps (Q - W) H (Q - W)ᵀ small.
+    """Rounds rows of V column by column, in two passes.
 
-    Columns are rounded in order of importance, and those still free absorb each error (GPTQ,
-    Frantar et al., 2022). Then each column is chosen again with all the others fixed.
+    In the first, the columns are rounded in order of importance, and those still free absorb each
+    error, as in GPTQ. In the second, each column is chosen again with all the others fixed. Each
+    pass has a feedback matrix, whose entry (i, j) says how far an error in column j shifts the
+    best value of column i.
     """
 
     def __init__(self, hessian: Tensor) -> None:
-        """`hessian` is overwritten: for a wide layer, each copy takes gigabytes."""
-        self._order, upper = _factored(hessian)
+        """`hessian` is overwritten, since for a wide layer each copy takes gigabytes."""
+        self._order, upper = _sort_and_factor(hessian)
         self.importance = upper.diagonal().square()[self._order.argsort()]
-        """What an error in each column costs, once the later ones have made up for it."""
-        self._first = upper.div_(upper.diagonal().clone()).T.contiguous()
+        """What an error in each column costs, once the later columns have made up for it."""
+        self._first_feedback = upper.div_(upper.diagonal().clone()).T.contiguous()
         del upper
-        self._second = hessian.div_(hessian.diagonal()[:, None].clone())
+        self._second_feedback = hessian.div_(hessian.diagonal()[:, None].clone())
 
     def round(self, weight: Tensor, grid: Scales, fmt: Format) -> None:
-        """Replace W by latent values that round to Q on `grid`. Each leans towards its best value,
-        so that training first flips the closest calls."""
-        order, at_once = self._order, max(_WEIGHTS_AT_ONCE // weight.shape[1], 1)
-        for start in range(0, len(weight), at_once):  # rows do not affect each other
-            rows = slice(start, start + at_once)
-            zero = None if grid.zero is None else _by_column(grid.zero[rows], order)
-            target, step = _by_column(weight[rows], order), _by_column(grid.step[rows], order)
-            found = _sweep(target, step, zero, self._first, self._second, fmt)
-            weight[rows] = found[order.argsort()].T
+        """Replace `weight` by latent values that round to Q on `grid`.
+
+        Each leans towards its best unrounded value, so that training first flips the closest calls.
+        """
+        rows_at_once = max(_WEIGHTS_AT_ONCE // weight.shape[1], 1)
+        for start in range(0, len(weight), rows_at_once):  # Rows do not affect each other.
+            rows = slice(start, start + rows_at_once)
+            target = self._sorted_columns(weight[rows])
+            step = self._sorted_columns(grid.step[rows])
+            zero = None
+            if grid.zero is not None:
+                zero = self._sorted_columns(grid.zero[rows])
+            latent = self._sweep(target, step, zero, fmt)
+            weight[rows] = latent[self._order.argsort()].T
+
+    def _sorted_columns(self, matrix: Tensor) -> Tensor:
+        """Return the transpose of `matrix`, with the most important column as its first row."""
+        return matrix.T.contiguous().index_select(0, self._order)
+
+    def _sweep(self, target: Tensor, step: Tensor, zero: Tensor | None, fmt: Format) -> Tensor:
+        """Run both passes, and return the latent values. All tensors are `_sorted_columns`."""
+        assert fmt.element is not None
+        levels = signed_levels(fmt.element, target.device)
+        rounded = target.clone()
+        best = torch.empty_like(target)  # Each weight's best value, before it is rounded.
+        error = torch.zeros_like(target)
+        for feedback in (self._first_feedback, self._second_feedback):
+            for start in range(0, len(target), PANEL):
+                panel = slice(start, start + PANEL)
+                known = slice(None)
+                if feedback is self._first_feedback:  # The later columns have no error yet.
+                    known = slice(start)
+                torch.addmm(rounded[panel], feedback[panel, known], error[known], out=best[panel])
+                panel_zero = None
+                if zero is not None:
+                    panel_zero = zero[panel]
+                within = feedback[panel, panel].contiguous()
+                round_panel(best[panel], rounded[panel], within, step[panel], panel_zero, levels)
+                torch.sub(target[panel], rounded[panel], out=error[panel])
+
+        reach = torch.abs(step, out=error)
+        nearby = rounded.lerp(best.clamp_(rounded - reach, rounded + reach), _INSET)
+        return fmt.rule.latent(rounded, nearby, fmt)
 
 
 class OutputFeedback:
-    """Error feedback on the output side, as in YAQA (Tseng et al., 2025).
+    """Hands out the rows of V in turns, each shifted to make up for the errors of earlier turns.
 
-    The loss is about tr(G (Q - W) H (Q - W)ᵀ), where G is the Fisher information of the outputs.
-    The rows take turns, in order of importance, and each turn makes up for those before it.
+    The rows come in order of importance. Call `next_target` and `record_rounded` for each turn.
     """
 
     def __init__(self, weight: Tensor, fisher: Tensor, turns: int) -> None:
         """`fisher` is overwritten."""
-        self.order, self._upper = _factored(fisher)
-        self._weight, self._errors = weight[self.order], weight[:0]
-        self._ends = [len(weight) * (turn + 1) // turns for turn in range(turns)]
+        self.order, self._upper = _sort_and_factor(fisher)
+        self._weight = weight[self.order]
+        self._errors = weight[:0]
+        self._turn_ends = [len(weight) * (turn + 1) // turns for turn in range(turns)]
 
     def next_target(self) -> Tensor:
-        """The best values for the next rows of `order`."""
-        done = slice(len(self._errors))
-        rows = slice(done.stop, self._ends.pop(0))
-        pull = self._upper[done, rows].T @ self._errors
-        own = self._upper[rows, rows].T
-        return self._weight[rows] + torch.linalg.solve_triangular(own, pull, upper=False)
+        """Return the best values for the next rows of `order`."""
+        done = len(self._errors)
+        rows = slice(done, self._turn_ends.pop(0))
+        feedback = self._upper[:done, rows].T @ self._errors
+        shift = torch.linalg.solve_triangular(self._upper[rows, rows].T, feedback, upper=False)
+        target: Tensor = self._weight[rows] + shift
+        return target
 
-    def settle(self, rounded: Tensor) -> None:
-        wanted = self._weight[len(self._errors) :][: len(rounded)]
-        self._errors = torch.cat((self._errors, wanted - rounded))
+    def record_rounded(self, rounded: Tensor) -> None:
+        """Note what the rows of the last `next_target` were rounded to."""
+        done = len(self._errors)
+        errors = self._weight[done : done + len(rounded)] - rounded
+        self._errors = torch.cat((self._errors, errors))
 
 
 def peak_bytes(rows: int, columns: int) -> int:
-    """What `GptqSolver` and its arguments take: while it factors, or while it sweeps."""
-    factors = 12 * columns**2
-    sweep = 8 * columns**2 + 36 * min(rows * columns, _WEIGHTS_AT_ONCE)
-    return 8 * rows * columns + max(factors, sweep)
+    """Return the most memory that `GptqSolver` and its arguments take for a matrix."""
+    factoring = 12 * columns**2
+    sweeping = 8 * columns**2 + 36 * min(rows * columns, _WEIGHTS_AT_ONCE)
+    return 8 * rows * columns + max(factoring, sweeping)
 
 
-def _factored(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Sorts `matrix` by its diagonal. Returns that order, and the upper triangular U for which it
-    is then U Uᵀ. U says how earlier errors shift the best value of what comes later."""
+def _sort_and_factor(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Sort the rows and columns of a symmetric matrix in place, by falling diagonal.
+
+    Returns:
+        That order, and the upper triangular U for which the sorted matrix is U Uᵀ. U says how
+        earlier errors shift the best value of what comes later.
+    """
     order = matrix.diagonal().argsort(descending=True)
     torch.index_select(matrix.index_select(0, order), 1, order, out=matrix)
-    return order, torch.linalg.cholesky(matrix.flip(0, 1)).flip(0, 1)  # damped, so fp32 is enough
-
-
-def _by_column(matrix: Tensor, order: Tensor) -> Tensor:
-    return matrix.T.contiguous().index_select(0, order)
-
-
-def _sweep(
-    target: Tensor, step: Tensor, zero: Tensor | None, first: Tensor, second: Tensor, fmt: Format
-) -> Tensor:
-    """Both passes, each with its feedback. Here a row is one of the weight's columns."""
-    assert fmt.element is not None
-    levels = signed_levels(fmt.element, target.device)
-    rounded, best, error = target.clone(), torch.empty_like(target), torch.zeros_like(target)
-    for feedback in (first, second):
-        for start in range(0, len(target), PANEL):
-            panel = slice(start, start + PANEL)
-            known = slice(start) if feedback is first else slice(None)
-            current, wanted, pulls = rounded[panel], best[panel], feedback[panel]
-            torch.addmm(current, pulls[:, known], error[known], out=wanted)
-            grid = step[panel], None if zero is None else zero[panel], levels
-            round_panel(wanted, current, pulls[:, panel].contiguous(), *grid)
-            torch.sub(target[panel], current, out=error[panel])
-    reach = torch.abs(step, out=error)
-    nearby = rounded.lerp(best.clamp_(rounded - reach, rounded + reach), _INSET)
-    return fmt.rule.latent(rounded, nearby, fmt)
+    # The matrix is damped, so fp32 is enough.
+    return order, torch.linalg.cholesky(matrix.flip(0, 1)).flip(0, 1)

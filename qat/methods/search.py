@@ -1,4 +1,4 @@
-"""Which layers need a wider format: a ranking, and the best plan within bits or bytes."""
+"""Finds the layers that need a wider format: as a ranking, or as a plan within bits or bytes."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from qat.conversion.plan import Plan
 from qat.conversion.prepare import plan_of
 from qat.layers import LayerSpec
+from qat.methods.knapsack import Limit, at_least, choose
 from qat.methods.sensitivity import linear_layers, measure_sensitivity
-from qat.methods.solver import choose
 from qat.methods.sparsity import candidate_ratios
 from qat.qtypes import QType
 from qat.qtypes.fitting import search_ranges
@@ -22,7 +22,9 @@ from qat.structure.families import fused_sets
 from qat.structure.sites import Site, survey
 from qat.utils.batches import Batch
 
-_PROBE, _SAMPLED_ROWS = QType("int4g32"), 32
+# `estimate_costs` measures the KL of this format, and compares others with it on this many rows.
+_PROBE = QType("int4g32")
+_SAMPLED_ROWS = 32
 # What `initialise` leaves of the harm of rounding, beyond what searched scales save. A head is
 # spared less than a block, whose successors make up for it, and an embedding not at all.
 _LEFT_BY_GPTQ = {None: 0.2, "output head": 0.5, "embedding": 1.0}
@@ -52,12 +54,11 @@ def calibrate_mixfp(
     Raises:
         ValueError: A format is unknown, there is no text, or activations are not finite.
     """
-    sensitivity = measure_sensitivity(
-        model, batches, [LayerSpec(w_Q, w_Q if in_Q is None else in_Q)]
-    )
-    return sorted(
-        ((name, float(cost)) for name, cost in sensitivity.costs.items()), key=lambda e: e[1]
-    )
+    if in_Q is None:
+        in_Q = w_Q
+    sensitivity = measure_sensitivity(model, batches, [LayerSpec(w_Q, in_Q)])
+    ranking = [(name, float(cost)) for name, cost in sensitivity.costs.items()]
+    return sorted(ranking, key=lambda entry: entry[1])
 
 
 def search_plan(
@@ -83,69 +84,83 @@ def search_plan(
     Raises:
         ValueError: No candidate meets the budget, one has a rotation, or there is no text.
     """
-    specs = checked_candidates(candidates, bits)
-    ratios = candidate_ratios(sparsity, steps=10) if sparsity else [0.0]
-    options = [
-        replace(spec, sparsity=ratio) if sparsity else spec for spec in specs for ratio in ratios
-    ]
+    options = checked_candidates(candidates, bits)
+    if sparsity:
+        ratios = candidate_ratios(sparsity, steps=10)
+        options = [replace(spec, sparsity=ratio) for spec in options for ratio in ratios]
     sensitivity = measure_sensitivity(model, batches, options)
 
-    layers = linear_layers(model)
-    together = {
-        n: names for names in fused_sets(model) if layers.keys() >= set(names) for n in names
-    }
-    groups = list(dict.fromkeys(together.get(name, (name,)) for name in layers))
-    costs = [np.sum([sensitivity.costs[name].numpy() for name in group], 0) for group in groups]
-    shares = np.array([sum(sensitivity.sizes[n] for n in group) for group in groups]) / sum(
-        sensitivity.sizes.values()
-    )
-    limits = [(np.outer(shares, [_bits(spec) for spec in options]), bits)]
+    groups = _groups_with_one_spec(model)
+    costs = []
+    sizes = []
+    for group in groups:
+        costs.append(np.sum([sensitivity.costs[name].numpy() for name in group], 0))
+        sizes.append(sum(sensitivity.sizes[name] for name in group))
+    shares = np.array(sizes) / sum(sensitivity.sizes.values())
+    limits: list[Limit] = [(np.outer(shares, [_bits(spec) for spec in options]), bits)]
     if sparsity:
-        limits.append((-np.outer(shares, [float(spec.sparsity) for spec in options]), -sparsity))
-    chosen = zip(groups, choose(costs, limits), strict=True)
-    return Plan((f"^{escape(name)}", options[index]) for group, index in chosen for name in group)
+        option_ratios = [float(spec.sparsity) for spec in options]
+        limits.append(at_least(np.outer(shares, option_ratios), sparsity))
+
+    rules = []
+    for group, index in zip(groups, choose(costs, limits), strict=True):
+        rules += [(f"^{escape(name)}", options[index]) for name in group]
+    return Plan(rules)
 
 
 def estimate_costs(
     model: nn.Module, batches: Iterable[Batch], choices: Sequence[Choice], fitted: bool
 ) -> list[list[float]]:
-    """The KL of each format of each choice, after `initialise` if the layers will be `fitted`.
+    """Return the KL of each format of each choice. With `fitted`, it is that after `initialise`.
 
     One format is measured. A layer's KL is proportional to the squared error of its weights, which
-    gives those of all others, and keeps the noise of measuring out of their order.
+    gives the KL of all other formats, and keeps the noise of measuring out of their order.
     """
     probes = {name: [LayerSpec(_PROBE)] for choice in choices for name in choice.names}
-    measured = measure_sensitivity(model, batches, probes, any_kind=True).costs
-    sites, costs = {site.name: site for site in survey(model)}, []
+    probe_costs = measure_sensitivity(model, batches, probes, any_kind=True).costs
+    sites = {site.name: site for site in survey(model)}
+    costs = []
     for choice in choices:
         total = np.zeros(len(choice.nbytes))
-        for site in (sites[name] for name in choice.names):
-            rows, left = _sampled_rows(site), _LEFT_BY_GPTQ[site.special] if fitted else 1
-            errors = np.array([_error(rows, qtype, fitted) for qtype in choice.nbytes])
-            total += left * float(measured[site.name]) * errors / _error(rows, _PROBE, False)
+        for name in choice.names:
+            rows = _sampled_rows(sites[name])
+            errors = np.array([_squared_error(rows, qtype, fitted) for qtype in choice.nbytes])
+            probe_cost = float(probe_costs[name])
+            if fitted:
+                probe_cost *= _LEFT_BY_GPTQ[sites[name].special]
+            total += probe_cost * errors / _squared_error(rows, _PROBE, search_scales=False)
         costs.append(total.tolist())
     return costs
 
 
 def plan_within(choices: Sequence[Choice], costs: Sequence[Sequence[float]], room: int) -> Plan:
-    """The formats of least cost whose bytes fit into `room`."""
-    count = max(len(choice.nbytes) for choice in choices)
+    """Return the plan of least cost whose weights take at most `room` bytes."""
+    most_formats = max(len(choice.nbytes) for choice in choices)
 
     def table(rows: Iterable[Iterable[float]]) -> np.ndarray:
-        return np.array([np.resize(list(row), count) for row in rows])  # short rows repeat
+        """Fill the row of a choice with fewer formats by repeating it."""
+        return np.array([np.resize(list(row), most_formats) for row in rows])
 
     shares = table(choice.nbytes.values() for choice in choices) / room
-    chosen = zip(choices, choose(table(costs), [(shares, 1)]), strict=True)
-    formats = {names: list(nbytes)[index % len(nbytes)] for (names, nbytes), index in chosen}
-    return plan_of({name: qtype.desc for names, qtype in formats.items() for name in names})
+    descs = {}
+    for choice, index in zip(choices, choose(table(costs), [(shares, 1)]), strict=True):
+        qtypes = list(choice.nbytes)
+        for name in choice.names:
+            descs[name] = qtypes[index % len(qtypes)].desc
+    return plan_of(descs)
 
 
 def checked_candidates(
     candidates: Sequence[LayerSpec | QType | str], bits: float
 ) -> list[LayerSpec]:
+    """Return the candidates of `search_plan` as specs, or raise if it cannot search among them."""
     if isinstance(candidates, str) or not candidates:
         raise ValueError("candidates must be a list of formats, such as ['int3g64', 'int8']")
-    specs = [c if isinstance(c, LayerSpec) else LayerSpec(c) for c in candidates]
+    specs = []
+    for candidate in candidates:
+        if not isinstance(candidate, LayerSpec):
+            candidate = LayerSpec(candidate)
+        specs.append(candidate)
     if any(spec.rotation for spec in specs):
         raise ValueError("the search cannot estimate a rotation; add it to the plan afterwards")
     smallest = min(specs, key=_bits)
@@ -157,22 +172,42 @@ def checked_candidates(
     return specs
 
 
+def _groups_with_one_spec(model: nn.Module) -> list[tuple[str, ...]]:
+    """Return the names of the linear layers, with those that servers join in one tuple."""
+    layers = linear_layers(model)
+    group_of: dict[str, tuple[str, ...]] = {name: (name,) for name in layers}
+    for names in fused_sets(model):
+        if all(name in layers for name in names):
+            group_of.update(dict.fromkeys(names, names))
+    return list(dict.fromkeys(group_of.values()))
+
+
 def _bits(spec: LayerSpec) -> float:
-    """A layer that stays in float ships in 16 bits."""
-    return 16.0 if spec.weight is None else spec.weight.bits
+    """Return the bits of an exported weight. A layer that stays in float ships in 16."""
+    if spec.weight is None:
+        return 16.0
+    return spec.weight.bits
 
 
 def _sampled_rows(site: Site) -> list[Tensor]:
+    """Return evenly spaced rows of each of a layer's weights. The first expert stands for all."""
     assert site.target is not None
     layer = site.target.adopt(site.module)
-    # A convolution's blocks run along its second axis too.
-    firsts = (layer.matrices(name)[0].detach().movedim(1, -1) for name in layer.weight_names())
-    return [rows[:: max(len(rows) // _SAMPLED_ROWS, 1)].flatten(0, -2).float() for rows in firsts]
+    samples = []
+    for name in layer.weight_names():
+        # A convolution's blocks run along its second axis, as a matrix's do.
+        rows = layer.matrices(name)[0].detach().movedim(1, -1)
+        stride = max(len(rows) // _SAMPLED_ROWS, 1)
+        samples.append(rows[::stride].flatten(0, -2).float())
+    return samples
 
 
-def _error(matrices: Iterable[Tensor], qtype: QType, searched: bool) -> float:
+def _squared_error(matrices: Iterable[Tensor], qtype: QType, search_scales: bool) -> float:
+    """Return the summed squared error of rounding `matrices`. It is never 0, so it can divide."""
     total = torch.finfo(torch.float32).tiny
     for rows in matrices:
-        ranges = search_ranges(rows, qtype, None, rows.new_ones(())) if searched else None
+        ranges = None
+        if search_scales:
+            ranges = search_ranges(rows, qtype, None, rows.new_ones(()))
         total += float((quantize(rows, qtype, block_ranges=ranges) - rows).square().sum())
     return total

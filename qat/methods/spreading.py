@@ -1,4 +1,4 @@
-"""Spreading latent weights over their cells, so that small updates change codes.
+"""Spreads latent weights over their cells, so that small updates change codes.
 
 A latent weight changes its code only when it crosses the edge of its cell, the interval that rounds
 to that code. A float model's weights fill their cells evenly, so an update of a hundredth of a cell
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from qat.conversion.modes import check_merged
 from qat.layers.base import QuantizedLayer
 from qat.layers.experts import QExperts
+from qat.methods.head_fit import rounds_alike
 from qat.methods.rounding import grid_of
 from qat.pipeline.placement import InPlace, Placement
 from qat.qtypes.elements import Element, signed_levels
@@ -24,6 +25,7 @@ from qat.qtypes.ops import quantize
 from qat.qtypes.scales import Scales
 from qat.structure.matrices import Expert, Matrix, matrix_of
 
+# Weights whose code has changed are put back this many times, before their whole rows are.
 _REPAIRS = 3
 
 
@@ -53,7 +55,8 @@ def spread_placed_latents(model: nn.Module, placement: Placement) -> None:
     for layer, matrices in groupby(fitted, lambda matrix: matrix.module):
         with placement.loaded(layer, writable=True):
             for matrix in matrices:
-                _spread(matrix, torch.Generator(matrix.weight().device).manual_seed(next(seeds)))
+                generator = torch.Generator(matrix.weight().device).manual_seed(next(seeds))
+                _spread(matrix, generator)
             placement.commit(layer)
 
 
@@ -73,7 +76,7 @@ def _fitted_matrices(model: nn.Module) -> Iterator[Matrix]:
                 continue
             if qtype.format.stochastic or quantizer.stored is not None:
                 continue
-            if not all(_rounds_alike(layer, other) for other in readers[getattr(layer, name)]):
+            if not all(rounds_alike(layer, other) for other in readers[getattr(layer, name)]):
                 continue
             if isinstance(layer, QExperts):
                 for slot in range(len(layer.matrices(name))):
@@ -84,28 +87,28 @@ def _fitted_matrices(model: nn.Module) -> Iterator[Matrix]:
                 yield matrix
 
 
-def _rounds_alike(layer: QuantizedLayer, other: nn.Module) -> bool:
-    if not isinstance(other, QuantizedLayer):
-        return False
-    return (other.spec.weight, other.spec.rotation) == (layer.spec.weight, layer.spec.rotation)
-
-
 def _spread(matrix: Matrix, generator: torch.Generator) -> None:
-    weight, quantizer = matrix.weight(), matrix.quantizer
-    qtype, rotation = quantizer.spec.weight, quantizer.spec.rotation
+    """Move each weight of `matrix` to a random place in its cell, unless that changes a code."""
+    weight = matrix.weight()
+    quantizer = matrix.quantizer
+    qtype = quantizer.spec.weight
+    rotation = quantizer.spec.rotation
     assert qtype is not None and qtype.format.element is not None
-    slot = matrix.slot if isinstance(matrix, Expert) else 0
+    slot = 0
+    if isinstance(matrix, Expert):
+        slot = matrix.slot
     latent, ranges = quantizer.latent(weight, slot)
     amax = quantizer.tensor_amax(latent, slot)
 
-    def rounded(stored: Tensor) -> Tensor:
-        blocked = matrix.blocked(rotate_channels(stored, rotation))
+    def rounded(stored_values: Tensor) -> Tensor:
+        blocked = matrix.blocked(rotate_channels(stored_values, rotation))
         return matrix.unblocked(quantize(blocked, qtype, whole_range=amax, block_ranges=ranges))
 
     def stored(values: Tensor) -> Tensor:
         return rotate_channels(values, rotation).to(weight.dtype)
 
-    latent, codes = latent.float(), rounded(weight)
+    latent = latent.float()
+    codes = rounded(weight)
     blocked = matrix.blocked(latent)
     grid = grid_of(blocked, qtype.format, amax, ranges)
     spread = matrix.unblocked(_anywhere_in_cells(blocked, grid, qtype.format.element, generator))
@@ -128,11 +131,16 @@ def _anywhere_in_cells(
 ) -> Tensor:
     """Draw a value for each of `latent`, uniformly from those that round to the same level."""
     levels = signed_levels(element, latent.device)
-    between = (levels[:-1] + levels[1:]) / 2
-    edges = torch.cat((2 * levels[:1] - between[:1], between, 2 * levels[-1:] - between[-1:]))
+    midpoints = (levels[:-1] + levels[1:]) / 2
+    # The two outer cells reach as far beyond their levels as they reach inwards.
+    lowest = 2 * levels[:1] - midpoints[:1]
+    highest = 2 * levels[-1:] - midpoints[-1:]
+    edges = torch.cat((lowest, midpoints, highest))
 
-    zero = 0.0 if grid.zero is None else grid.zero
+    zero: Tensor | float = 0.0
+    if grid.zero is not None:
+        zero = grid.zero
     scaled = (latent / grid.step).nan_to_num_(0).add_(zero)
-    cell = torch.bucketize(scaled.contiguous(), between, out_int32=True)
+    cell = torch.bucketize(scaled.contiguous(), midpoints, out_int32=True)
     drawn = scaled.uniform_(generator=generator).mul_(edges.diff()[cell]).add_(edges[cell])
     return drawn.sub_(zero).mul_(grid.step)

@@ -1,4 +1,4 @@
-"""From the names of stages to the list that `run_stages` takes."""
+"""Builds the list of stages that `run_stages` takes, from their names."""
 
 from collections.abc import Collection
 from dataclasses import replace

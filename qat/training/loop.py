@@ -19,8 +19,9 @@ from torch import Tensor, nn
 from qat.conversion.modes import quantized_layers, set_fastforward
 from qat.fusion.policies import fuse
 from qat.layers import apex
-from qat.methods.adapters import add_adapters, learning_rates
+from qat.methods.adapters import add_adapters
 from qat.methods.compaction import compact_frozen
+from qat.methods.rates import learning_rates
 from qat.structure.sites import ROUTER, survey, tower_modules
 from qat.tasks.base import Task
 from qat.training.checkpoints import Checkpoints

@@ -89,7 +89,7 @@ def test_gpt_2s_head_no_longer_loses_its_input_to_8_bits():
     same(plain.transformer.wpe.weight, tiny.model("gpt2").transformer.wpe.weight)
 
 
-def test_the_ends_are_committed_once_and_as_they_are_in_memory(tmp_path):
+def test_the_embedding_and_head_are_committed_once_and_as_they_are_in_memory(tmp_path):
     in_memory, streamed, resumed = (prepared(with_outliers(), "q5_0", "q5_0") for _ in range(3))
     qat.initialise(in_memory, tiny.batches(2))
     for net in (streamed, resumed):

@@ -9,8 +9,8 @@ import qat
 import tiny
 from qat import LayerSpec
 from qat.methods import layer_fit, rounding
-from qat.methods.adapters import learning_rates
 from qat.methods.fisher import input_balance, output_fisher
+from qat.methods.rates import learning_rates
 from qat.pipeline.managed import placement_for_reading
 from qat.pipeline.placement import InPlace
 from qat.qtypes.fitting import search_ranges
@@ -78,7 +78,7 @@ def test_initialising_compensates_what_its_scales_leave():
 
 
 def test_a_later_layer_repairs_the_error_of_an_earlier_one(monkeypatch):
-    monkeypatch.setattr(layer_fit, "_FIT_DAMPING", (0.25, 0))
+    monkeypatch.setattr(layer_fit, "_REPAIR_DAMPING", layer_fit.Damping(0.25, 0))
     net, teacher, outputs = tiny.model(), tiny.model(), []
     rules = [
         ("layers.0.mlp.up_proj", qat.LayerSpec("int2")),
@@ -155,8 +155,8 @@ def test_the_balance_of_an_input_undoes_a_scaling_of_its_channels():
     batches, scale = {0: torch.arange(50).repeat(1, 20)}, 2 ** torch.linspace(-2, 2, 8)
 
     def factors():
-        energy, felt = input_balance(net, InPlace(), batches, [net[1]])[net[1]]
-        return (energy / felt).log() / 4
+        energy, fisher = input_balance(net, InPlace(), batches, [net[1]])[net[1]]
+        return (energy / fisher).log() / 4
 
     before = factors()
     net[0].weight.data *= scale
@@ -173,7 +173,7 @@ def test_each_turn_of_rows_is_the_best_answer_to_those_before():
     for done in (0, 4, 8):
         shift = torch.linalg.solve(fisher[done:, done:], fisher[done:, :done] @ errors)
         close(target := rows.next_target(), (wanted[done:] + shift)[:4], 1e-9)
-        rows.settle(target.round())
+        rows.record_rounded(target.round())
         errors = torch.cat((errors, wanted[done : done + 4] - target.round()))
 
 

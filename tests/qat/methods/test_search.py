@@ -7,8 +7,8 @@ from scipy.stats import spearmanr
 
 import qat
 import tiny
+from qat.methods.knapsack import choose
 from qat.methods.sensitivity import linear_layers, measure_sensitivity
-from qat.methods.solver import choose
 from tiny import same
 
 BATCHES = tiny.batches(16)

@@ -350,7 +350,7 @@ def test_initialise_favours_a_class_token(tmp_path, monkeypatch):
     originals = [first, *(type(first)(first.config).eval() for _ in range(7))]
 
     def kl(fmt, share):
-        monkeypatch.setattr("qat.methods.gptq._CLASS_TOKEN", share)
+        monkeypatch.setattr("qat.methods.targets._CLASS_TOKEN_SHARE", share)
         total = 0
         for original in originals:
             qat.prepare(net := copy.deepcopy(original), qat.Plan([("layers", qat.LayerSpec(fmt))]))
