@@ -1,4 +1,4 @@
-"""`qat calibrate`."""
+"""`qat calibrate`: measures a model, and writes sparsities, a ranking or a plan for `qat train`."""
 
 import shlex
 from collections import Counter
@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING, Literal
 
 from qat.cli.parsing import parse, set_up_process
 from qat.cli.replacing import check_replaceable
-from qat.config.settings import DataSettings, Location, Names, as_flags
-from qat.utils.tables import table
+from qat.config.base import Location, Names, as_flags
+from qat.config.settings import DataSettings
+from qat.utils.tables import generic_name, table
 
 if TYPE_CHECKING:
     from torch import nn
 
     from qat.utils.batches import Inputs
 
-_FORMATS = {"sparsity": "qat-sparsity", "mixfp": "qat-ranking", "budget": "qat-plan"}
+_FILE_FORMATS = {"sparsity": "qat-sparsity", "mixfp": "qat-ranking", "budget": "qat-plan"}
+_DEFAULT_SPARSITY = 0.5
+_SHOWN_LAYERS = 10
 
 
 class CalibrateSettings(DataSettings):
@@ -43,73 +46,104 @@ class CalibrateSettings(DataSettings):
 
 
 def run(arguments: Sequence[str]) -> None:
+    """Write the file, and print the `qat train` command that uses it."""
     settings = parse(CalibrateSettings, "calibrate", arguments, positional="kind")
     set_up_process()
-    from qat.config.planning import spec_of
-    from qat.methods.search import checked_candidates
-    from qat.methods.sparsity import candidate_ratios
-    from qat.qtypes import QType
     from qat.runs.reading import open_for_reading
     from qat.utils.scratch import scratch_near
 
-    candidate_ratios(settings.target or 0.0)
-    weights, _ = QType(settings.weights), QType(settings.inputs or "none")
-    if settings.kind == "budget":
-        checked_candidates([spec_of(text) for text in settings.formats], settings.bits)
-    usual = {"sparsity": "sparsity.json", "mixfp": f"mix_fp/mixfp_err_{weights}.json"}
-    path = Path(settings.output or usual.get(settings.kind, "plan.json"))
-    check_replaceable(path, settings.overwrite, _FORMATS[settings.kind])
+    _check_formats_and_target(settings)
+    path = _output_path(settings)
+    check_replaceable(path, settings.overwrite, _FILE_FORMATS[settings.kind])
 
-    work = {"sparsity": _sparsity, "mixfp": _mixfp, "budget": _budget}[settings.kind]
+    calibrate = {"sparsity": _sparsity, "mixfp": _mixfp, "budget": _budget}[settings.kind]
     with scratch_near(path):
         reader = open_for_reading(settings)
         batches = reader.split().calibration
         with reader.placement.whole(reader.source.model):
-            flag = work(settings, reader.source.model, batches, path)
-    model = {"model": settings.model}
+            file_settings = calibrate(settings, reader.source.model, batches, path)
+
+    model_settings = {"model": settings.model}
     if settings.revision is not None:
-        model["revision"] = settings.revision
-    command = shlex.join(["qat", "train", *as_flags(model), *flag.split(), str(path)])
+        model_settings["revision"] = settings.revision
+    command = shlex.join(["qat", "train", *as_flags(model_settings | file_settings)])
     print(f"Wrote {path}. Use it with: {command}")
+
+
+def _check_formats_and_target(settings: CalibrateSettings) -> None:
+    """Refuse bad values before the model is loaded. Each of these calls raises on one."""
+    from qat.config.planning import spec_of
+    from qat.methods.search import checked_candidates
+    from qat.methods.sparsity import candidate_ratios
+    from qat.qtypes import QType
+
+    candidate_ratios(settings.target or 0.0)
+    QType(settings.weights)
+    QType(settings.inputs or "none")
+    if settings.kind == "budget":
+        checked_candidates([spec_of(text) for text in settings.formats], settings.bits)
+
+
+def _output_path(settings: CalibrateSettings) -> Path:
+    from qat.qtypes import QType
+
+    if settings.output:
+        return Path(settings.output)
+    if settings.kind == "sparsity":
+        return Path("sparsity.json")
+    if settings.kind == "mixfp":
+        return Path(f"mix_fp/mixfp_err_{QType(settings.weights)}.json")
+    return Path("plan.json")
 
 
 def _sparsity(
     settings: CalibrateSettings, model: "nn.Module", batches: "Sequence[Inputs]", path: Path
-) -> str:
+) -> dict[str, str]:
+    """Write each layer's sparsity to `path`, and return the settings that use that file."""
     from qat.conversion.calibration_files import shapes_of, write_sparsity
     from qat.methods.sparsity import calibrate_sparsity, calibrate_thresholds
-    from qat.utils.tables import generic_name
 
-    target = 0.5 if settings.target is None else settings.target
+    target = settings.target
+    if target is None:
+        target = _DEFAULT_SPARSITY
     ratios = calibrate_sparsity(model, batches, target)
-    thresholds = calibrate_thresholds(model, batches, ratios) if settings.thresholds else None
+    thresholds = None
+    if settings.thresholds:
+        thresholds = calibrate_thresholds(model, batches, ratios)
     write_sparsity(
         path, ratios, thresholds, model=settings.model, shapes=shapes_of(model), target=target
     )
-    kinds: dict[str, list[float]] = {}
+
+    ratios_by_kind: dict[str, list[float]] = {}
     for name, ratio in ratios.items():
-        kinds.setdefault(generic_name(name), []).append(ratio)
-    rows = [[n, *(f"{v:.2f}" for v in (min(r), sum(r) / len(r), max(r)))] for n, r in kinds.items()]
+        ratios_by_kind.setdefault(generic_name(name), []).append(ratio)
+    rows = []
+    for kind, values in ratios_by_kind.items():
+        mean = sum(values) / len(values)
+        rows.append([kind, f"{min(values):.2f}", f"{mean:.2f}", f"{max(values):.2f}"])
     print(table(("layer", "lowest", "mean", "highest"), rows))
-    return "--sparsity"
+    return {"sparsity": str(path)}
 
 
 def _mixfp(
     settings: CalibrateSettings, model: "nn.Module", batches: "Sequence[Inputs]", path: Path
-) -> str:
+) -> dict[str, str]:
+    """Write the layers' ranking to `path`, and return the settings that use that file."""
     from qat.conversion.calibration_files import shapes_of, write_ranking
     from qat.methods.search import calibrate_mixfp
 
     ranking = calibrate_mixfp(model, batches, settings.weights, settings.inputs)
     formats = {"weights": settings.weights, "inputs": settings.inputs or settings.weights}
     write_ranking(path, ranking, model=settings.model, shapes=shapes_of(model), **formats)
-    print(table(("most sensitive", "estimated KL"), [(n, f"{e:.2e}") for n, e in ranking[:-11:-1]]))
-    return f"--weights {formats['weights']} --inputs {formats['inputs']} --ranking"
+    rows = [(name, f"{kl:.2e}") for name, kl in reversed(ranking[-_SHOWN_LAYERS:])]
+    print(table(("most sensitive", "estimated KL"), rows))
+    return formats | {"ranking": str(path)}
 
 
 def _budget(
     settings: CalibrateSettings, model: "nn.Module", batches: "Sequence[Inputs]", path: Path
-) -> str:
+) -> dict[str, str]:
+    """Write the best plan within `--bits` to `path`, and return the settings that use that file."""
     from qat.config.planning import spec_of
     from qat.methods.search import search_plan
 
@@ -117,5 +151,6 @@ def _budget(
     plan = search_plan(model, batches, candidates, settings.bits, sparsity=settings.target or 0.0)
     plan.save(path)
     counts = Counter(str(spec) for _, spec in plan.rules)
-    print(table(("spec", "layers"), [(spec, str(n)) for spec, n in sorted(counts.items())]))
-    return "--plan"
+    rows = [(spec, str(count)) for spec, count in sorted(counts.items())]
+    print(table(("spec", "layers"), rows))
+    return {"plan": str(path)}

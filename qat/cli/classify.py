@@ -1,14 +1,19 @@
-"""`qat classify`."""
+"""`qat classify`: trains a quantized image classifier, and prints its accuracy."""
 
-import os
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from qat.cli.parsing import parse, set_up_process
-from qat.config.settings import ClassifySettings
+from qat.cli.terminal import is_rank_zero
+from qat.config.command_settings import ClassifySettings
 from qat.utils.tables import table
+
+if TYPE_CHECKING:
+    from qat.reports.metrics import ClassifierMetrics
 
 
 def run(arguments: Sequence[str]) -> None:
+    """Train on every process, and print the result on rank 0."""
     settings = parse(ClassifySettings, "classify", arguments)
     set_up_process()
     from qat.runs.classify import train_classifier
@@ -16,10 +21,16 @@ def run(arguments: Sequence[str]) -> None:
 
     metrics = train_classifier(settings)
     disconnect()
-    if os.environ.get("RANK", "0") == "0":
-        results = ((name, metrics[name]) for name in ("float", "rounded", "trained"))
-        rows = [(name, f"{r['accuracy']:.1%}", f"{r['kl']:.4f}") for name, r in results]
-        print(table(("model", "accuracy", "KL to float"), rows))
-        if metrics["undone"]:
-            print("Training made things worse on held-out images, and so is undone.")
-        print(f"The model and metrics.json are in {metrics['output']}")
+    if is_rank_zero():
+        _print_summary(metrics)
+
+
+def _print_summary(metrics: "ClassifierMetrics") -> None:
+    rows = []
+    for name in ("float", "rounded", "trained"):
+        figures = metrics[name]
+        rows.append((name, f"{figures['accuracy']:.1%}", f"{figures['kl']:.4f}"))
+    print(table(("model", "accuracy", "KL to float"), rows))
+    if metrics["undone"]:
+        print("Training made things worse on held-out images, and so is undone.")
+    print(f"The model and metrics.json are in {metrics['output']}")

@@ -1,4 +1,4 @@
-"""`qat data`."""
+"""`qat data`: shows samples as the model will see them, with the learned tokens marked."""
 
 import sys
 from collections.abc import Sequence
@@ -9,11 +9,15 @@ from pydantic import NonNegativeInt
 
 from qat.cli.parsing import parse, set_up_process
 from qat.cli.terminal import printable
+from qat.config.base import Location
 from qat.config.settings import DataSettings
 from qat.utils.tables import table
 
 if TYPE_CHECKING:
-    from qat.data.preview import Shown, Stretch
+    from qat.data.preview import Preview, Shown, Stretch
+
+_GREEN = "\x1b[32m"
+_RESET = "\x1b[0m"
 
 
 class PreviewSettings(DataSettings):
@@ -22,13 +26,14 @@ class PreviewSettings(DataSettings):
     It takes the data flags of `qat train`, and opens only the model's config and tokenizer.
     """
 
-    data: str
+    data: Location
     """A file, folder, glob or hub data set."""
     samples: NonNegativeInt = 3
-    """How many to show."""
+    """How many samples to show."""
 
 
 def run(arguments: Sequence[str]) -> None:
+    """Print the samples, the counts, and advice on `--seq-len`."""
     settings = parse(PreviewSettings, "data", arguments, positional="data")
     set_up_process()
     from qat.config.options import data_options
@@ -45,35 +50,52 @@ def run(arguments: Sequence[str]) -> None:
     tokenizer = source.processor
     if "seq_len" not in settings.model_fields_set:
         options = replace(options, seq_len=fitting_length(options, config, tokenizer))
-    found = preview(options, config, tokenizer, settings.samples)
-    if not found.counts["learned tokens"]:
-        dropped = "; ".join(f"{name}: {count:,}" for name, count in (+found.counts).items())
+
+    data = preview(options, config, tokenizer, settings.samples)
+    if not data.counts["learned tokens"]:
+        dropped = "; ".join(f"{name}: {count:,}" for name, count in _nonzero_counts(data).items())
         raise ValueError(f"{settings.data} holds nothing to learn ({dropped or 'it is empty'})")
-    for number, sample in enumerate(found.samples, 1):
+    for number, sample in enumerate(data.samples, 1):
         print(f"\n--- Sample {number}, {sample.tokens:,} tokens; the loss is on [[this]] ---")
-        print(_marked(sample, options.seq_len))
-    names = {"documents": "samples"}
-    rows = [[names.get(name, name), f"{count:,}"] for name, count in (+found.counts).items()]
-    print(f"\n{table(['In all' if found.complete else 'In the part that was read', ''], rows)}")
+        print(_marked_sample(sample, options.seq_len))
+    print(f"\n{_counts_table(data)}")
+
     print(f"\nThis is what --finetune learns, in sequences of up to {options.seq_len:,} tokens.")
-    if found.longest_whole > context_of(config):
-        print(
-            f"The longest sample has {found.longest_whole:,}, which is more than the model takes."
-        )
-    elif found.longest_whole > options.seq_len:
-        print(f"--seq-len {found.longest_whole} keeps all samples whole.")
+    longest = data.longest_whole
+    if longest > context_of(config):
+        print(f"The longest sample has {longest:,}, which is more than the model takes.")
+    elif longest > options.seq_len:
+        print(f"--seq-len {longest} keeps all samples whole.")
 
 
-def _marked(sample: "Shown", length: int) -> str:
-    text = f"\n--- cut at --seq-len {length} ---\n".join(
-        "".join(map(_stretch, sequence)) for sequence in sample.sequences
-    )
-    hidden = sample.tokens - length * len(sample.sequences)
-    return text + (f"\n--- and {hidden:,} more tokens ---" if hidden > 0 else "")
+def _nonzero_counts(data: "Preview") -> dict[str, int]:
+    return {name: count for name, count in data.counts.items() if count > 0}
 
 
-def _stretch(stretch: "Stretch") -> str:
+def _counts_table(data: "Preview") -> str:
+    rows = []
+    for name, count in _nonzero_counts(data).items():
+        if name == "documents":
+            name = "samples"
+        rows.append([name, f"{count:,}"])
+    title = "In all" if data.complete else "In the part that was read"
+    return table([title, ""], rows)
+
+
+def _marked_sample(sample: "Shown", seq_len: int) -> str:
+    """Return a sample's text, with marks on what is learned and on where it is cut."""
+    sequences = ["".join(map(_marked_stretch, sequence)) for sequence in sample.sequences]
+    text = f"\n--- cut at --seq-len {seq_len} ---\n".join(sequences)
+    hidden_tokens = sample.tokens - seq_len * len(sequences)
+    if hidden_tokens > 0:
+        text += f"\n--- and {hidden_tokens:,} more tokens ---"
+    return text
+
+
+def _marked_stretch(stretch: "Stretch") -> str:
     text = printable(stretch.text)
     if not stretch.learned:
         return text
-    return f"\x1b[32m[[{text}]]\x1b[0m" if sys.stdout.isatty() else f"[[{text}]]"
+    if sys.stdout.isatty():
+        return f"{_GREEN}[[{text}]]{_RESET}"
+    return f"[[{text}]]"

@@ -1,28 +1,37 @@
-"""`qat eval`."""
+"""`qat eval`: scores a quantized model against its float one, on text or on lm-eval's tasks."""
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
 from qat.cli.parsing import parse, set_up_process
-from qat.config.settings import EvalSettings
+from qat.config.command_settings import EvalSettings
 from qat.utils.tables import table
 
 
 def run(arguments: Sequence[str]) -> None:
+    """Print the scores as a table, or as JSON."""
     settings = parse(EvalSettings, "eval", _with_template_value(arguments), positional="model")
     set_up_process()
-    from qat.reports.pages import metrics_table, tasks_table
+    from qat.reports.tables import metrics_table, tasks_table
     from qat.runs.scoring import score
     from qat.verification.task_scores import score_tasks
 
-    results: Any = score_tasks(settings) if settings.tasks else score(settings)
-    as_table = tasks_table if settings.tasks else metrics_table
-    print(json.dumps(results, indent=1) if settings.as_json else table(*as_table(results)))
+    if settings.tasks:
+        task_rows = score_tasks(settings)
+        as_json = json.dumps(task_rows, indent=1)
+        header, rows = tasks_table(task_rows)
+    else:
+        figures = score(settings)
+        as_json = json.dumps(figures, indent=1)
+        header, rows = metrics_table(figures)
+    if settings.as_json:
+        print(as_json)
+    else:
+        print(table(header, rows))
 
 
 def _with_template_value(arguments: Sequence[str]) -> list[str]:
-    """`--chat-template` takes a file, and is a switch without one."""
+    """Give `--chat-template` a value where it is used as a switch, and names no file."""
     words = list(arguments)
     for index, word in enumerate(words):
         flag = word.replace("_", "-")

@@ -1,12 +1,13 @@
-"""`qat export`."""
+"""`qat export`: writes a saved model for a runtime, with a card from the run that made it."""
 
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from qat.cli.parsing import parse, set_up_process
-from qat.config.settings import DeviceSettings, Target
+from qat.config.base import Location, Target
+from qat.config.settings import DeviceSettings
 
 logger = logging.getLogger(__name__)
 
@@ -14,13 +15,13 @@ logger = logging.getLogger(__name__)
 class ExportSettings(DeviceSettings):
     """Write a trained model's codes and scales for a runtime, and check them on disk."""
 
-    model: str
+    model: Location
     """A run's folder, or a saved or packed model."""
-    output: str
+    output: Location
     """The folder to write, or for gguf the file."""
     format: Target = "packed"
     """packed is for qat, compressed-tensors for transformers, vllm for vLLM, gguf for llama.cpp."""
-    tokenizer: str | None = None
+    tokenizer: Location | None = None
     """The tokenizer's name or folder, if there is none beside the model."""
     trust_remote_code: bool = False
     """Run code that comes with the model."""
@@ -28,49 +29,77 @@ class ExportSettings(DeviceSettings):
     """Replace an earlier export. Files that it did not write, or that were changed, stay."""
 
 
+class _CardFacts(TypedDict, total=False):
+    """The arguments of `export` that only its model card needs."""
+
+    source: str
+    finetuned: bool
+    learned_labels: bool
+    kl: float | None
+    general_kl: float | None
+
+
 def run(arguments: Sequence[str]) -> None:
+    """Write and verify the export, and print its size."""
     settings = parse(ExportSettings, "export", arguments, positional="model")
     set_up_process()
     from qat.exporters.exporting import export, exporter_for
     from qat.pipeline.managed import placement_for_reading
-    from qat.storage.pretrained import load_processor
+    from qat.storage.processors import load_processor
     from qat.storage.saved import model_folder, open_saved
     from qat.utils.devices import choose_device, device_name
 
     device = choose_device(settings.device)
-    exporter_for(settings.format)
-    trusted = settings.trust_remote_code
-    tokenizer = settings.tokenizer and load_processor(settings.tokenizer, "AutoTokenizer", trusted)
+    exporter_for(settings.format)  # A missing library is reported before the model is opened.
+    tokenizer = None
+    if settings.tokenizer:
+        tokenizer = load_processor(settings.tokenizer, "AutoTokenizer", settings.trust_remote_code)
     folder = model_folder(settings.model)
-    options = {"tokenizer": tokenizer, "overwrite": settings.overwrite, **_for_card(folder)}
-    model = open_saved(folder, None, True, trusted)
+    card_facts = _card_facts(folder)
+    model = open_saved(folder, None, mapped=True, trust_remote_code=settings.trust_remote_code)
     logger.info("Working on %s.", device_name(device))
-    placement = placement_for_reading(device)
-    print(export(model, settings.output, settings.format, placement=placement, **options))
+    exported = export(
+        model,
+        settings.output,
+        settings.format,
+        tokenizer=tokenizer,
+        overwrite=settings.overwrite,
+        saved=folder,
+        placement=placement_for_reading(device),
+        **card_facts,
+    )
+    print(exported)
 
 
-def _for_card(folder: Path) -> dict[str, Any]:
-    """Return what the run around a saved model has recorded of it."""
-    from qat.runs.folder import METRICS, RunFolder, recorded_settings
+def _card_facts(model_folder: Path) -> _CardFacts:
+    """Return what the run around a saved model has recorded of it, if it lies in a run."""
+    from qat.runs.folder import RunFolder
+    from qat.runs.record import recorded_settings
     from qat.storage.saved import RUN_SUBFOLDER
-    from qat.utils.files import read_settings
 
-    facts: dict[str, Any] = {"saved": folder}
-    if folder.resolve().name not in (RUN_SUBFOLDER, "packed"):
-        return facts
-    run = RunFolder(folder.resolve().parent)
-    record = run.read()
+    model_folder = model_folder.resolve()
+    if model_folder.name not in (RUN_SUBFOLDER, "packed"):
+        return {}
+    run_folder = RunFolder(model_folder.parent)
+    record = run_folder.read()
     if record is None:
-        return facts
+        return {}
     settings = recorded_settings(record)
     if settings.from_scratch:
-        return facts | {"source": ""}
-    facts |= {"source": settings.model, "finetuned": settings.finetune}
-    facts["learned_labels"] = settings.learns
-    if (run.path / METRICS).is_file():
-        trained = read_settings(run.path / METRICS, 2**28)["trained"]
-        if settings.data is None and settings.eval_data is None:
-            facts["general_kl"] = trained.get("kl")
-        else:
-            facts |= {"kl": trained.get("kl"), "general_kl": trained.get("kl_own_text")}
+        return {"source": ""}
+
+    facts: _CardFacts = {
+        "source": settings.model,
+        "finetuned": settings.finetune,
+        "learned_labels": settings.learns,
+    }
+    metrics = run_folder.read_metrics()
+    if metrics is None:
+        return facts
+    trained = metrics["trained"]
+    if settings.data is None and settings.eval_data is None:  # It was scored on its own text.
+        facts["general_kl"] = trained.get("kl")
+    else:
+        facts["kl"] = trained.get("kl")
+        facts["general_kl"] = trained.get("kl_own_text")
     return facts

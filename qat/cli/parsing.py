@@ -1,4 +1,4 @@
-"""Flags and a YAML file to a settings class; and the process's set-up before the work."""
+"""What every command does first: it reads its flags and YAML file, and sets the process up."""
 
 import argparse
 import difflib
@@ -6,12 +6,12 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from pydantic_settings import BaseSettings, CliSettingsSource
 
-from qat.config.settings import Settings
+from qat.config.base import Settings
 from qat.training import launcher
 from qat.utils.files import read_settings, unique
 from qat.utils.heap import Heap
@@ -20,40 +20,80 @@ S = TypeVar("S", bound=Settings)
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises a `ValueError` where argparse would print its usage and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
 
 def parse(cls: type[S], command: str, arguments: Sequence[str], positional: str = "") -> S:
-    """Flags win over `--config`. The setting `positional` may be given without its flag."""
+    """Return the settings that a command line gives. Its flags win over its `--config` file.
+
+    Args:
+        cls: The command's settings class.
+        command: The command's name, for the help and for errors.
+        arguments: The words after that name.
+        positional: The setting, if any, whose value may come first and without its flag.
+    """
     if positional and arguments and not arguments[0].startswith("-"):
         arguments = [f"--{positional}", *arguments]
-    parser = _Parser(f"qat {command}", "%(prog)s [flags]", cls.__doc__, allow_abbrev=False)
+    parser = _Parser(
+        prog=f"qat {command}", usage="%(prog)s [flags]", description=cls.__doc__, allow_abbrev=False
+    )
     parser.add_argument(
         "--config", type=os.path.expanduser, help="A YAML file of any of these settings; flags win."
     )
     parser.add_argument("--traceback", action="store_true", help="Show where an error arose.")
-    flags: Any = CliSettingsSource(
-        type(cls.__name__, (cls, BaseSettings), {"__module__": __name__}),
+    flag_source = _add_flags(parser, cls)
+
+    parsed, unknown = parser.parse_known_args([_with_hyphens(word) for word in arguments])
+    if unknown:
+        known_flags = parser._option_string_actions
+        closest = difflib.get_close_matches(unknown[0], known_flags, n=1, cutoff=0)[0]
+        raise ValueError(f"qat {command} takes no {unknown[0]!r}. Did you mean {closest}?")
+
+    from_file = _read_config(parsed.config)
+    flag_source(parsed_args=parsed)  # This call hands it the values, and the next returns them.
+    from_flags = _with_underscores(flag_source())
+    from_flags.pop("config", None)
+    from_flags.pop("traceback", None)
+    return cls.checked(from_file | from_flags)
+
+
+def _add_flags(parser: argparse.ArgumentParser, cls: type[Settings]) -> Any:
+    """Give `parser` a flag for each setting, and return the pydantic source that reads them."""
+    # Our classes are plain models, since a `BaseSettings` would also read the environment.
+    as_base_settings = type(cls.__name__, (cls, BaseSettings), {"__module__": __name__})
+    return CliSettingsSource(
+        as_base_settings,
         root_parser=parser,
         cli_kebab_case=True,
         cli_implicit_flags=True,
         cli_hide_none_type=True,
         cli_parse_none_str="null",
     )
-    parsed, unknown = parser.parse_known_args([_kebab(argument) for argument in arguments])
-    if unknown:
-        closest = difflib.get_close_matches(unknown[0], parser._option_string_actions, 1, 0)[0]
-        raise ValueError(f"qat {command} takes no {unknown[0]!r}. Did you mean {closest}?")
-    values = {} if parsed.config is None else read_settings(parsed.config, as_text=True)
+
+
+def _read_config(path: str | None) -> dict[str, object]:
+    if path is None:
+        return {}
+    values = read_settings(path, as_text=True)
     if not isinstance(values, dict):
-        raise ValueError(f"{parsed.config} must hold settings, such as `steps: 100`")
-    given = {
-        k: v for k, v in flags(parsed_args=parsed)().items() if k not in ("config", "traceback")
-    }
-    pairs = (((str(k).replace("-", "_"), v) for k, v in part.items()) for part in (values, given))
-    from_file, from_flags = map(unique, pairs)
-    return cls.checked(from_file | from_flags)
+        raise ValueError(f"{path} must hold settings, such as `steps: 100`")
+    return _with_underscores(values)
+
+
+def _with_underscores(values: Mapping[str, object]) -> dict[str, object]:
+    """Spell the keys as the fields are spelled, and refuse one that is then given twice."""
+    return unique((str(key).replace("-", "_"), value) for key, value in values.items())
+
+
+def _with_hyphens(word: str) -> str:
+    """Spell a flag such as `--seq_len=8` with hyphens. Its value stays as it is."""
+    if not word.startswith("--"):
+        return word
+    flag, equals, value = word.partition("=")
+    return flag.replace("_", "-") + equals + value
 
 
 def set_up_process() -> None:
@@ -77,8 +117,3 @@ def _tidy_output() -> None:
     # Transformers imports torchao if it is installed, which then warns about its own GPU kernels.
     for name in ("torchao", "torch.utils._pytree"):
         logging.getLogger(name).addFilter(lambda record: record.levelno > logging.WARNING)
-
-
-def _kebab(argument: str) -> str:
-    flag, equals, value = argument.partition("=")
-    return flag.replace("_", "-") + equals + value if flag.startswith("--") else argument

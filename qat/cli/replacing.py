@@ -1,4 +1,4 @@
-"""What `--overwrite` may replace in the commands that write one file."""
+"""Decides what `--overwrite` may replace, in the commands that write one file."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,7 @@ _HEAD_BYTES = 512
 
 
 def check_replaceable(path: Path, overwrite: bool, kind: str) -> None:
-    """Refuse to write to `path` unless it is free, or `overwrite` finds a file of `kind` there."""
+    """Refuse to write to `path` unless it is free, or holds a `kind` file to `overwrite`."""
     check_free(path, overwrite)
     if path.is_file() and path.stat().st_size > 0 and _kind_of(path) != kind:
         raise ValueError(
@@ -22,6 +22,7 @@ def check_replaceable(path: Path, overwrite: bool, kind: str) -> None:
 
 
 def _kind_of(path: Path) -> object:
+    """Return the kind of result that a file holds, or None if it is none of ours."""
     with path.open("rb") as file:
         if _COMPARISON_HEAD.match(file.read(_HEAD_BYTES)):
             return COMPARISON

@@ -1,4 +1,4 @@
-"""The command `qat verify`, which prints a verdict for each export in each of its runtimes."""
+"""`qat verify`: prints a verdict for each export in each of its runtimes."""
 
 import json
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from qat.cli.parsing import parse, set_up_process
-from qat.config.settings import VerifySettings
+from qat.config.command_settings import VerifySettings
 from qat.utils.tables import table
 
 if TYPE_CHECKING:

@@ -28,12 +28,12 @@ def check_machine(settings: TrainSettings, machine: Machine) -> None:
     if settings.optimizer == "adamw-8bit":
         if machine.splits_model:
             raise ValueError(f"{machine.mode} divides the optimizer's state; leave out --optimizer")
-        AdamW8bit.library()
+        AdamW8bit.library()  # It raises if torchao is missing.
     if settings.low_bit_products and machine.tp_size > 1:
         raise ValueError("--low-bit-products takes whole layers; use --parallel fsdp")
     if settings.backend == "apex":
         apex.chosen("apex", machine.device)
-    fsdp_options()
+    fsdp_options()  # It refuses an Accelerate config whose FSDP options we cannot follow.
 
 
 def check_has_data(settings: DataSettings, source: SourceModel) -> None:
@@ -53,15 +53,9 @@ def check_task(settings: TrainSettings, source: SourceModel) -> None:
 def check_meta_model(
     settings: TrainSettings, source: SourceModel, meta_model: "PreTrainedModel", machine: Machine
 ) -> None:
-    """Refuse all that the converted model's shapes and the tokenizer can tell."""
+    """Refuse a run that the converted model's shapes, or the tokenizer, show to be impossible."""
     if isinstance(source.task, CausalLM) and not source.task.needs_data:
-        allowed = longest_sequence(meta_model)
-        lengths = {"--seq-len": settings.seq_len}
-        if settings.eval_data and settings.eval_len:
-            lengths["--eval-len"] = settings.eval_len
-        for flag, length in lengths.items():
-            if length > allowed:
-                raise ValueError(f"{flag} is {length}, but this model allows {allowed}")
+        _check_sequence_lengths(settings, longest_sequence(meta_model))
     if machine.tp_size > 1:
         check_split(meta_model, machine.tp_size)
     if machine.mode == "shard":
@@ -73,6 +67,15 @@ def check_meta_model(
         exporting.check(meta_model, settings.export, processor)
 
 
+def _check_sequence_lengths(settings: TrainSettings, allowed: int) -> None:
+    lengths = {"--seq-len": settings.seq_len}
+    if settings.eval_data and settings.eval_len:
+        lengths["--eval-len"] = settings.eval_len
+    for flag, length in lengths.items():
+        if length > allowed:
+            raise ValueError(f"{flag} is {length}, but this model allows {allowed}")
+
+
 def is_bare_forecast(settings: TrainSettings) -> bool:
     """Return whether this is a dry run on a folder that holds a config and nothing else."""
     if not settings.dry_run or settings.tokenizer is not None or settings.from_scratch:
@@ -81,7 +84,7 @@ def is_bare_forecast(settings: TrainSettings) -> bool:
 
 
 def check_teacher(settings: TrainSettings, machine: Machine) -> None:
-    """Refuse a live teacher that would have to be split as the student is."""
+    """Refuse an uncached teacher that would have to be split as the student is."""
     splits_blocks = machine.tp_size > 1 or machine.mode == "shard"
     if settings.teacher and splits_blocks and not settings.cache_teacher:
         raise ValueError(f"{machine.mode} needs the answers of --teacher cached; use fsdp")

@@ -1,7 +1,8 @@
-"""What `--effort` chooses for a model and its formats."""
+"""`--effort`: how many tokens calibrate and train a model of these widths and formats."""
 
+import math
 import statistics
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from qat.config.settings import TrainSettings
 from qat.conversion.modes import quantized_layers
@@ -12,71 +13,100 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 CHOSEN = ("calibration_tokens", "fisher_tokens", "steps", "mix", "sample_tokens")
+"""The settings that `--effort` chooses. With `--finetune` it also chooses `qat_steps`."""
+
 _MIX = 0.25
-_MOST_TOKENS = 2**19
+_MAX_TOKENS = 2**19
 
 
-class _Tokens(NamedTuple):
-    calibration: int
-    """For each column of the widest matrix, which is what its statistics must tell apart."""
-    fisher: int
-    """For each channel of the residual stream."""
+class _Level(NamedTuple):
+    """The numbers of tokens at one level of effort."""
+
+    calibration_per_column: int
+    """The columns are those of the widest matrix, whose Hessian needs the most tokens."""
+    fisher_per_channel: int
+    """The channels are those of the residual stream."""
     training: int
-    """Where training pays most: with fewer than 4 bits, or inputs that are dropped."""
+    """This many train where that pays most: with fewer than 4 bits, or with sparse inputs."""
 
 
 _LEVELS = {
-    "fast": _Tokens(8, 0, 2**13),
-    "balanced": _Tokens(24, 16, 2**16),
-    "best": _Tokens(48, 32, 2**18),
+    "fast": _Level(calibration_per_column=8, fisher_per_channel=0, training=2**13),
+    "balanced": _Level(calibration_per_column=24, fisher_per_channel=16, training=2**16),
+    "best": _Level(calibration_per_column=48, fisher_per_channel=32, training=2**18),
 }
 
 
 def choose_effort(
-    settings: TrainSettings, task: str, outline: "PreTrainedModel", can_hold: bool
-) -> dict[str, Any]:
-    """Values for the settings that the user left out. `outline` is the converted model.
+    settings: TrainSettings, task: str, meta_model: "PreTrainedModel", can_hold: bool
+) -> dict[str, float]:
+    """Return values for those settings of `--effort` that the user left out.
 
-    `can_hold` says whether the device has room for the whole float model.
+    Args:
+        settings: What the user gave.
+        task: The name of the model's task.
+        meta_model: The converted model, without weights.
+        can_hold: Whether the device has room for the whole float model.
     """
-    given, chosen = settings.model_fields_set, dict[str, Any]()
     if task != "causal-lm" or settings.from_scratch:
         if settings.effort != "fast":
             raise ValueError("--effort is for a trained causal language model; give --steps")
-        return chosen
+        return {}
+    level = _LEVELS[settings.effort]
+    sizes = Sizes.of(meta_model)
+    choices: dict[str, float] = {}
 
-    def choose(name: str, value: float) -> Any:
-        return getattr(settings, name) if name in given else chosen.setdefault(name, value)
+    def choose(name: str, proposal: float) -> float:
+        """Take the proposal unless the user gave that setting, and return the value that holds."""
+        if name in settings.model_fields_set:
+            return getattr(settings, name)
+        choices[name] = proposal
+        return proposal
 
-    sizes, tokens, training = Sizes.of(outline), _LEVELS[settings.effort], 0
-    widest = max(inputs for _, inputs in sizes.matrices)
-    usual = _rounded_up(min(tokens.calibration * widest, _MOST_TOKENS))
-    calibration = choose("calibration_tokens", usual)
-    if tokens.fisher and "initialise" in settings.methods:
-        choose("fisher_tokens", _rounded_up(tokens.fisher * sizes.width))
-    if settings.distils:
-        if settings.training_steps and (settings.finetune or settings.epochs is None):
-            step = settings.batch_size * settings.seq_len
-            shares = [_training_share(layer.spec) for layer in quantized_layers(outline).values()]
-            usual = int(tokens.training * statistics.median_high(shares or [1]))
-            name = "qat_steps" if settings.finetune else "steps"
-            training = step * choose(name, max(usual // step, 1))
-        # Sampling loads a model that is not held whole for every token, and remote code for
-        # generation seldom works with today's transformers.
-        samples = can_hold and outline.can_generate()
-        if settings.data and samples and not (settings.trust_remote_code or settings.retain):
-            choose("mix", _MIX)
-    if settings.data is None or chosen.get("mix", settings.mix):
-        choose("sample_tokens", max(calibration, min(training // 2, _MOST_TOKENS)))
-    return chosen
+    columns = max(inputs for _, inputs in sizes.matrices)
+    proposal = _round_up(min(level.calibration_per_column * columns, _MAX_TOKENS))
+    calibration_tokens = choose("calibration_tokens", proposal)
+    if level.fisher_per_channel and "initialise" in settings.methods:
+        choose("fisher_tokens", _round_up(level.fisher_per_channel * sizes.width))
+
+    training_tokens: float = 0
+    follows_epochs = settings.epochs is not None and not settings.finetune
+    if settings.distils and settings.training_steps and not follows_epochs:
+        step_tokens = settings.batch_size * settings.seq_len
+        proposal = max(_useful_training_tokens(level, meta_model) // step_tokens, 1)
+        steps_setting = "qat_steps" if settings.finetune else "steps"
+        training_tokens = step_tokens * choose(steps_setting, proposal)
+
+    if _should_mix(settings, meta_model, can_hold):
+        choose("mix", _MIX)
+    if settings.data is None or choices.get("mix", settings.mix):
+        choose("sample_tokens", max(calibration_tokens, min(training_tokens // 2, _MAX_TOKENS)))
+    return choices
+
+
+def _should_mix(settings: TrainSettings, meta_model: "PreTrainedModel", can_hold: bool) -> bool:
+    """Return whether to add text that the model samples itself to the user's data."""
+    if not settings.distils or not settings.data or settings.retain:
+        return False
+    # Sampling uploads a model that is not held whole for every token, and remote code for
+    # generation seldom works with today's transformers.
+    return can_hold and not settings.trust_remote_code and meta_model.can_generate()
+
+
+def _useful_training_tokens(level: _Level, meta_model: "PreTrainedModel") -> int:
+    """Return the level's training tokens, scaled by what training gains in the median layer."""
+    shares = [_training_share(layer.spec) for layer in quantized_layers(meta_model).values()]
+    return int(level.training * statistics.median_high(shares or [1]))
 
 
 def _training_share(spec: LayerSpec) -> float:
-    """Rounded inputs are new noise at every token, little of which a model can learn away."""
+    """Return the share of a level's training tokens that a layer in this format is worth."""
     if spec.sparsity or spec.threshold or (spec.weight and spec.weight.bits < 4):
         return 1
-    return 0.5 if spec.input else 0.25
+    if spec.input:  # Rounded inputs are new noise at every token, little of which is learned away.
+        return 0.5
+    return 0.25
 
 
-def _rounded_up(tokens: int) -> int:
-    return -(-tokens // 1024) * 1024
+def _round_up(tokens: int) -> int:
+    return math.ceil(tokens / 1024) * 1024

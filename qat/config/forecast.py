@@ -1,31 +1,55 @@
-"""What a run says that it will take, and the time that is left as it goes."""
+"""The forecast of a run's memory, disk and time, and the time that is left as it goes."""
 
 import logging
 import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
+from qat.config.base import as_flags
 from qat.config.costs import Estimate
-from qat.config.settings import as_flags
 from qat.utils.tables import table
 
 logger = logging.getLogger(__name__)
 
 
+class StageCost(TypedDict):
+    """The peak bytes of one stage on the device, and roughly how long it takes."""
+
+    memory: int
+    seconds: float
+
+
+class DryRun(TypedDict):
+    """The result of a dry run: a `Forecast` as plain data. Sizes are in bytes."""
+
+    memory: int
+    max_memory: int
+    disk: int
+    export: int | None
+    seconds: float
+    stages: dict[str, StageCost]
+    choices: dict[str, Any]
+    resident: bool
+
+
 @dataclass(frozen=True)
 class Forecast:
+    """What a run is expected to take. Sizes are in bytes."""
+
     parts: list[Estimate]
     disk: int
     export: int | None
     limit: int
+    """The memory that each process may use."""
     choices: dict[str, Any]
-    """The settings that were changed to make it fit."""
+    """The settings that were changed to make the run fit."""
     is_resident: bool = False
 
     @property
     def memory(self) -> int:
+        """The peak over all stages."""
         return max(part.memory for part in self.parts)
 
     def __str__(self) -> str:
@@ -41,23 +65,29 @@ class Forecast:
             sentences.append(f"Chose {describe_choices(self.choices)}.")
         return " ".join(sentences)
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> DryRun:
+        stages = {
+            part.name: StageCost(memory=part.memory, seconds=part.seconds) for part in self.parts
+        }
         return {
             "memory": self.memory,
             "max_memory": self.limit,
             "disk": self.disk,
             "export": self.export,
             "seconds": sum(part.seconds for part in self.parts),
-            "stages": {p.name: {"memory": p.memory, "seconds": p.seconds} for p in self.parts},
+            "stages": stages,
             "choices": self.choices,
             "resident": self.is_resident,
         }
 
 
-def forecast_table(forecast: Mapping[str, Any]) -> str:
-    """Of what `Forecast.as_dict` gives."""
-    parts = {**forecast["stages"], "all": forecast}
-    rows = [(name, gigabytes(p["memory"]), duration(p["seconds"])) for name, p in parts.items()]
+def forecast_table(forecast: DryRun) -> str:
+    """Return the text that `--dry-run` prints."""
+    total = StageCost(memory=forecast["memory"], seconds=forecast["seconds"])
+    costs = forecast["stages"] | {"all": total}
+    rows = [
+        (name, gigabytes(cost["memory"]), duration(cost["seconds"])) for name, cost in costs.items()
+    ]
     lines = [
         table(("stage", "peak memory", "rough time"), rows),
         "",
@@ -69,42 +99,53 @@ def forecast_table(forecast: Mapping[str, Any]) -> str:
 
 
 class Clock:
-    """Tells the time left, and corrects the forecast by the pace so far."""
+    """Logs the time that is left, which is the forecast corrected by the pace so far."""
 
     def __init__(self, forecast: Forecast) -> None:
-        self._parts = {part.name: part.seconds for part in forecast.parts}
-        # Every stage is followed by its share of the evaluation.
-        self._parts.pop("sample text", None)
-        evaluation = self._parts.pop("evaluate") / (len(self._parts) + 1)
-        self._parts = {name: seconds + evaluation for name, seconds in self._parts.items()}
-        self._first: tuple[float, float] | None = None
+        seconds = {part.name: part.seconds for part in forecast.parts}
+        seconds.pop("sample text", None)  # That is over before the first stage starts.
+        # The float model is evaluated once, and so is the result of each stage.
+        all_evaluations = seconds.pop("evaluate")
+        one_evaluation = all_evaluations / (len(seconds) + 1)
+        self._seconds = {name: stage + one_evaluation for name, stage in seconds.items()}
+        self._start: float | None = None
+        self._left_at_start = 0.0
 
     def announce(self, stage: str) -> None:
-        if stage not in self._parts:
+        """Log that `stage` starts, and how long it and the later stages will take."""
+        if stage not in self._seconds:
             return
-        names, now = list(self._parts), time.perf_counter()
-        left = sum(self._parts[name] for name in names[names.index(stage) :])
-        self._first = start, at_start = self._first or (now, left)
-        # The forecast counts as if it had held for a while. On a machine that was busy when it was
-        # made, it is far too long, so that while is no longer than what has been seen since.
-        held = min(at_start / 10, max(now - start, 60))
-        pace = (now - start + held) / (at_start - left + held)
+        now = time.perf_counter()
+        names = list(self._seconds)
+        left = sum(self._seconds[name] for name in names[names.index(stage) :])
+        if self._start is None:
+            self._start = now
+            self._left_at_start = left
+        elapsed = now - self._start
+        expected = self._left_at_start - left
+
+        # The pace has a prior: a stretch of time in which the forecast was right. A forecast that
+        # was made on a busy machine is far too long, so that stretch is no longer than `elapsed`.
+        prior = min(self._left_at_start / 10, max(elapsed, 60))
+        pace = (elapsed + prior) / (expected + prior)
         logger.info("Starting %s. Time left in all: roughly %s.", stage, duration(left * pace))
 
 
 def gigabytes(nbytes: float) -> str:
-    """Rounded up, and as `--max-memory` reads it."""
+    """Return a size, rounded up, in a form that `--max-memory` reads."""
     return f"{math.ceil(nbytes / 1e8) / 10:.1f}GB"
 
 
 def duration(seconds: float) -> str:
+    """Return a time in seconds, minutes or hours, whichever reads best."""
     if seconds < 90:
         return f"{math.ceil(seconds)} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def describe_choices(choices: Mapping[str, object]) -> str:
     """Return the flags that give these settings. A micro-batch of None stands for the least."""
-    return " ".join(
-        as_flags({name: 1 if value is None else value for name, value in choices.items()})
-    )
+    values = {name: 1 if value is None else value for name, value in choices.items()}
+    return " ".join(as_flags(values))

@@ -1,4 +1,4 @@
-"""From the format flags of a command to a prepared model."""
+"""Turns the format flags of a command into a prepared model."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -16,67 +16,97 @@ from qat.conversion.report import Report
 from qat.layers import LayerSpec
 from qat.qtypes import QType
 
+_FILE_SUFFIXES = (".json", ".yaml", ".yml", ".pt")
+
 
 class Planning:
-    """Reads and checks the flags at once, and applies them later."""
+    """The formats that the flags ask for. Making one checks the flags and reads their files.
+
+    Args:
+        settings: The flags.
+        plan: A plan that takes the place of the one that the flags give.
+    """
 
     def __init__(self, settings: FormatSettings, plan: Plan | LayerSpec | None = None) -> None:
-        """A `plan` takes the place of the one that the flags give."""
-        self.settings = settings
-        self.high = QType(settings.high_format)
-        self.plan = plan or _plan_of(settings)
-        self.ranking = [] if settings.ranking is None else read_ranking(settings.ranking)
-        self.sparsity = _sparsity(settings.sparsity)
+        self._settings = settings
+        self._high_format = QType(settings.high_format)
+        self._plan = plan or _plan_of(settings)
+        self._ranking: list[tuple[str, float]] = []
+        if settings.ranking is not None:
+            self._ranking = read_ranking(settings.ranking)
+        self._sparsity = _sparsity_of(settings.sparsity)
 
     def apply(self, model: nn.Module) -> Report:
-        settings = self.settings
+        """Prepare `model` with the plan, and then apply `--ranking` and `--sparsity` to it."""
+        settings = self._settings
         check_model(settings.ranking, model)
-        if not isinstance(self.sparsity, LayerSpec):
+        if not isinstance(self._sparsity, LayerSpec):
             check_model(settings.sparsity, model)
-        done = prepare(
-            model, self.plan, exclude=settings.exclude, share_scales=settings.share_scales
+        prepared = prepare(
+            model, self._plan, exclude=settings.exclude, share_scales=settings.share_scales
         )
         specs = {name: layer.spec for name, layer in quantized_layers(model).items()}
-        ranked = [name for name, _ in self.ranking if name not in done.left or name in specs]
-        check_names(ranked, specs)
-        for name in ranked[len(ranked) - int(settings.high_ratio * len(ranked)) :]:
-            specs[name] = replace(
-                specs[name], weight=self.high, input=specs[name].input and self.high
-            )
-
-        sparsity = self.sparsity
-        if isinstance(sparsity, LayerSpec):
-            sparsity = dict.fromkeys(specs, sparsity)
-        sparsity = {n: spec for n, spec in sparsity.items() if n in specs or n not in done.left}
-        check_names(sparsity, specs)
-        for name, spec in sparsity.items():
-            specs[name] = replace(specs[name], sparsity=spec.sparsity, threshold=spec.threshold)
+        # The files may name layers that the plan leaves in float. Any other unknown name is wrong.
+        in_float = {name for name in prepared.left if name not in specs}
+        self._widen_sensitive_layers(specs, in_float)
+        self._add_sparsity(specs, in_float)
         reconfigure(model, specs, settings.share_scales)
-        return report(model, done.left)
+        return report(model, prepared.left)
 
+    def _widen_sensitive_layers(self, specs: dict[str, LayerSpec], in_float: set[str]) -> None:
+        """Give `--high-format` to the layers at the end of the ranking, the most sensitive ones."""
+        ranked = [name for name, _ in self._ranking if name not in in_float]
+        check_names(ranked, specs)
+        count = int(self._settings.high_ratio * len(ranked))
+        for name in ranked[len(ranked) - count :]:
+            input_format = None
+            if specs[name].input:
+                input_format = self._high_format
+            specs[name] = replace(specs[name], weight=self._high_format, input=input_format)
 
-def _plan_of(settings: FormatSettings) -> Plan | LayerSpec | str:
-    if settings.plan is not None:
-        return mix_name(settings.plan) or resolve(settings.plan)
-    formats = settings.weights, settings.inputs, settings.grads
-    return LayerSpec(*formats, kv=settings.kv, rotation=settings.rotation)
+    def _add_sparsity(self, specs: dict[str, LayerSpec], in_float: set[str]) -> None:
+        if isinstance(self._sparsity, LayerSpec):
+            by_layer = dict.fromkeys(specs, self._sparsity)
+        else:
+            by_layer = {name: spec for name, spec in self._sparsity.items() if name not in in_float}
+        check_names(by_layer, specs)
+        for name, spec in by_layer.items():
+            specs[name] = replace(specs[name], sparsity=spec.sparsity, threshold=spec.threshold)
 
 
 def spec_of(text: str) -> LayerSpec:
-    """WEIGHTS, WEIGHTS/INPUTS or a preset's name."""
-    weights, _, inputs = text.partition("/")
-    if (mix := mix_name(text)) and text.strip().lower() != MIXES[mix].usual:
+    """Return the spec that `text` names, as WEIGHTS, as WEIGHTS/INPUTS or as a preset."""
+    name = text.strip().lower()
+    mix = mix_name(text)
+    if mix and name != MIXES[mix].usual:
         raise ValueError(f"{text} is a mix, for --plan; its usual format is {MIXES[mix].usual}")
-    return PRESETS.get(text.strip().lower()) or LayerSpec(weights, inputs or None)
+    if name in PRESETS:
+        return PRESETS[name]
+    weights, _, inputs = text.partition("/")
+    return LayerSpec(weights, inputs or None)
 
 
-def _sparsity(given: str | None) -> LayerSpec | dict[str, LayerSpec]:
-    if given is None:
+def _plan_of(settings: FormatSettings) -> Plan | LayerSpec | str:
+    """Return the plan of the flags. A mix stays a name, since its formats depend on the model."""
+    if settings.plan is not None:
+        return mix_name(settings.plan) or resolve(settings.plan)
+    return LayerSpec(
+        settings.weights,
+        settings.inputs,
+        settings.grads,
+        kv=settings.kv,
+        rotation=settings.rotation,
+    )
+
+
+def _sparsity_of(text: str | None) -> LayerSpec | dict[str, LayerSpec]:
+    """Read `--sparsity`: one ratio or pattern for all layers, or a file with a spec for each."""
+    if text is None:
         return {}
-    if Path(given).suffix.lower() in (".json", ".yaml", ".yml", ".pt"):
-        return read_sparsity(given)
+    if Path(text).suffix.lower() in _FILE_SUFFIXES:
+        return read_sparsity(text)
     try:
-        ratio: float | str = float(given)
+        ratio = float(text)
     except ValueError:
-        ratio = given
+        return LayerSpec(sparsity=text)  # It is a pattern, such as 2:4.
     return LayerSpec(sparsity=ratio)

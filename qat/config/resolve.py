@@ -11,6 +11,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from qat.config import checks
+from qat.config.base import as_flags
 from qat.config.costs import Costs, guessed_rows
 from qat.config.effort import choose_effort
 from qat.config.fitting import fit
@@ -18,7 +19,7 @@ from qat.config.forecast import Forecast
 from qat.config.machine import Machine
 from qat.config.options import data_options, training_config, tuning_config
 from qat.config.planning import Planning
-from qat.config.settings import TrainSettings, as_flags
+from qat.config.settings import TrainSettings
 from qat.config.sizing import Sizing
 from qat.config.source import SourceModel
 from qat.conversion.manifest import Manifest, describe, restore

@@ -1,157 +1,66 @@
-"""The settings of a run. Flags, their help and the keys of a YAML file all derive from them.
+"""The settings of `qat train`, in groups that the other commands share.
 
 This module must not import torch, so that `--help` answers at once.
 """
 
-import difflib
-import os
-import re
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ByteSize,
-    ConfigDict,
     Field,
     NonNegativeInt,
     PositiveInt,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    field_validator,
     model_validator,
 )
 
-from qat.exporters import EXPORTERS
+from qat.config.base import (
+    NO,
+    Bytes,
+    Length,
+    Location,
+    Names,
+    NonNegative,
+    Rate,
+    Seed,
+    Settings,
+    Share,
+    Target,
+    flag_of,
+)
 from qat.methods import METHODS
 from qat.tasks import TASKS
 from qat.utils.registry import Registry
 
-_YES = ("yes", "true", "on")
-_NO = ("no", "false", "off")
 _FORMAT_FLAGS = "weights", "inputs", "grads", "kv", "rotation"
 
 
-def _listed(value: object) -> object:
-    if value is None or value in ("none", ["none"]):
-        return []
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+def _ordered_stages(aliases: list[str]) -> list[str]:
+    """Return the stages under their main names, in the order in which they run."""
+    training = ("train", "", "distillation", "distill", "qat")
+    registry = Registry[object]("stage", *METHODS.rows, training, ("rtn", ""))
+    names = {registry.name_of(alias) for alias in aliases}
+    names.discard("rtn")  # Rounding to nearest needs no stage.
+    return [name for name in registry.names if name in names]
 
 
-def _as_text(value: object) -> object:
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
+def _false_as_no(value: object) -> object:
+    """Accept every spelling of "no". A YAML reader may have made a boolean of that word."""
+    if not value or str(value).lower() in NO:
+        return "no"
     return value
 
 
-def _stages(given: list[str]) -> list[str]:
-    """By their own names, and in their order. Rounding to nearest needs no stage."""
-    known = Registry[object](
-        "stage", *METHODS.rows, ("train", "", "distillation", "distill", "qat"), ("rtn", "")
-    )
-    named = {known.name_of(name) for name in given}
-    return [name for name in known.names if name in named - {"rtn"}]
-
-
-def as_flags(settings: Mapping[str, object]) -> list[str]:
-    """The words of a command line that gives these."""
-    words = []
-    for name, value in settings.items():
-        flag = name.replace("_", "-")
-        text = ",".join(value) or "none" if isinstance(value, list) else str(value)
-        if isinstance(value, bool):
-            words.append(f"--{'no-' * (not value)}{flag}")
-        else:
-            words += [f"--{flag}={text}"] if text.startswith("-") else [f"--{flag}", text]
-    return words
-
-
-Names = Annotated[list[str], BeforeValidator(_listed)]
-Location = Annotated[str, BeforeValidator(_as_text), AfterValidator(os.path.expanduser)]
-"""A setting that may name a file or folder. A leading `~` means the home folder, as in a shell."""
-Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Length = Annotated[int, Field(ge=2)]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
-Target = Annotated[str, AfterValidator(EXPORTERS.name_of)]
-Bytes = Annotated[ByteSize, Field(gt=0)]
-
-
-class Settings(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        use_attribute_docstrings=True,
-        protected_namespaces=(),
-        coerce_numbers_to_str=True,
-    )
-
-    @field_validator("*", mode="wrap")
-    @classmethod
-    def _with_exponent(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
-        """A count may be typed as 1e4."""
-        try:
-            return validate(value)
-        except ValidationError:
-            if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d+", value):
-                return validate(float(value))
-            raise
-
-    @classmethod
-    def checked(cls, values: Mapping[str, object]) -> Self:
-        """The settings, or a `ValueError` of one line."""
-        values = {str(key).replace("-", "_"): value for key, value in values.items()}
-        for key in values.keys() - cls.model_fields.keys():
-            closest = difflib.get_close_matches(key.lower(), cls.model_fields, 1, 0)[0]
-            raise ValueError(f"there is no setting {key!r}. Did you mean {closest!r}?")
-        try:
-            return cls(**values)
-        except ValidationError as error:
-            first = error.errors()[0]
-            message = first["msg"].removeprefix("Value error, ")
-            if first["loc"]:
-                given = (
-                    ""
-                    if first["type"] in ("missing", "value_error")
-                    else f", not {first['input']!r}"
-                )
-                message = f"--{str(first['loc'][0]).replace('_', '-')}: {message}{given}"
-            raise ValueError(message) from None
-
-
 class DeviceSettings(Settings):
+    """Where a command runs."""
+
     device: str = "auto"
     """Such as cuda, cuda:1, mps or cpu; auto takes the machine's accelerator, if it has one."""
 
 
-class VerifySettings(DeviceSettings):
-    """Run an export in the runtimes that are installed, and compare it with the trained model."""
-
-    path: Location
-    """An export, or a run's folder for all the exports in it."""
-    model: Location | None = None
-    """The trained model: a run's folder, or a saved or packed model. By default the card tells."""
-    runtime: Literal["llama.cpp", "vllm", "transformers"] | None = None
-    """Use this one alone, even if the export is not meant for it."""
-    vllm_python: Location | None = None
-    """The Python of an environment that has vLLM; by default this one, or that of `vllm`."""
-    text: Location | None = None
-    """A UTF-8 file to read, in place of the built-in prose and code."""
-    tokens: Length = 256
-    """The most tokens to read."""
-    max_kl: Annotated[float, Field(ge=0)] | None = None
-    """The KL above which it is a mismatch; by default it follows from the runtime's precision."""
-    tokenizer: Location | None = None
-    """The tokenizer's name or folder, if there is none beside the trained model."""
-    trust_remote_code: bool = False
-    """Run code that comes with the model."""
-    as_json: bool = False
-    """Print JSON in place of a table."""
-
-
 class ModelSettings(DeviceSettings):
+    """Which model a command opens, and how."""
+
     model: Location = "HuggingFaceTB/SmolLM2-135M"
     """The hub name or folder of a model, or of a PEFT adapter."""
     revision: str | None = None
@@ -169,6 +78,8 @@ class ModelSettings(DeviceSettings):
 
 
 class DataSettings(ModelSettings):
+    """Which data a command reads, and how it is cut into sequences."""
+
     data: Location | None = None
     """A file, folder, glob or hub data set. Without it a language model samples its own text."""
     data_config: str | None = None
@@ -206,6 +117,8 @@ class DataSettings(ModelSettings):
 
 
 class FormatSettings(Settings):
+    """The number formats and the sparsity that the layers get."""
+
     weights: str = "nvfp4"
     """The weights' format; `qat formats` lists them."""
     inputs: str = "none"
@@ -233,11 +146,13 @@ class FormatSettings(Settings):
 
     @model_validator(mode="after")
     def _one_plan(self) -> Self:
-        if self.plan is not None and (changed := self._changed(*_FORMAT_FLAGS)):
+        changed = self._not_at_default(*_FORMAT_FLAGS)
+        if self.plan is not None and changed:
             raise ValueError(f"--plan sets the formats, so leave out --{changed[0]}")
         return self
 
-    def _changed(self, *names: str) -> list[str]:
+    def _not_at_default(self, *names: str) -> list[str]:
+        """Return those of these format settings that the user has changed."""
         fields = FormatSettings.model_fields
         return [name for name in names if getattr(self, name) != fields[name].default]
 
@@ -246,30 +161,33 @@ class TrainSettings(FormatSettings, DataSettings):
     """Quantize a model, and win back what rounding loses. It learns nothing new from --data
     unless --finetune is given."""
 
+    # What is learned, and by which stages
     finetune: bool = False
-    """First teach the float model --data, and then quantize the tuned one."""
-    retain: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+    """First fine-tune the float model on --data, and then quantize the tuned one."""
+    retain: NonNegative = 0.0
     """Limits forgetting: the weight, such as 1, of a KL to the teacher on text that the model
     samples itself."""
     teacher: Location | None = None
     """A model with the same vocabulary, such as a larger one, to distil from in place of the float
     model. With --finetune, tuning learns from it beside the labels."""
-    stages: Annotated[Names, AfterValidator(_stages)] = ["reshape", "initialise", "train"]
+    stages: Annotated[Names, AfterValidator(_ordered_stages)] = ["reshape", "initialise", "train"]
     """Any of reshape (smoothquant, awq, quarot), initialise (gptq), reconstruct and train
     (distillation); they run in this order. rtn only rounds."""
     effort: Literal["fast", "balanced", "best"] = "fast"
     """Chooses a language model's --calibration-tokens, --fisher-tokens, --sample-tokens, --mix and
     the steps of `train` from its widths and formats. Those that you give stay."""
     mix: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The share of what calibrates and trains that the model samples itself, beside --data, so
-    that it stays good on other text. Tuning reads --data alone."""
+    """The share of the calibration and training text that the model samples itself, beside --data,
+    so that it stays good on other text. Tuning reads --data alone."""
     fisher_tokens: NonNegativeInt = 0
-    """Tokens on which `initialise`, and `reshape` if inputs are quantized, first measure which
-    errors change the model's answers."""
+    """Tokens on which `initialise`, and `reshape` if inputs are quantized, first measure the Fisher
+    information, by which they weight each error."""
     smoothing: Share | None = None
-    """How far `reshape` evens out input channels; by default it depends on the formats."""
+    """The smoothing strength of `reshape`; by default it depends on the formats."""
     reconstruct_steps: PositiveInt = 32
     """Steps for each block in `reconstruct`."""
+
+    # Training
     steps: NonNegativeInt = 48
     """Optimizer steps of `train`; with --finetune, of tuning."""
     epochs: Rate | None = None
@@ -277,7 +195,7 @@ class TrainSettings(FormatSettings, DataSettings):
     qat_steps: NonNegativeInt = 48
     """With --finetune, the optimizer steps of `train`."""
     eval_every: PositiveInt | None = None
-    """Steps between scores on held-out data."""
+    """Steps between evaluations on held-out data."""
     batch_size: PositiveInt = 2
     """Sequences in one optimizer step, over all processes."""
     micro_batch_size: PositiveInt | None = None
@@ -303,14 +221,15 @@ class TrainSettings(FormatSettings, DataSettings):
     lr_scale: Rate = 1.0
     """Multiplies every learning rate."""
     warmup: Share = 0.1
-    """The share of the steps in which the rate rises; it then falls linearly to zero."""
-    weight_decay: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
-    """AdamW's decay of matrices."""
+    """The share of the steps in which the learning rate rises; it then falls linearly to zero."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's weight decay, for matrices only."""
     max_grad_norm: Rate = 1.0
     """Gradients are clipped to this norm."""
+
+    # Speed, memory and processes
     mixed_precision: Annotated[
-        Literal["auto", "no", "bf16", "fp16"],
-        BeforeValidator(lambda value: value if value and str(value).lower() not in _NO else "no"),
+        Literal["auto", "no", "bf16", "fp16"], BeforeValidator(_false_as_no)
     ] = "auto"
     """auto takes Accelerate's setting, or else bf16 where the hardware has it."""
     activation_checkpointing: bool = False
@@ -320,18 +239,20 @@ class TrainSettings(FormatSettings, DataSettings):
     low_bit_products: bool = False
     """Train with real FP8, MXFP8 or NVFP4 forward products, where the device has them."""
     backend: Literal["auto", "torch", "apex"] = "auto"
-    """Who provides the norms and the optimizer."""
+    """The library that provides the norms and the optimizer."""
     parallel: Literal["ddp", "fsdp", "tp", "fsdp+tp", "shard"] | None = None
     """How several processes divide the work; by default ddp."""
     tp_size: PositiveInt | None = None
     """The processes that share a layer under fsdp+tp."""
+
+    # The run's folder, its checkpoints and its export
     output: Location | None = None
     """The run's folder, new or empty; by default one under runs/."""
     dry_run: bool = False
     """Print the memory, disk and time that the run would take, from the config alone."""
     resume: bool = False
     """Go on from the last checkpoint in --output."""
-    checkpoint_minutes: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 10.0
+    checkpoint_minutes: NonNegative = 10.0
     """Minutes between two saves of finished work, in any stage."""
     checkpoint_every: PositiveInt | None = None
     """Steps between the checkpoints of training, in place of --checkpoint-minutes."""
@@ -346,18 +267,34 @@ class TrainSettings(FormatSettings, DataSettings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        self._check_objective()
+        self._check_length()
+        self._check_sampled_text()
+        self._check_needs_training()
+        self._check_target_size()
+        if self.resume and self.output is None:
+            raise ValueError("--resume needs the run's folder as --output")
+        if self.tp_size is not None and self.parallel not in ("tp", "fsdp+tp"):
+            raise ValueError("--tp-size needs --parallel fsdp+tp")
+        return self
+
+    def _check_objective(self) -> None:
         if self.from_scratch and (self.data is None or self.loss == "distill"):
             raise ValueError("--from-scratch needs --data, and has no model to distil from")
         if self.from_scratch and self.trainable != "all":
             raise ValueError("--from-scratch trains everything, so leave out --trainable")
         if self.finetune and (self.data is None or self.from_scratch):
             raise ValueError("--finetune needs --data to learn, and cannot go with --from-scratch")
+
+    def _check_length(self) -> None:
         if self.epochs is not None and "steps" in self.model_fields_set:
             raise ValueError("give the length in --epochs or in --steps, not in both")
         if self.finetune and not self.steps:
             raise ValueError("--finetune needs at least one of --steps")
         if not self.finetune and self.qat_steps != TrainSettings.model_fields["qat_steps"].default:
             raise ValueError("--qat-steps goes with --finetune; give --steps")
+
+    def _check_sampled_text(self) -> None:
         if self.retain and (self.data is None or self.from_scratch):
             raise ValueError("--retain needs --data, and a model that has something to forget")
         if self.mix and (self.data is None or self.retain or not self.distils):
@@ -365,28 +302,32 @@ class TrainSettings(FormatSettings, DataSettings):
                 "--mix adds to --data where the stages distil; it cannot go with --retain, or with "
                 "a --loss on the labels"
             )
+
+    def _check_needs_training(self) -> None:
         for name in ("teacher", "retain", "epochs", "eval_every"):
             if getattr(self, name) and not self.trains:
-                raise ValueError(f"--{name.replace('_', '-')} needs the stage `train`, with steps")
-        if self.target_size is not None:
-            if self.export is None or self.from_scratch:
-                raise ValueError("--target-size needs --export, and a trained model to measure")
-            if changed := self._changed("plan", "ranking", *_FORMAT_FLAGS):
-                raise ValueError(f"--target-size chooses the formats, so leave out --{changed[0]}")
-        if self.resume and self.output is None:
-            raise ValueError("--resume needs the run's folder as --output")
-        if self.tp_size is not None and self.parallel not in ("tp", "fsdp+tp"):
-            raise ValueError("--tp-size needs --parallel fsdp+tp")
-        return self
+                raise ValueError(f"{flag_of(name)} needs the stage `train`, with steps")
+
+    def _check_target_size(self) -> None:
+        if self.target_size is None:
+            return
+        if self.export is None or self.from_scratch:
+            raise ValueError("--target-size needs --export, and a trained model to measure")
+        changed = self._not_at_default("plan", "ranking", *_FORMAT_FLAGS)
+        if changed:
+            raise ValueError(f"--target-size chooses the formats, so leave out --{changed[0]}")
 
     @property
     def distils(self) -> bool:
+        """Whether the stages minimise the KL to a model, and not the loss on the labels."""
         return self.loss in (None, "distill") and not self.from_scratch
 
     @property
     def methods(self) -> list[str]:
-        """The stages before training. Random weights have nothing for them to keep."""
-        return [] if self.from_scratch else [name for name in self.stages if name != "train"]
+        """The stages before training. Random weights have nothing for them to preserve."""
+        if self.from_scratch:
+            return []
+        return [name for name in self.stages if name != "train"]
 
     @property
     def training_steps(self) -> int:
@@ -408,96 +349,7 @@ class TrainSettings(FormatSettings, DataSettings):
         return self.finetune or (self.trains and not self.distils)
 
     def record(self) -> dict[str, Any]:
-        """As plain data that gives the same run. Steps that follow from epochs are left out."""
-        return self.model_dump(exclude={"steps"} if self.epochs else None)
-
-
-class EvalSettings(FormatSettings, DataSettings):
-    """Score a run, a saved or packed model, or a float model rounded to the given formats.
-
-    A run is scored on its own held-out text unless other text is given. For a float model,
-    --data also calibrates input scales.
-    """
-
-    reference: Location | None = None
-    """The float model for a saved one; a run knows its own."""
-    freeze_inputs: bool = True
-    """Calibrate per-tensor input scales; otherwise they follow each window."""
-    as_json: bool = False
-    """Print JSON in place of a table."""
-    tasks: Annotated[list[Location], BeforeValidator(_listed)] = []
-    """lm-eval's tasks or groups by name, or YAML files of tasks, in place of held-out text."""
-    include_path: Location | None = None
-    """A folder of your own tasks and groups, for --tasks to name."""
-    limit: PositiveInt | None = None
-    """The most questions of each task."""
-    num_fewshot: NonNegativeInt | None = None
-    """Solved examples before each question; by default the task decides."""
-    chat_template: Location | None = None
-    """A Jinja file with a chat template, in place of the tokenizer's own. With --tasks, the
-    questions are asked through it; and without a file, through the model's own."""
-    apply_chat_template: bool = False
-    """The same as --chat-template without a file."""
-    batch_size: PositiveInt = 4
-    """Requests that lm-eval runs at once."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _template_as_switch(cls, values: dict[str, Any]) -> dict[str, Any]:
-        switch = str(values.get("chat_template")).lower()
-        if switch in (*_YES, *_NO):
-            return values | {"chat_template": None, "apply_chat_template": switch in _YES}
-        return values
-
-    @property
-    def asks_as_chat(self) -> bool:
-        """Whether the questions of `tasks` go through a chat template."""
-        return self.apply_chat_template or self.chat_template is not None
-
-    @model_validator(mode="after")
-    def _one_kind_of_score(self) -> Self:
-        of_tasks = {"include_path", "limit", "num_fewshot", "batch_size"}
-        if self.apply_chat_template and not self.tasks:
-            raise ValueError("--chat-template goes with --tasks, unless it names a file")
-        if not self.tasks and (given := of_tasks & self.model_fields_set):
-            raise ValueError(f"--{min(given).replace('_', '-')} goes with --tasks")
-        if self.tasks and self.eval_data:
-            raise ValueError("--tasks bring their own data, so leave out --eval-data")
-        return self
-
-
-class ClassifySettings(DeviceSettings):
-    """Quantize an image classifier, and train it to follow the float model."""
-
-    model: Location | None = None
-    """The hub name or folder of an image classifier; by default a small new ResNet."""
-    revision: str | None = None
-    """The branch, tag or commit of a hub model; by default main."""
-    data: Location | None = None
-    """A folder with a subfolder for each class, or a hub data set; by default small digits."""
-    image_size: PositiveInt | None = None
-    """Images are cropped and resized to this; by default the model's processor decides."""
-    weights: str = "mxfp4"
-    """The weights' format."""
-    inputs: str = "mxfp4"
-    """The format of each layer's inputs."""
-    grads: str = "none"
-    """The format of each layer's output gradient."""
-    plan: Location | None = None
-    """A preset or a plan file, in place of the formats above."""
-    exclude: Names = []
-    """Patterns of layers to leave in float."""
-    float_epochs: NonNegativeInt = 5
-    """Epochs that first fit the float model to the data; 0 if it knows the classes."""
-    epochs: NonNegativeInt = 5
-    """Epochs of quantized training."""
-    batch_size: PositiveInt = 64
-    """Images in one optimizer step, over all processes."""
-    lr: Rate = 1e-3
-    """The float model's peak learning rate. Quantized training takes half."""
-    seed: Seed = 0
-    """Decides the held-out images, their order and all randomness."""
-    parallel: Literal["ddp"] | None = None
-    """How several processes divide the work."""
-    output: Location | None = None
-    """The run's folder, new or empty; by default one under runs/."""
+        """Return the settings as plain data that gives the same run."""
+        if self.epochs:  # The steps follow from the epochs, and giving both is an error.
+            return self.model_dump(exclude={"steps"})
+        return self.model_dump()

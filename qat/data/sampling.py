@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from qat.data import sample_cache
 from qat.data.fast_generation import HeadsAsQueries, preallocated_cache
 from qat.data.openings import Opening, openings
-from qat.data.sample_cache import cache_folder as cache_folder
 from qat.utils.devices import device_of
 from qat.utils.progress import progress
 

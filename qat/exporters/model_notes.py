@@ -8,7 +8,7 @@ import logging
 import os
 from pathlib import Path
 
-from qat.data.sampling import cache_folder
+from qat.data.sample_cache import cache_folder
 from qat.exporters.record import RECORD, digest_of
 from qat.exporters.seal import stated_checksum
 from qat.storage.saved import is_saved

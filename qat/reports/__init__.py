@@ -1,1 +1,1 @@
-"""The pages, charts and comparisons that describe results."""
+"""The types of a run's results, and the tables, sentences, charts and pages that show them."""

@@ -1,4 +1,4 @@
-"""Measuring several formats on one model."""
+"""Measures several formats on one model."""
 
 from dataclasses import dataclass
 
@@ -13,28 +13,40 @@ from qat.pipeline.placement import Placement
 from qat.tasks.evaluation import Metrics
 from qat.utils.progress import progress
 
+_FLOAT_BITS = 16
+
 
 @dataclass(frozen=True)
 class Outcome:
+    """The size and the metrics of the model in one format."""
+
     label: str
     bits: float
-    megabytes: float  # with all that is not quantized in 16 bits
+    megabytes: float
+    """What is not quantized counts as 16 bits."""
     metrics: Metrics
 
 
 def compare(
     source: SourceModel, placement: Placement, splits: Splits, specs: dict[str, LayerSpec]
 ) -> tuple[list[Outcome], Sensitivity]:
-    """Score the float model and each spec, rounded to nearest; and each layer's sensitivity."""
+    """Score the float model, and then each spec rounded to nearest.
+
+    Returns:
+        Their outcomes in that order, and each layer's sensitivity to each spec.
+    """
     evaluator = Evaluator(source.model, splits.evaluation, source.task, placement)
-    total = sum(parameter.numel() for parameter in source.model.parameters())
-    outcomes = [Outcome("float", 16, total * 2 / 1e6, evaluator.score())]
+    parameters = sum(parameter.numel() for parameter in source.model.parameters())
+    outcomes = [Outcome("float", _FLOAT_BITS, parameters * _FLOAT_BITS / 8e6, evaluator.score())]
     for label, spec in progress(specs.items(), "Formats"):
         rounded = source.pretrained.open()
-        covered = prepare(rounded, spec).covered
+        quantized = prepare(rounded, spec).covered
         InputCalibration(rounded, placement, splits.calibration).finish()
-        bits = spec.weight.bits if spec.weight else 16
-        megabytes = (covered * bits + (total - covered) * 16) / 8e6
+        bits: float = _FLOAT_BITS
+        if spec.weight:
+            bits = spec.weight.bits
+        megabytes = (quantized * bits + (parameters - quantized) * _FLOAT_BITS) / 8e6
         outcomes.append(Outcome(label, bits, megabytes, evaluator.score(rounded)))
     with placement.whole(source.model):
-        return outcomes, measure_sensitivity(source.model, splits.calibration, list(specs.values()))
+        sensitivity = measure_sensitivity(source.model, splits.calibration, list(specs.values()))
+    return outcomes, sensitivity

@@ -1,4 +1,4 @@
-"""What a finished run says of itself, beside its figures."""
+"""Gathers what a run's report holds beside its figures: generations, sensitivity and settings."""
 
 import logging
 import platform
@@ -8,19 +8,21 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from torch import nn
 
+from qat.config.base import as_flags
 from qat.config.effort import CHOSEN
 from qat.config.resolve import RunConfig
-from qat.config.settings import TrainSettings, as_flags
+from qat.config.settings import TrainSettings
 from qat.config.source import SourceModel
 from qat.conversion.modes import quantized_layers
 from qat.data.splits import Splits
 from qat.methods.sensitivity import Sensitivity, linear_layers, measure_sensitivity
 from qat.pipeline.managed import Managed
-from qat.reports.pages import HELD_OUT
+from qat.reports.metrics import About, Operands
+from qat.reports.verdict import HELD_OUT
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -30,13 +32,16 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PACKAGES = "qat-toolkit", "torch", "transformers"
+# The least and the most tokens of one generation.
 _GENERATED_TOKENS = (24, 256)
-_WEIGHTS_UPCAST = 2**34
+# A CPU that upcasts the model again for each token may upcast this many weights for a generation.
+_UPCAST_BUDGET = 2**34
+# These settings belong to one attempt at a run, and not to the command that repeats it.
 _OF_ONE_ATTEMPT = {"resume", "stop_after"}
 
 
 def optional(part: str, make: Callable[[], T]) -> T | None:
-    """A part of the report, whose failure must not cost a finished run its figures."""
+    """Return a part of the report, or None if making it fails, which must not fail the run."""
     try:
         return make()
     except Exception as error:
@@ -56,9 +61,10 @@ def generations(
         return []
     rows = []
     for prompt in prompts:
-        rows.append({"prompt": prompt.text})
+        row = {"prompt": prompt.text}
         if prompt.answer:
-            rows[-1]["data"] = prompt.answer
+            row["data"] = prompt.answer
+        rows.append(row)
     tokens = affordable_tokens(source.model, placement)
     for name, model in models.items():
         with placement.whole(model):
@@ -74,13 +80,13 @@ def affordable_tokens(model: nn.Module, placement: Managed) -> int:
     if placement.device.type != "cpu" or placement.upcasts_whole(model):
         return most
     weights = sum(parameter.numel() for parameter in model.parameters())
-    return min(max(_WEIGHTS_UPCAST // weights, least), most)
+    return min(max(_UPCAST_BUDGET // weights, least), most)
 
 
 def sensitivity(
     model: nn.Module, source: SourceModel, placement: Managed, splits: Splits
 ) -> Sensitivity | None:
-    """Return what rounding each layer does to the float model, if the device holds that."""
+    """Return the KL from rounding each layer alone, if the device holds the float model."""
     specs = {name: [layer.spec] for name, layer in quantized_layers(model).items()}
     if specs.keys().isdisjoint(linear_layers(source.model)) or not placement.holds(source.model):
         return None
@@ -88,19 +94,9 @@ def sensitivity(
         return measure_sensitivity(source.model, splits.small_calibration[:2], specs)
 
 
-def about(config: RunConfig, model: nn.Module, splits: Splits, files: list[Path]) -> dict[str, Any]:
-    """Return what was run."""
+def about(config: RunConfig, model: nn.Module, splits: Splits, files: list[Path]) -> About:
+    """Return what was run, and the sizes of the `files` that it wrote."""
     settings = config.settings
-    versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        with suppress(PackageNotFoundError):
-            versions[package] = version(package)
-    fields, chosen = TrainSettings.model_fields, [*CHOSEN, *["qat_steps"] * settings.finetune]
-    changed = {
-        name: value
-        for name, value in settings.record().items()
-        if (value != fields[name].default or name in chosen) and name not in _OF_ONE_ATTEMPT
-    }
     return {
         "model": settings.model,
         "teacher": settings.teacher,
@@ -111,34 +107,55 @@ def about(config: RunConfig, model: nn.Module, splits: Splits, files: list[Path]
         "sequences": splits.order.size,
         "held_out": len(splits.validation),
         "batch_size": settings.batch_size,
-        "steps": {each.name: each.options.steps for each in config.training_configs},
+        "steps": {phase.name: phase.options.steps for phase in config.training_configs},
         "learns": settings.learns,
-        "files": {path.name: _size(path) for path in files},
-        "versions": versions,
-        "command": shlex.join(["qat", "train", *as_flags(changed)]),
+        "files": {path.name: _bytes_in(path) for path in files},
+        "versions": _versions(),
+        "command": _command(settings),
     }
 
 
 def left_out(config: RunConfig, source: SourceModel, splits: Splits) -> dict[str, int]:
     """Return how much of the user's data the run dropped or did not learn, by a description.
 
-    `splits` are those that the labels are learned from, if any are.
+    `splits` are those from which the labels are learned, if the run learns any.
     """
     settings = config.settings
     counts = dict(splits.left_out)
     if settings.learns and settings.data is not None:
-        is_learned = len(splits.examples) == splits.order.size and not source.task.needs_data
-        if not is_learned:
+        learns_every_row = len(splits.examples) == splits.order.size and not source.task.needs_data
+        if not learns_every_row:
             counts[HELD_OUT] = sum(len(source.task.labels(batch)) for batch in splits.validation)
-        steps = max(each.options.steps for each in config.training_configs if not each.distils)
-        counts["sequences that the steps did not reach"] = (
-            splits.order.size - steps * settings.batch_size
-        )
+        steps = max(phase.options.steps for phase in config.training_configs if not phase.distils)
+        reached = steps * settings.batch_size
+        counts["sequences that the steps did not reach"] = splits.order.size - reached
     return {what: count for what, count in counts.items() if count > 0}
 
 
-def _operands(model: nn.Module) -> list[dict[str, Any]]:
-    """The format of each operand, for each set of layers that are alike in those."""
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return versions
+
+
+def _command(settings: TrainSettings) -> str:
+    """Return a command that repeats the run."""
+    # These are given even at their defaults, since `--effort` would otherwise choose them anew.
+    always_given = set(CHOSEN)
+    if settings.finetune:
+        always_given.add("qat_steps")
+    values = {}
+    for name, value in settings.record().items():
+        is_default = value == TrainSettings.model_fields[name].default
+        if name in always_given or not (is_default or name in _OF_ONE_ATTEMPT):
+            values[name] = value
+    return shlex.join(["qat", "train", *as_flags(values)])
+
+
+def _operands(model: nn.Module) -> list[Operands]:
+    """Return the format of each operand, for each set of layers that are alike in those."""
     layers: Counter[tuple[str, str, str]] = Counter()
     for layer in quantized_layers(model).values():
         spec = layer.spec
@@ -149,10 +166,10 @@ def _operands(model: nn.Module) -> list[dict[str, Any]]:
             gradients = f"{for_inputs} in dX and {for_weights} in dW"
         layers[str(spec.weight or "float"), str(spec.input or "float"), gradients] += 1
     return [
-        {"layers": count, "weights": weights, "inputs": inputs, "gradients": gradients}
+        Operands(layers=count, weights=weights, inputs=inputs, gradients=gradients)
         for (weights, inputs, gradients), count in layers.items()
     ]
 
 
-def _size(path: Path) -> int:
+def _bytes_in(path: Path) -> int:
     return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())

@@ -17,6 +17,7 @@ from qat.conversion.probing import check_quantizers_run
 from qat.exporters import exporting
 from qat.layers.loss import UNLABELLED
 from qat.pipeline.placement import Placement
+from qat.reports.metrics import RunMetrics
 from qat.training.loop import FP16_OVERFLOW
 from qat.utils.batches import Inputs, as_dict
 from qat.utils.devices import autocast
@@ -69,7 +70,7 @@ def check_tuning_helped(source: Mapping[str, Any], tuned: Mapping[str, Any], sav
     )
 
 
-def check_export_size(settings: TrainSettings, metrics: Mapping[str, Any]) -> None:
+def check_export_size(settings: TrainSettings, metrics: RunMetrics) -> None:
     """Fail a finished run whose export is larger than was asked for."""
     if settings.target_size is None:
         return

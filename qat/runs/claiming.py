@@ -1,9 +1,8 @@
-"""Giving a run a folder that no other run can work in."""
+"""Gives a run a folder that no other run can work in."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 
 from qat.runs.folder import RunFolder
@@ -16,10 +15,10 @@ def claimed_folder(
 ) -> Iterator[RunFolder]:
     """Yield the folder `output`, or a new one that is named after `model`.
 
-    The first process holds its lock from the moment that it is checked. If the block writes nothing
+    Rank 0 holds its lock from the moment at which it is checked. If the block writes nothing
     to a new folder, that is removed again. A dry run only checks.
     """
-    claimed: list[RunFolder] = []
+    claimed: list[RunFolder] = []  # It stays empty on the other ranks.
 
     def claim() -> Path:
         folder = _chosen_folder(output, model, dry_run)
@@ -38,10 +37,14 @@ def claimed_folder(
 
 
 def _chosen_folder(output: str | None, model: str, dry_run: bool) -> RunFolder:
+    """Return the folder `output`, or make one under runs/ with a name that nobody else has."""
     if output is not None:
         return RunFolder(output)
     stem = f"runs/{Path(model).name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    folder, numbers = RunFolder(stem), count(1)
-    while folder.path.exists() or not (dry_run or folder.create()):
-        folder = RunFolder(f"{stem}-{next(numbers)}")
-    return folder
+    folder = RunFolder(stem)
+    number = 0
+    while True:
+        if not folder.path.exists() and (dry_run or folder.create()):
+            return folder
+        number += 1
+        folder = RunFolder(f"{stem}-{number}")

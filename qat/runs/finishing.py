@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 from qat.config.resolve import RunConfig
 from qat.config.source import SourceModel
@@ -13,6 +13,7 @@ from qat.pipeline.checkpoints import StageCheckpoints
 from qat.pipeline.managed import Managed
 from qat.pipeline.stage import Scores, StageLog, StageResult, final_result
 from qat.reports import reporting
+from qat.reports.metrics import Figures, Measurements, RunMetrics, Sample
 from qat.reports.pages import write_run_page
 from qat.runs.checks import export_name
 from qat.runs.folder import METRICS, RunFolder
@@ -72,7 +73,7 @@ def save_model(
 
 def finish(
     config: RunConfig, outcome: Outcome, data: RunData, placement: Managed, folder: RunFolder
-) -> dict[str, Any]:
+) -> RunMetrics:
     """Write the export, the report and the metrics, and return those."""
     settings = config.settings
     files = [folder.model]
@@ -82,18 +83,20 @@ def finish(
         files.append(_export(config, outcome, placement, folder, settings.export))
         release_memory()
 
-    metrics = _figures(outcome)
     generations = reporting.optional(
         "generations", lambda: _generations(config, outcome, data, placement)
     )
-    metrics["sample"] = None
+    sample = None
     if generations:
-        first = generations[0]
-        metrics["sample"] = {"prompt": first["prompt"], "continuation": first["quantized"]}
-    metrics["generations"] = generations or []
-    metrics["left_out"] = reporting.left_out(config, outcome.reference, data.learned)
-    metrics["about"] = reporting.about(config, outcome.model, data.learned, files)
-    metrics["output"] = str(folder.path)
+        sample = Sample(prompt=generations[0]["prompt"], continuation=generations[0]["quantized"])
+    metrics: RunMetrics = {
+        **_measurements(outcome),
+        "sample": sample,
+        "generations": generations or [],
+        "left_out": reporting.left_out(config, outcome.reference, data.learned),
+        "about": reporting.about(config, outcome.model, data.learned, files),
+        "output": str(folder.path),
+    }
 
     sensitivity = None
     if not settings.from_scratch:
@@ -134,26 +137,33 @@ def _export(
     return path
 
 
-def _figures(outcome: Outcome) -> dict[str, Any]:
+def _measurements(outcome: Outcome) -> Measurements:
     """Return the part of `metrics.json` that the stages have measured."""
     rounded, *stages = outcome.results
     assert rounded.scores is not None
-    metrics: dict[str, Any] = {"format": FORMAT, "version": VERSION}
-    metrics["trained"] = final_result(outcome.results).as_dict()
-    if outcome.tuning is not None:
-        metrics["source"] = outcome.tuning.source_scores.as_dict()
-    metrics["float"] = outcome.reference_scores.as_dict()
-    metrics["rounded"] = rounded.scores.as_dict()
+    training = outcome.results[-1].log
+    metrics: Measurements = {
+        "format": FORMAT,
+        "version": VERSION,
+        "trained": _figures(final_result(outcome.results)),
+        "float": _figures(outcome.reference_scores),
+        "rounded": _figures(rounded.scores),
+        "stages": {result.name: _figures(result) for result in stages},
+        "losses": training.losses,
+        "held_out": training.held_out,
+        "tuning": None,
+    }
     if final_result(outcome.results) is rounded:
         metrics["trained"] = metrics["rounded"]
-    metrics["stages"] = {result.name: result.as_dict() for result in stages}
-
-    training = outcome.results[-1].log
-    metrics |= {"losses": training.losses, "held_out": training.held_out, "tuning": None}
     if outcome.tuning is not None:
         log = outcome.tuning.log
+        metrics["source"] = _figures(outcome.tuning.source_scores)
         metrics["tuning"] = {"losses": log.losses, "held_out": log.held_out, "seconds": log.seconds}
     return metrics
+
+
+def _figures(result: Scores | StageResult) -> Figures:
+    return cast(Figures, result.as_dict())
 
 
 def _generations(

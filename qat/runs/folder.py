@@ -1,4 +1,4 @@
-"""A run's folder: its settings, its record of finished work, and its lock."""
+"""A run's folder: where each file lies, reading and writing its records, and its lock."""
 
 import glob
 import os
@@ -7,75 +7,87 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
 from qat.config.settings import TrainSettings
+from qat.reports.metrics import RunMetrics
+from qat.runs.record import FORMAT, VERSION, RecordedInput, RunRecord, recorded_settings
 from qat.storage.saved import RUN_SUBFOLDER
 from qat.utils.batches import Inputs
 from qat.utils.checksums import unseal
-from qat.utils.files import check_version, read_settings, write_json
+from qat.utils.files import MAX_RECORD_BYTES, check_version, read_settings, write_json
 
-# Up to version 3 it has no `inputs`, and holds the stages' results, which `work/stages.json` now
-# does. Versions 1 and 2 have fewer settings, and 1 no model's fingerprint.
-FORMAT, VERSION = "qat-run", 4
-RECORD, METRICS = "run.json", "metrics.json"
-_HELD_OUT, _TEXT = "held_out.json", "qat-text"
+RECORD = "run.json"
+METRICS = "metrics.json"
+_HELD_OUT = "held_out.json"
+_HELD_OUT_FORMAT, _HELD_OUT_VERSION = "qat-text", 1
 _LOCK = ".lock"
 
 
 class RunFolder:
+    """The paths in a run's folder, and access to its records. Making one touches no file."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.work = self.path / "work"  # goes when the run ends
         self.model = self.path / RUN_SUBFOLDER
         self.tuned = self.path / "tuned"
-        self.tuning, self.tuning_record = self.work / "tune", self.work / "tuning.json"
+        """The float model after `--finetune`."""
+        self.plan = self.path / "plan.json"
+        """The formats that `--target-size` has chosen."""
+        self.work = self.path / "work"
+        """What only resuming needs. It is removed when the run ends."""
+        self.tuning = self.work / "tune"
+        self.tuning_record = self.work / "tuning.json"
         self.samples = self.work / "samples.safetensors"
-        self.plan = self.path / "plan.json"  # what --target-size has chosen
         self._lock = FileLock(self.path / _LOCK)
-        self._created: list[Path] = []
+        self._created_folders: list[Path] = []
 
     @classmethod
     def around(cls, path: Path) -> "RunFolder | None":
-        """The run that `path` is, or is a part of."""
-        return next((f for f in map(cls, (path, path.parent)) if f.read()), None)
+        """Return the run whose folder is `path` or the parent of `path`, if there is one."""
+        for folder in (cls(path), cls(path.parent)):
+            if folder.read():
+                return folder
+        return None
 
     def float_model(self) -> str | None:
-        """The name or folder of the model that the run's follows."""
+        """Return the name or folder of the float model that the run's model approximates."""
         settings = self.settings()
         if settings.finetune:
             return str(self.tuned)
-        return None if settings.from_scratch else settings.model
+        if settings.from_scratch:
+            return None
+        return settings.model
 
     def settings(self) -> TrainSettings:
         """Return the run's settings, with paths that hold in the present working directory."""
-        settings = recorded_settings(self.read() or {})
-        places = {}
+        settings = recorded_settings(self.record())
+        new_places = {}
         for name, recorded in self.inputs().items():
             if recorded["path"] is None:
                 continue
-            given = Path(getattr(settings, name))
-            beside = os.path.normpath(self.path.resolve() / recorded["path"])
-            stays = os.path.normpath(given.absolute()) == beside
-            stays |= given.is_absolute() and is_local(str(given))
-            if not stays and is_local(beside):
-                places[name] = beside
-        return settings.model_copy(update=places)
+            as_given = Path(getattr(settings, name))
+            if as_given.is_absolute() and is_local(str(as_given)):
+                continue
+            from_folder = os.path.normpath(self.path.resolve() / recorded["path"])
+            if from_folder != os.path.normpath(as_given.absolute()) and is_local(from_folder):
+                new_places[name] = from_folder
+        return settings.model_copy(update=new_places)
 
     def started(self) -> datetime:
         """Return when the run began, which is the date that its chat template writes."""
-        recorded = (self.read() or {}).get("started")
+        recorded = self.record().get("started")
         if recorded is None:
             return datetime.now()
         return datetime.fromisoformat(recorded)
 
-    def inputs(self) -> dict[str, dict[str, Any]]:
-        """Return the `digest`, hub `commit` and `path` of each input, by its setting's name."""
-        return dict((self.read() or {}).get("inputs", {}))
+    def inputs(self) -> dict[str, RecordedInput]:
+        """Return what is recorded of each input, by the name of its setting."""
+        return self.record().get("inputs", {})
 
     def path_to(self, place: str) -> str | None:
         """Return the path from this folder to a local input. It holds when both move together."""
@@ -83,39 +95,54 @@ class RunFolder:
             return None
         return os.path.relpath(place, self.path.resolve())
 
-    def read_metrics(self) -> dict[str, Any] | None:
+    def read_metrics(self) -> RunMetrics | None:
         """Return what `metrics.json` holds, which only a finished run has."""
-        if not (self.path / METRICS).is_file():
+        path = self.path / METRICS
+        if not path.is_file():
             return None
-        return dict(read_settings(self.path / METRICS, max_bytes=2**28))
+        metrics: RunMetrics = read_settings(path, max_bytes=MAX_RECORD_BYTES)
+        return metrics
 
-    def read(self) -> dict[str, Any] | None:
-        if not (self.path / RECORD).is_file():
+    def read(self) -> RunRecord | None:
+        """Return what `run.json` holds, or None if no run has been recorded here."""
+        path = self.path / RECORD
+        if not path.is_file():
             return None
-        record: dict[str, Any] = read_settings(self.path / RECORD)
-        check_version(record, FORMAT, VERSION, self.path / RECORD)
+        record: RunRecord = read_settings(path)
+        check_version(record, FORMAT, VERSION, path)
         return record
 
-    def update(self, **entries: object) -> None:
-        record = (self.read() or {}) | {"format": FORMAT, "version": VERSION}
+    def record(self) -> RunRecord:
+        """Return what `run.json` holds, or an empty record if there is no such file."""
+        return self.read() or {}
+
+    def update(self, **entries: Unpack[RunRecord]) -> None:
+        """Add or replace entries of `run.json`, which then has today's version."""
+        record = self.record()
+        record["format"] = FORMAT
+        record["version"] = VERSION
         write_json(self.path / RECORD, record | entries)
 
     def forget(self, *keys: str) -> None:
-        record = self.read() or {}
-        write_json(self.path / RECORD, {key: record[key] for key in record if key not in keys})
+        """Remove entries of `run.json`."""
+        remaining = {key: value for key, value in self.record().items() if key not in keys}
+        write_json(self.path / RECORD, remaining)
 
     def write_held_out(self, batches: Sequence[Inputs]) -> None:
-        """Only tokens are kept. Images and sound are read again from the data."""
+        """Store the evaluation batches if they are tokens. Images and sound are read again."""
         if any(value.is_floating_point() for batch in batches for value in batch.values()):
             return
         rows = [{key: value.tolist() for key, value in batch.items()} for batch in batches]
-        write_json(self.path / _HELD_OUT, {"format": _TEXT, "version": 1, "batches": rows}, None)
+        contents = {"format": _HELD_OUT_FORMAT, "version": _HELD_OUT_VERSION, "batches": rows}
+        write_json(self.path / _HELD_OUT, contents, indent=None)
 
     def read_held_out(self) -> list[dict[str, Tensor]] | None:
-        if not (self.path / _HELD_OUT).is_file():
+        """Return the batches on which the run was scored, if they are stored."""
+        path = self.path / _HELD_OUT
+        if not path.is_file():
             return None
-        stored = read_settings(self.path / _HELD_OUT, max_bytes=2**30)
-        check_version(stored, _TEXT, 1, self.path / _HELD_OUT)
+        stored = read_settings(path, max_bytes=2**30)
+        check_version(stored, _HELD_OUT_FORMAT, _HELD_OUT_VERSION, path)
         return [
             {key: torch.tensor(value) for key, value in row.items()} for row in stored["batches"]
         ]
@@ -134,13 +161,13 @@ class RunFolder:
         raise ValueError(f"{self.path} is in use; pass {way_out}")
 
     def create(self) -> bool:
-        """Make the folder, and return whether it is new. Of several callers, only one finds so."""
+        """Make the folder, and return whether it is new. Of several callers, one gets True."""
         missing = [path for path in (self.path, *self.path.parents) if not path.exists()]
         try:
             self.path.mkdir(parents=True)
         except FileExistsError:
             return False
-        self._created = missing
+        self._created_folders = missing
         return True
 
     def claim(self) -> None:
@@ -168,21 +195,16 @@ class RunFolder:
             self._remove_scraps()
             (self.path / _LOCK).unlink(missing_ok=True)
             with suppress(OSError):  # Another run may have its folder in the same new parent.
-                for path in self._created:
+                for path in self._created_folders:
                     path.rmdir()
         self._lock.release()
 
     def _is_empty(self) -> bool:
-        return self.path.is_dir() and all(map(_scrap, self.path.iterdir()))
+        return self.path.is_dir() and all(map(_is_scrap, self.path.iterdir()))
 
     def _remove_scraps(self) -> None:
         for scrap in list(self.path.glob("**/.*.partial")):
             shutil.rmtree(scrap, ignore_errors=True)
-
-
-def recorded_settings(record: dict[str, Any]) -> TrainSettings:
-    implied = {"task": "causal-lm", "shuffle": False}  # by version 1
-    return TrainSettings.checked(implied | record["settings"])
 
 
 def is_local(place: str) -> bool:
@@ -190,5 +212,6 @@ def is_local(place: str) -> bool:
     return Path(place).exists() or any(glob.iglob(place, recursive=True))  # noqa: PTH207
 
 
-def _scrap(path: Path) -> bool:
+def _is_scrap(path: Path) -> bool:
+    """Return whether this is the lock's file, or the draft of a write that was killed."""
     return path.name == _LOCK or (path.name.startswith(".") and path.name.endswith(".partial"))

@@ -1,4 +1,4 @@
-"""What a run reads, and refusing to go on from it once any of that has changed."""
+"""Records the digests of a run's inputs, and refuses to go on once any of them has changed."""
 
 import hashlib
 import tempfile
@@ -6,17 +6,19 @@ import zlib
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
+from qat.config.base import flag_of
 from qat.config.settings import TrainSettings
 from qat.config.source import SourceModel
 from qat.data.media import SUFFIXES
 from qat.data.sources import Source
 from qat.data.splits import Splits, digest_of
 from qat.runs.folder import RunFolder
-from qat.storage.pretrained import Pretrained, load_processor
+from qat.runs.record import ContentDigests, RecordedInput
+from qat.storage.pretrained import Pretrained
+from qat.storage.processors import load_processor
 from qat.tasks import TASKS
 from qat.utils.checksums import matches
 from qat.utils.tensors import fingerprint
@@ -34,7 +36,7 @@ INPUTS = {
 }
 """Every setting that names something to read, and what messages call it."""
 
-# The keys of `run.json` for what was read from the inputs, and the input of each.
+# The input from which each of the `ContentDigests` is read.
 _READ_FROM = {
     "model": "model",
     "teacher": "teacher",
@@ -42,27 +44,27 @@ _READ_FROM = {
     "data": "data",
     "tokens": "data",
 }
-_MEDIA = {suffix for suffixes in SUFFIXES.values() for suffix in suffixes}
+_MEDIA_SUFFIXES = {suffix for suffixes in SUFFIXES.values() for suffix in suffixes}
 _ADVICE = "put it back as it was, or start a new run in another --output"
 
 
 def describe_inputs(
     settings: TrainSettings, source: SourceModel, folder: RunFolder
-) -> dict[str, dict[str, str | None]]:
+) -> dict[str, RecordedInput]:
     """Return the digest of each input, with its hub commit or its path from the run's folder."""
     commits = {"model": source.pretrained.commit}
     if source.other_teacher is not None:
         commits["teacher"] = source.other_teacher.commit
-    known = folder.inputs()  # Those of a resumed run have just been checked.
+    recorded = folder.inputs()  # Those of a resumed run have just been checked.
     inputs = {}
     for name in INPUTS:
-        if name in known:
-            digest = known[name]["digest"]
+        if name in recorded:
+            digest: str | None = recorded[name]["digest"]
         else:
             digest = _digest(name, settings, commits.get(name))
         if digest is not None:
             path = folder.path_to(getattr(settings, name))
-            inputs[name] = {"digest": digest, "commit": commits.get(name), "path": path}
+            inputs[name] = RecordedInput(digest=digest, commit=commits.get(name), path=path)
     return inputs
 
 
@@ -78,10 +80,10 @@ def check_inputs(
         except ValueError as error:
             raise ValueError(
                 f"the run in {folder.path} needs its {INPUTS[name]}: {error}; if it has "
-                f"moved, give its new place as {_flag(name)}"
+                f"moved, give its new place as {flag_of(name)}"
             ) from error
         if digest != recorded["digest"]:
-            raise _changed(name, settings, folder)
+            raise _changed_error(name, settings, folder)
 
 
 def check_remaining_inputs(settings: TrainSettings, folder: RunFolder) -> None:
@@ -94,34 +96,34 @@ def check_remaining_inputs(settings: TrainSettings, folder: RunFolder) -> None:
         with suppress(ValueError):
             digest = _digest(name, settings, recorded["commit"])
         if digest not in (None, recorded["digest"]):
-            raise _changed(name, settings, folder)
+            raise _changed_error(name, settings, folder)
 
 
 def check_contents(
     settings: TrainSettings, source: SourceModel, splits: Splits, folder: RunFolder
-) -> dict[str, Any]:
+) -> ContentDigests:
     """Refuse to resume a run that now reads other tokens or weights, and return their digests.
 
     This covers what has no file to hash, such as a streamed data set, and the runs of earlier
     releases, which recorded no inputs.
     """
-    contents: dict[str, Any] = {"model": _sampled_weights(source.model)}
+    contents: ContentDigests = {"model": _weights_checksum(source.model)}
     if settings.teacher is not None:
-        contents["teacher"] = _sampled_weights(source.teacher)
+        contents["teacher"] = _weights_checksum(source.teacher)
     if settings.eval_data is not None:
         contents["eval_tokens"] = digest_of(splits.evaluation)
     contents["data"] = splits.fingerprint
     contents["tokens"] = splits.digest
-    record = folder.read() or {}
+    record = folder.record()
     for key, digest in contents.items():
         if record.get(key, digest) != digest:
-            raise _changed(_READ_FROM[key], settings, folder)
+            raise _changed_error(_READ_FROM[key], settings, folder)
     return contents
 
 
 def check_float_model(source: Pretrained, folder: RunFolder) -> None:
-    """Refuse a float model other than the one that the run in `folder` followed."""
-    record = folder.read() or {}
+    """Refuse a float model other than the one that the run in `folder` has quantized."""
+    record = folder.record()
     if folder.settings().finetune:
         unchanged = all(
             matches(folder.tuned / name, expected)
@@ -131,7 +133,7 @@ def check_float_model(source: Pretrained, folder: RunFolder) -> None:
     elif "model" in folder.inputs():
         unchanged = source.digest() == folder.inputs()["model"]["digest"]
     else:
-        unchanged = "model" not in record or _sampled_weights(source.open()) == record["model"]
+        unchanged = "model" not in record or _weights_checksum(source.open()) == record["model"]
     if not unchanged:
         raise ValueError(
             f"the float model {folder.float_model()} has changed since the run in {folder.path}; "
@@ -145,7 +147,7 @@ def recorded_commits(folder: RunFolder) -> Mapping[str, str | None]:
 
 
 def _digest(name: str, settings: TrainSettings, commit: str | None) -> str | None:
-    """The result is None if the setting names no files, as a preset or a hub data set does."""
+    """Return an input's digest, or None if it has no files, like a preset or a hub data set."""
     place = getattr(settings, name)
     if place is None:
         return None
@@ -165,7 +167,7 @@ def _digest(name: str, settings: TrainSettings, commit: str | None) -> str | Non
 
 
 def _processor_digest(place: str, settings: TrainSettings) -> str:
-    """The processor is saved first, since its folder may hold a whole model beside it."""
+    """Return the digest of a saved copy, since the processor's folder may hold a model too."""
     auto_class = TASKS[str(settings.task)].auto_processor
     with tempfile.TemporaryDirectory() as saved:
         load_processor(place, auto_class, settings.trust_remote_code).save_pretrained(saved)
@@ -175,9 +177,8 @@ def _processor_digest(place: str, settings: TrainSettings) -> str:
 def _files_digest(files: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for path in files:
-        if (
-            path.suffix.lower() in _MEDIA
-        ):  # A run reads few of them, and `check_contents` has those.
+        # A run reads few of its images and sounds, and `check_contents` covers those that it does.
+        if path.suffix.lower() in _MEDIA_SUFFIXES:
             digest.update(str(path.stat().st_size).encode())
             continue
         with path.open("rb") as file:
@@ -185,19 +186,16 @@ def _files_digest(files: Iterable[Path]) -> str:
     return digest.hexdigest()
 
 
-def _sampled_weights(model: nn.Module) -> int:
+def _weights_checksum(model: nn.Module) -> int:
+    """Return a checksum of a sample of the model's weights."""
     return zlib.crc32(fingerprint(model))
 
 
-def _changed(name: str, settings: TrainSettings, folder: RunFolder) -> ValueError:
+def _changed_error(name: str, settings: TrainSettings, folder: RunFolder) -> ValueError:
     place = getattr(settings, name)
-    given = ""
+    as_flag = ""
     if place is not None:
-        given = f" ({_flag(name)} {place})"
+        as_flag = f" ({flag_of(name)} {place})"
     return ValueError(
-        f"the {INPUTS[name]} has changed since the run in {folder.path} began{given}; {_ADVICE}"
+        f"the {INPUTS[name]} has changed since the run in {folder.path} began{as_flag}; {_ADVICE}"
     )
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"

@@ -37,7 +37,7 @@ def recover(folder: RunFolder) -> None:
 
 def seal_tuned_model(folder: RunFolder) -> None:
     """Record the checksums of `tuned/`. They go in `run.json`, since that folder is the user's."""
-    if (folder.read() or {}).get("tuned"):
+    if folder.record().get("tuned"):
         return
     seal(folder.tuning_record)
     files = (path for path in sorted(folder.tuned.rglob("*")) if path.is_file())
@@ -55,7 +55,7 @@ def _check_samples(folder: RunFolder) -> None:
 
 
 def _check_tuned_model(folder: RunFolder) -> None:
-    recorded = (folder.read() or {}).get("tuned")
+    recorded = folder.record().get("tuned")
     if recorded:
         files = {folder.tuned / name: expected for name, expected in recorded.items()}
         damaged = [path for path, expected in files.items() if not matches(path, expected)]
@@ -70,7 +70,7 @@ def _check_tuned_model(folder: RunFolder) -> None:
 
 def _migrate_results(folder: RunFolder) -> None:
     """Up to version 3, `run.json` held the results of the stages."""
-    record = folder.read() or {}
+    record = folder.record()
     if "results" not in record:
         return
     results = []

@@ -1,11 +1,15 @@
-"""The settings of a run that goes on from its folder."""
+"""Works out the settings of a run that goes on from its folder."""
 
+from typing import Any
+
+from qat.config.base import flag_of
 from qat.config.settings import TrainSettings
-from qat.runs.folder import RunFolder, is_local, recorded_settings
+from qat.runs.folder import RunFolder, is_local
+from qat.runs.record import RunRecord, recorded_settings
 
-# These may differ when a run is resumed. They decide how the work is done, not what it is.
-# The first few stay as they were unless they are given again.
-_LASTING = {
+# The settings in these two sets may differ when a run is resumed. They decide how the work is done,
+# and not what it is. Those in the first stay as they were, unless they are given again.
+_REMEMBERED = {
     "checkpoint_minutes",
     "checkpoint_every",
     "eval_every",
@@ -17,7 +21,7 @@ _LASTING = {
     "cache_teacher",
     "max_memory",
 }
-_FREE = _LASTING | {
+_OF_ONE_ATTEMPT = {
     "device",
     "output",
     "resume",
@@ -32,30 +36,42 @@ _FREE = _LASTING | {
 def resumed_settings(settings: TrainSettings, folder: RunFolder) -> TrainSettings:
     """Return the settings with `folder` as their output, and with those that it records.
 
-    Any that are given differently from the record are refused.
-
-    An input may be given at another place, since its digest tells whether it is the same.
+    Raises:
+        ValueError: A setting that decides the result is given differently from the record.
     """
-    given = settings.model_dump(exclude_unset=True) | {
-        "output": settings.output or str(folder.path)
-    }
-    if folder.read() is None:
+    given = settings.model_dump(exclude_unset=True)
+    given["output"] = settings.output or str(folder.path)
+    record = folder.read()
+    if record is None:
         return TrainSettings.checked(given)
-    if given.get("mixed_precision") == "auto":
+
+    if given.get("mixed_precision") == "auto":  # The record holds what that was resolved to.
         del given["mixed_precision"]
-    recorded = recorded_settings(folder.read() or {}).record()
+    overrides = _allowed_overrides(given, record, folder)
+    earlier = folder.settings().record()
+    kept = {name: value for name, value in earlier.items() if name not in _OF_ONE_ATTEMPT}
+    return TrainSettings.checked(kept | overrides)
+
+
+def _allowed_overrides(
+    given: dict[str, Any], record: RunRecord, folder: RunFolder
+) -> dict[str, Any]:
+    """Return the given settings that may replace the recorded ones, and refuse any that differ.
+
+    One that repeats the record is left out, since only the folder knows where a recorded path leads
+    from another working directory.
+    """
+    recorded = recorded_settings(record).record()
+    overrides = {}
     differences = []
-    for name, value in list(given.items()):
-        if name in _FREE or name not in recorded:
-            continue
-        if name in folder.inputs() and value is not None and is_local(value):
-            continue
-        if value == recorded[name]:
-            del given[name]  # The folder knows where an input lies, from any working directory.
-        else:
-            differences.append(f"--{name.replace('_', '-')} was {recorded[name]}, not {value}")
+    for name, value in given.items():
+        may_differ = name in _REMEMBERED or name in _OF_ONE_ATTEMPT or name not in recorded
+        # An input may be given at another place, since its digest tells whether it is the same.
+        is_local_input = name in record.get("inputs", {}) and value is not None and is_local(value)
+        if may_differ or is_local_input:
+            overrides[name] = value
+        elif value != recorded[name]:
+            differences.append(f"{flag_of(name)} was {recorded[name]}, not {value}")
     if differences:
         raise ValueError(f"cannot resume {folder.path}: {'; '.join(differences)}")
-    before = folder.settings().record()
-    kept = {name: value for name, value in before.items() if name not in _FREE - _LASTING}
-    return TrainSettings.checked(kept | given)
+    return overrides

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from qat.config.forecast import Clock
+from qat.config.forecast import Clock, DryRun
 from qat.config.machine import Machine
 from qat.config.options import stage_options
 from qat.config.resolve import RunConfig, resolve
@@ -23,7 +23,8 @@ from qat.pipeline.managed import Managed, placement_for
 from qat.pipeline.running import run_stages
 from qat.pipeline.stage import Scores, Stage
 from qat.pipeline.validation import Criterion, Validator
-from qat.reports.pages import NOT_LEARNED
+from qat.reports.metrics import RunMetrics
+from qat.reports.verdict import NOT_LEARNED
 from qat.runs import checks, inputs
 from qat.runs.claiming import claimed_folder
 from qat.runs.finishing import Outcome, Tuning, finish, save_model
@@ -57,10 +58,10 @@ def train(**settings: Any) -> dict[str, Any]:
         ValueError: A setting, the model or the data is unusable, or the run cannot fit.
         Stopped: `stop_after` was reached or a signal came, and the checkpoint is written.
     """
-    return run(TrainSettings.checked(settings))
+    return dict(run(TrainSettings.checked(settings)))
 
 
-def run(given: TrainSettings) -> dict[str, Any]:
+def run(given: TrainSettings) -> RunMetrics | DryRun:
     """Every process runs the stages. Rank 0 alone keeps the folder, reads the data and finishes."""
     world = World(given.parallel, given.tp_size, given.log_with, given.device)
     claiming = claimed_folder(given.output, given.model, world, given.resume, given.dry_run)
@@ -85,7 +86,7 @@ def run(given: TrainSettings) -> dict[str, Any]:
 
 def _quantize(
     config: RunConfig, source: SourceModel, machine: Machine, folder: RunFolder, world: World
-) -> dict[str, Any]:
+) -> RunMetrics:
     if config.settings.from_scratch:
         source.pretrained.randomise(config.settings.seed)
     placement = placement_for(world.device, config.layout, world)
@@ -126,14 +127,14 @@ def _quantize(
             )
             world.on_rank_zero(lambda: save_model(config, source, model, data, folder, checkpoints))
 
-    def conclude() -> dict[str, Any]:
+    def conclude() -> RunMetrics:
         outcome = Outcome(model, source, validator.score(), results, tuning)
         return finish(config, outcome, data, placement, folder)
 
     return world.on_rank_zero(conclude)
 
 
-def _review_folder(settings: TrainSettings, folder: RunFolder) -> dict[str, Any] | None:
+def _review_folder(settings: TrainSettings, folder: RunFolder) -> RunMetrics | None:
     """Check what an earlier attempt has left, and return its metrics if it has finished."""
     if folder.read() is None:
         return None

@@ -7,9 +7,10 @@ from typing import Any
 from torch import nn
 
 from qat.config.checks import check_has_data
+from qat.config.command_settings import EvalSettings
 from qat.config.options import data_options
 from qat.config.planning import Planning
-from qat.config.settings import EvalSettings, FormatSettings
+from qat.config.settings import FormatSettings
 from qat.conversion.modes import tensor_scaled
 from qat.data.splits import Splits
 from qat.methods.observers import InputCalibration

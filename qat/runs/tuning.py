@@ -22,8 +22,9 @@ from qat.runs.recovery import seal_tuned_model
 from qat.storage.side_files import side_files, write_side_files
 from qat.training.stage import Training
 from qat.training.stopping import add_stop_tokens
-from qat.utils.files import check_version, read_settings, staged, write_json
+from qat.utils.files import check_version, read_settings, write_json
 from qat.utils.scratch import Scratch, spare_host_memory
+from qat.utils.staging import staged
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

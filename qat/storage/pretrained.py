@@ -33,8 +33,6 @@ if TYPE_CHECKING:
         PreTrainedTokenizerBase,
     )
 
-__all__ = ["Pretrained", "explaining", "load_processor"]
-
 
 class Pretrained:
     """A float model on the hub or in a folder. Making one reads none of the model's weights.

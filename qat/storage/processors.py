@@ -20,14 +20,20 @@ if TYPE_CHECKING:
 
 
 def load_processor(
-    name: str, auto_class: str = "AutoTokenizer", trust_remote_code: bool = False
+    name: str,
+    auto_class: str = "AutoTokenizer",
+    trust_remote_code: bool = False,
+    revision: str | None = None,
 ) -> "PreTrainedTokenizerBase":
-    """Open the tokenizer or processor in the folder `name`, or that name's latest on the hub."""
+    """Open the tokenizer or processor in the folder `name`, or that `revision` on the hub."""
+    options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+    if revision is not None:
+        options["revision"] = revision
     with explaining(name, _noun(auto_class)):
         files = {}
         if Path(name).is_dir():
             files = known.known_files(Path(name))
-        return _open(name, files, auto_class, {"trust_remote_code": trust_remote_code})
+        return _open(name, files, auto_class, options)
 
 
 def source_processor(

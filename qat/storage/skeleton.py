@@ -1,4 +1,4 @@
-"""Models whose parameters hold no memory yet, and filling them."""
+"""Builds models whose parameters are on the meta device, and fills them with stored tensors."""
 
 import copy
 from collections.abc import Sequence
@@ -14,11 +14,11 @@ if TYPE_CHECKING:
 def skeleton(
     cls: type["PreTrainedModel"], config: "PreTrainedConfig", generation: object, **options: object
 ) -> "PreTrainedModel":
-    """A transformers model whose parameters hold no memory yet."""
+    """Return a transformers model whose parameters are on the meta device. Its buffers are real."""
     from accelerate import init_empty_weights
 
     with init_empty_weights():
-        # What every auto class calls; a model's own class has no public twin.
+        # Every auto class calls this. A model's own class has no public equivalent.
         model = cls._from_config(copy.deepcopy(config), **options)
     if generation is not None:
         model.generation_config = generation
@@ -26,25 +26,43 @@ def skeleton(
 
 
 def outline(layer: nn.Module, name: str, shape: Sequence[int]) -> None:
-    """Make a parameter one of this shape that holds no memory."""
+    """Replace the parameter `name` of `layer` by one of this shape on the meta device."""
     dtype = getattr(layer, name).dtype
-    setattr(layer, name, nn.Parameter(torch.empty(*shape, dtype=dtype, device="meta")))
+    empty = torch.empty(*shape, dtype=dtype, device="meta")
+    setattr(layer, name, nn.Parameter(empty))
 
 
 def fill(
     model: nn.Module, tensors: dict[str, Tensor], ties: dict[str, str], mapped: bool = False
 ) -> None:
-    def owner(name: str) -> tuple[nn.Module, str]:
-        path, _, attribute = name.rpartition(".")
-        return model.get_submodule(path), attribute
+    """Make `tensors` the parameters and buffers of `model`.
 
-    # Copies: the file's tensors are mapped from disk, and their alignment can change a result.
-    tensors = {name: tensor if mapped else tensor.clone() for name, tensor in tensors.items()}
-    for name in {name for name, _ in model.named_buffers()} - model.state_dict().keys():
-        if name in tensors:
-            setattr(*owner(name), tensors.pop(name))
+    Args:
+        model: Usually a skeleton.
+        tensors: The stored tensors, by their names in the model.
+        ties: For each tied parameter that is not stored, the name of the one that is.
+        mapped: Whether to leave the tensors mapped from their files. They are otherwise copied,
+            since their alignment in a file can change a result.
+    """
+    state = dict(tensors)
+    if not mapped:
+        state = {name: tensor.clone() for name, tensor in tensors.items()}
+
+    # `load_state_dict` would refuse a buffer that is not persistent.
+    buffers = {name for name, _ in model.named_buffers()}
+    for name in buffers - model.state_dict().keys():
+        if name in state:
+            _set_tensor(model, name, state.pop(name))
+
+    aliases = {alias: state[original] for alias, original in ties.items()}
     with torch.no_grad():
-        aliases = {alias: tensors[source] for alias, source in ties.items()}
-        model.load_state_dict(tensors | aliases, assign=True)
-    for alias, source in ties.items():
-        setattr(*owner(alias), getattr(*owner(source)))
+        model.load_state_dict(state | aliases, assign=True)
+    # Assigning has given each name a parameter of its own, so tie them again.
+    for alias, original in ties.items():
+        path, _, attribute = original.rpartition(".")
+        _set_tensor(model, alias, getattr(model.get_submodule(path), attribute))
+
+
+def _set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
+    path, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(path), attribute, tensor)

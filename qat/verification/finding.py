@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from qat.config.settings import VerifySettings
+from qat.config.command_settings import VerifySettings
 from qat.exporters import EXPORTERS, unrecorded
 from qat.exporters.base import Tokenizer
 from qat.exporters.exporting import exporter_for
@@ -14,7 +14,7 @@ from qat.exporters.model_notes import remembered_model
 from qat.exporters.problems import Problem
 from qat.exporters.record import files_in, has_tokenizer, read_record
 from qat.storage.known_files import TOKENIZER
-from qat.storage.pretrained import load_processor
+from qat.storage.processors import load_processor
 from qat.storage.saved import RUN_SUBFOLDER, is_saved, model_folder
 from qat.utils.files import PathLike
 

@@ -18,7 +18,7 @@ from qat.exporters import comparison
 from qat.exporters.base import Tokenizer
 from qat.exporters.drafts import write_draft
 from qat.exporters.exporting import exporter_for
-from qat.storage.pretrained import load_processor
+from qat.storage.processors import load_processor
 from qat.utils.scratch import scratch_near
 from qat.utils.staging import workspace
 from qat.verification.finding import unheld_layers

@@ -19,12 +19,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 import torch
 from torch import Tensor, nn
 
-from qat.config.settings import VerifySettings
+from qat.config.command_settings import VerifySettings
 from qat.exporters.exporting import exporter_for
 from qat.exporters.loading import loading_class
 from qat.exporters.weights import rounded_layers
 from qat.qtypes import QType, fake_quantize
-from qat.storage.pretrained import explaining, load_processor
+from qat.storage.errors import explaining
+from qat.storage.processors import load_processor
 from qat.utils.devices import autocast
 from qat.verification.sample import Sample
 from qat.verification.scores import Scores, log_probs

@@ -1,8 +1,7 @@
 """`qat eval --tasks`: the scores of a quantized model and its float one in lm-eval."""
 
-from typing import Any
-
-from qat.config.settings import EvalSettings
+from qat.config.command_settings import EvalSettings
+from qat.reports.metrics import TaskScore
 from qat.runs.reading import open_for_reading
 from qat.runs.scoring import open_finished, round_to_nearest
 from qat.storage.saved import is_saved
@@ -11,7 +10,7 @@ from qat.tasks.causal_lm import CausalLM
 from qat.verification.harness import Harness
 
 
-def score_tasks(settings: EvalSettings) -> list[dict[str, Any]]:
+def score_tasks(settings: EvalSettings) -> list[TaskScore]:
     """Return a row for each metric of each of `--tasks`, as `Harness.compare` gives them."""
     if is_saved(settings.model):
         saved = open_finished(settings)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from qat.config.settings import VerifySettings
+from qat.config.command_settings import VerifySettings
 from qat.exporters.base import Tokenizer
 from qat.pipeline.managed import placement_for_reading
 from qat.pipeline.packing import packed_copy

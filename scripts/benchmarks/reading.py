@@ -17,7 +17,7 @@ from qat.data.corpus import Corpus
 from qat.data.samples import Interpreter
 from qat.data.sources import Source
 from qat.data.tokens import pieces_of
-from qat.storage.pretrained import load_processor
+from qat.storage.processors import load_processor
 
 
 def prepare(path: Path) -> str:

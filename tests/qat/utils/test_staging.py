@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from qat.utils.files import staged
+from qat.utils.staging import staged
 
 WRITER = """
 import sys
-from qat.utils.files import staged
+from qat.utils.staging import staged
 with staged(sys.argv[1]) as draft:
     draft.mkdir()
     with staged(draft / "weights") as inner:

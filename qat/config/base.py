@@ -1,0 +1,131 @@
+"""The base class of every command's settings, the types of their fields, and their flags.
+
+Flags, their help and the keys of a YAML file all derive from a settings class. Neither this module
+nor any that defines such a class may import torch, so that `--help` answers at once.
+"""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
+
+from qat.exporters import EXPORTERS
+
+YES = ("yes", "true", "on")
+NO = ("no", "false", "off")
+
+_COUNT_WITH_EXPONENT = re.compile(r"\d+(\.\d*)?[eE]\+?\d+")
+
+
+def _split_at_commas(value: object) -> object:
+    """Read "a,b" as a list, and "none" as an empty one."""
+    if value is None or value in ("none", ["none"]):
+        return []
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return value
+
+
+def _path_as_text(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value
+
+
+Location = Annotated[str, BeforeValidator(_path_as_text), AfterValidator(os.path.expanduser)]
+"""A setting that may name a file or folder. A leading `~` means the home folder, as in a shell."""
+Locations = Annotated[list[Location], BeforeValidator(_split_at_commas)]
+Names = Annotated[list[str], BeforeValidator(_split_at_commas)]
+Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Length = Annotated[int, Field(ge=2)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Target = Annotated[str, AfterValidator(EXPORTERS.name_of)]
+Bytes = Annotated[ByteSize, Field(gt=0)]
+
+
+class Settings(BaseModel):
+    """Frozen settings. Each field is a flag, and the field's docstring is that flag's help."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+        coerce_numbers_to_str=True,
+    )
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _accept_exponent(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        """Let a count be typed as 1e4."""
+        try:
+            return validate(value)
+        except ValidationError:
+            if isinstance(value, str) and _COUNT_WITH_EXPONENT.fullmatch(value):
+                return validate(float(value))
+            raise
+
+    @classmethod
+    def checked(cls, values: Mapping[str, object]) -> Self:
+        """Return the settings with these values, or raise a `ValueError` of one line."""
+        values = {str(key).replace("-", "_"): value for key, value in values.items()}
+        for key in values:
+            if key not in cls.model_fields:
+                closest = difflib.get_close_matches(key.lower(), cls.model_fields, n=1, cutoff=0)[0]
+                raise ValueError(f"there is no setting {key!r}. Did you mean {closest!r}?")
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            raise ValueError(_first_problem(error)) from None
+
+
+def flag_of(name: str) -> str:
+    """Return the flag of a setting, such as `--seq-len` for `seq_len`."""
+    return f"--{name.replace('_', '-')}"
+
+
+def as_flags(settings: Mapping[str, object]) -> list[str]:
+    """Return the words of a command line that gives these settings."""
+    words = []
+    for name, value in settings.items():
+        words += _words_of(name, value)
+    return words
+
+
+def _words_of(name: str, value: object) -> list[str]:
+    if value is True:
+        return [flag_of(name)]
+    if value is False:
+        return [flag_of(f"no_{name}")]
+    text = str(value)
+    if isinstance(value, list):
+        text = ",".join(value) or "none"
+    if text.startswith("-"):  # As a word of its own, it would be read as another flag.
+        return [f"{flag_of(name)}={text}"]
+    return [flag_of(name), text]
+
+
+def _first_problem(error: ValidationError) -> str:
+    """Describe the first of pydantic's complaints in one line, which names the flag."""
+    problem = error.errors()[0]
+    message = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:  # It is about several settings, and names them itself.
+        return message
+    if problem["type"] not in ("missing", "value_error"):
+        message += f", not {problem['input']!r}"
+    return f"{flag_of(str(problem['loc'][0]))}: {message}"

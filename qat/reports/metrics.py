@@ -1,0 +1,153 @@
+"""The types of results as plain data: `metrics.json` of each kind of run, and lm-eval's scores."""
+
+from typing import NotRequired, TypedDict
+
+Figures = TypedDict(
+    "Figures",
+    {
+        # The task's metrics, with their standard errors.
+        "tokens": int,
+        "perplexity": float | None,
+        "perplexity_error": float | None,
+        "kl": float | None,
+        "kl_error": float | None,
+        "top1": float | None,
+        "top1_error": float | None,
+        "accuracy": float | None,
+        "cosine_distance": float,
+        "cosine_distance_error": float | None,
+        # The KL to the float model on text that this one sampled, and the KL to `--teacher`.
+        "kl_own_text": float | None,
+        "teacher_kl": float,
+        # The figure that decides whether a stage stays.
+        "validation": float,
+        # Only a stage has these. One that did not run has only `skipped`, which says why.
+        "seconds": float,
+        "kept": bool,
+        "skipped": str,
+        "experts": int,
+        "experts with few tokens": int,
+    },
+    total=False,
+)
+"""One model's figures on held-out data. Which of them it has depends on the task and the run."""
+
+
+class TuningCurves(TypedDict):
+    """How `--finetune` went. The lists are like those of `Measurements`."""
+
+    losses: list[float]
+    held_out: list[list[float]]
+    seconds: float | None
+
+
+class Sample(TypedDict):
+    """The quantized model's first generation."""
+
+    prompt: str
+    continuation: str
+
+
+class Operands(TypedDict):
+    """The format of each operand in a number of layers that are alike."""
+
+    layers: int
+    weights: str
+    inputs: str
+    gradients: str
+
+
+class About(TypedDict, total=False):
+    """What was run. Today's runs write every key, and those of earlier releases may not."""
+
+    model: str
+    teacher: str | None
+    formats: dict[str, int]
+    """The number of layers that have each spec."""
+    operands: list[Operands]
+    data: str | None
+    eval_data: str | None
+    sequences: int
+    held_out: int
+    batch_size: int
+    steps: dict[str, int]
+    learns: bool
+    """Whether the run learned the data's labels, and did not only distil."""
+    files: dict[str, int]
+    """The bytes of each file or folder that the run wrote."""
+    versions: dict[str, str]
+    command: str
+
+
+class Measurements(TypedDict):
+    """The part of a run's `metrics.json` that its stages have measured."""
+
+    format: str
+    version: int
+    source: NotRequired[Figures]
+    """The model before `--finetune`. Only such a run has it, and its `float` is the tuned one."""
+    rounded: Figures
+    trained: Figures
+    stages: dict[str, Figures]
+    losses: list[float]
+    """The loss of each optimizer step."""
+    held_out: list[list[float]]
+    """Pairs of a step and the held-out loss there."""
+    tuning: TuningCurves | None
+    float: Figures  # It comes last, since it hides the type of that name from the lines below it.
+
+
+class RunMetrics(Measurements):
+    """The `metrics.json` of `qat train`."""
+
+    sample: Sample | None
+    generations: list[dict[str, str]]
+    """For each `prompt`, the answer in the `data` and what each model wrote."""
+    left_out: dict[str, int]
+    """How much of the user's data was dropped or not learned, by a description."""
+    about: About
+    output: str
+
+
+class ClassifierFigures(TypedDict):
+    """One classifier's figures on the held-out images."""
+
+    accuracy: float
+    kl: float
+
+
+class ClassifierMetrics(TypedDict):
+    """The `metrics.json` of `qat classify`."""
+
+    format: str
+    version: int
+    rounded: ClassifierFigures
+    trained: ClassifierFigures
+    undone: bool
+    """Whether training made the model worse, so that `trained` is the rounded model."""
+    losses: list[float]
+    output: str
+    float: ClassifierFigures
+
+
+class TaskScore(TypedDict, total=False):
+    """One metric of one of lm-eval's tasks or groups. An error is None where it is not known.
+
+    Without a float model there is no `float` and no `change`.
+    """
+
+    task: str
+    metric: str
+    questions: int | None
+    quantized: float
+    quantized_error: float | None
+    change: float
+    change_error: float | None
+    float_error: float | None
+    float: float
+
+
+def is_scored_on_own_text(metrics: RunMetrics) -> bool:
+    """Return whether the run had no data, so that its main figures are on the model's own text."""
+    about = metrics.get("about", {})
+    return not (about.get("data") or about.get("eval_data"))
