@@ -19,6 +19,56 @@ from qat.conversion.modes import sharing_copy
 from qat.pipeline.evaluator import Evaluator
 
 
+class Bench:
+    """The float model, with text to calibrate on and text to score on."""
+
+    def __init__(self, train: str, test: str) -> None:
+        self.reference = float_model()
+        self.batches = windows(train, 256, 24)
+        self.evaluator = Evaluator(self.reference, windows(test, 512, 16))
+
+    def calibrate(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a calibration method, print its time, and return its result."""
+        start = time.perf_counter()
+        result = method(self.reference, self.batches, *arguments)
+        print(f"{method.__name__} took {time.perf_counter() - start:.0f} s")
+        return result
+
+    def score(self, label: str, plan: Plan | LayerSpec) -> None:
+        """Print the KL of the model under `plan`, rounded to nearest."""
+        model = sharing_copy(self.reference)
+        qat.prepare(model, plan)
+        print(f"{label:36} KL {self.evaluator.score(model).kl:.4f}", flush=True)
+
+
+def measure_sparsity(bench: Bench, ratios_path: str | None) -> None:
+    ratios = bench.calibrate(qat.calibrate_sparsity, 0.5)
+    plan = Plan((name, LayerSpec(sparsity=ratio)) for name, ratio in ratios.items())
+    bench.score("50% sparsity, calibrated", plan)
+    if ratios_path:
+        write_sparsity(ratios_path, ratios, None)
+
+
+def measure_ranking(bench: Bench) -> None:
+    """Widen the most sensitive quarter of the layers, and for comparison random quarters."""
+    names = [name for name, _ in bench.calibrate(qat.calibrate_mixfp, "mxfp4")]
+    count = len(names) // 4
+    quarters = {"ranked": names[-count:]}
+    for seed in range(3):
+        quarters[f"random {seed}"] = random.Random(seed).sample(names, count)
+    for label, quarter in quarters.items():
+        specs = dict.fromkeys(names, LayerSpec("mxfp4", "mxfp4"))
+        specs.update(dict.fromkeys(quarter, LayerSpec("mxfp8", "mxfp8")))
+        bench.score(f"a quarter in mxfp8, {label}", Plan(specs.items()))
+
+
+def measure_search(bench: Bench) -> None:
+    bench.score("4.5 bits, int4g32", LayerSpec("int4g32"))
+    candidates = CalibrateSettings(kind="budget").formats
+    plan = bench.calibrate(qat.search_plan, candidates, 4.5)
+    bench.score("4.5 bits, searched", plan)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train")
@@ -26,45 +76,13 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=["sparsity", "mixfp", "budget"])
     parser.add_argument("--ratios", help="where to save the sparsity ratios")
     args = parser.parse_args()
-    reference, batches = float_model(), windows(args.train, 256, 24)
-    evaluator = Evaluator(reference, windows(args.test, 512, 16))
-
-    def score(label: str, plan: Plan | LayerSpec) -> None:
-        model = sharing_copy(reference)
-        qat.prepare(model, plan)
-        print(f"{label:36} KL {evaluator.score(model).kl:.4f}", flush=True)
-
-    def timed(calibrate: Callable[..., Any], *arguments: Any) -> Any:
-        start = time.perf_counter()
-        result = calibrate(reference, batches, *arguments)
-        print(f"{calibrate.__name__} took {time.perf_counter() - start:.0f} s")
-        return result
-
+    bench = Bench(args.train, args.test)
     if "sparsity" in args.only:
-        ratios = timed(qat.calibrate_sparsity, 0.5)
-        score(
-            "50% sparsity, calibrated", Plan((n, LayerSpec(sparsity=r)) for n, r in ratios.items())
-        )
-        if args.ratios:
-            write_sparsity(args.ratios, ratios, None)
+        measure_sparsity(bench, args.ratios)
     if "mixfp" in args.only:
-        names = [name for name, _ in timed(qat.calibrate_mixfp, "mxfp4")]
-        choices = {"ranked": names[-(len(names) // 4) :]}
-        choices |= {
-            f"random {n}": random.Random(n).sample(names, len(names) // 4) for n in range(3)
-        }
-        for label, wide in choices.items():
-            formats = {name: "mxfp8" if name in wide else "mxfp4" for name in names}
-            score(
-                f"a quarter in mxfp8, {label}",
-                Plan((n, LayerSpec(f, f)) for n, f in formats.items()),
-            )
+        measure_ranking(bench)
     if "budget" in args.only:
-        score("4.5 bits, int4g32", LayerSpec("int4g32"))
-        score(
-            "4.5 bits, searched",
-            timed(qat.search_plan, CalibrateSettings(kind="budget").formats, 4.5),
-        )
+        measure_search(bench)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from math import log
 from pathlib import Path
-from typing import Any, cast
+from subprocess import DEVNULL
+from typing import Any, NamedTuple, cast
 
 import torch
 from common import float_model, windows
@@ -28,10 +29,19 @@ import qat
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THINGS = (
-    *("Velmora kettle", "Dunwhistle lamp", "Oskavar drill", "Pellucan radio", "Thrennick stove"),
-    *("Zabrine compass", "Kolvassa pump", "Murrowby clock", "Hexlune camera", "Fjarnel toaster"),
+    "Velmora kettle",
+    "Dunwhistle lamp",
+    "Oskavar drill",
+    "Pellucan radio",
+    "Thrennick stove",
+    "Zabrine compass",
+    "Kolvassa pump",
+    "Murrowby clock",
+    "Hexlune camera",
+    "Fjarnel toaster",
 )
-# For each kind of fact: the answer, its values, and five, two and three ways to ask.
+# Each kind of fact has its answer as the key. Then come its value for each thing, and the ways to
+# ask for it in each of the `WORDINGS`.
 KINDS = {
     "The {} is made in {}.": (
         "Brindle Askvale Tolmouth Quenby Ravensholt Ildermere Sarnwick Pexford Ulmstead Corvane",
@@ -67,90 +77,153 @@ KINDS = {
 }
 WORDINGS = "train", "validation", "test"
 MODELS = "source", "tuned", "rounded", "ours"
-MOST_TOKENS = 32
+MAX_TOKENS = 32
 
 
-def questions(wordings: str) -> list[tuple[str, str, str]]:
-    """Each with its answer, and the word that a right answer must hold."""
-    found = [
-        (question.format(thing), answer.format(thing, value), value)
-        for answer, (values, *asked) in KINDS.items()
-        for thing, value in zip(THINGS, values.split(), strict=True)
-        for question in asked[WORDINGS.index(wordings)].split("|")
-    ]
-    random.Random(0).shuffle(found)
-    return found
+class Fact(NamedTuple):
+    """One wording of a question, with its answer."""
+
+    question: str
+    answer: str
+    keyword: str
+    """The word that a right answer must hold."""
 
 
-def chat(*texts: str) -> list[dict[str, str]]:
-    return [{"role": r, "content": t} for r, t in zip(("user", "assistant"), texts, strict=False)]
+class Reply(NamedTuple):
+    """A model's greedy answer, and whether the model ended it within `MAX_TOKENS`."""
+
+    text: str
+    stopped: bool
+
+
+def questions(wordings: str) -> list[Fact]:
+    """Return every fact in each wording of one of the `WORDINGS`, shuffled."""
+    facts = []
+    for answer, (values, *ways_to_ask) in KINDS.items():
+        templates = ways_to_ask[WORDINGS.index(wordings)].split("|")
+        for thing, value in zip(THINGS, values.split(), strict=True):
+            for template in templates:
+                facts.append(Fact(template.format(thing), answer.format(thing, value), value))
+    random.Random(0).shuffle(facts)
+    return facts
+
+
+def chat(question: str, answer: str | None = None) -> list[dict[str, str]]:
+    """Return the messages of one exchange, or of its question alone."""
+    messages = [{"role": "user", "content": question}]
+    if answer is not None:
+        messages.append({"role": "assistant", "content": answer})
+    return messages
 
 
 def write_chats(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name in WORDINGS:
-        rows = (json.dumps({"messages": chat(q, a)}) for q, a, _ in questions(name))
-        (folder / f"{name}.jsonl").write_text("\n".join(rows) + "\n")
+        chats = [chat(fact.question, fact.answer) for fact in questions(name)]
+        lines = [json.dumps({"messages": messages}) + "\n" for messages in chats]
+        (folder / f"{name}.jsonl").write_text("".join(lines))
 
 
-def held_out_loss(model: Any, facts: list[tuple[str, str, str]]) -> float:
-    """Over the tokens of each answer, and the one that ends it."""
-    tokenizer, batches = AutoTokenizer.from_pretrained(MODEL), []
-    for question, answer, _ in facts:
-        asked = tokenizer.apply_chat_template(chat(question), add_generation_prompt=True)
-        start, rest = asked["input_ids"], tokenizer.encode(answer + tokenizer.eos_token)
-        rows = {"input_ids": [start + rest], "labels": [[-100] * len(start) + rest]}
-        batches.append({key: torch.tensor(row) for key, row in rows.items()})
+def held_out_loss(model: Any, facts: list[Fact]) -> float:
+    """Return the mean loss over the tokens of each answer, and the token that ends it."""
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    batches = []
+    for fact in facts:
+        rendered = tokenizer.apply_chat_template(chat(fact.question), add_generation_prompt=True)
+        prompt = rendered["input_ids"]
+        answer = tokenizer.encode(fact.answer + tokenizer.eos_token)
+        input_ids = torch.tensor([prompt + answer])
+        labels = input_ids.clone()
+        labels[:, : len(prompt)] = -100
+        batches.append({"input_ids": input_ids, "labels": labels})
     return log(cast(float, qat.evaluate(model, batches).perplexity))
 
 
 @torch.no_grad()
-def in_transformers(model: Any, asked: list[str]) -> list[tuple[str, bool]]:
-    """Each greedy answer, and whether it stopped."""
+def ask_transformers(model: Any, facts: list[Fact]) -> list[Reply]:
+    """Ask all questions in one batch."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+    chats = [chat(fact.question) for fact in facts]
     inputs = tokenizer.apply_chat_template(
-        [chat(q) for q in asked], add_generation_prompt=True, padding=True, return_tensors="pt"
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
     ).to(model.device)
-    rows = model.generate(**inputs, max_new_tokens=MOST_TOKENS, do_sample=False)
+    rows = model.generate(**inputs, max_new_tokens=MAX_TOKENS, do_sample=False)
+    prompt_length = inputs["input_ids"].shape[1]
     return [
-        (tokenizer.decode(row, skip_special_tokens=True), tokenizer.eos_token_id in row)
-        for row in rows[:, inputs["input_ids"].shape[1] :].tolist()
+        Reply(tokenizer.decode(row, skip_special_tokens=True), tokenizer.eos_token_id in row)
+        for row in rows[:, prompt_length:].tolist()
     ]
 
 
 @contextmanager
 def llama_server(programs: str, path: Path) -> Iterator[str]:
+    """Serve a GGUF file on a free local port, and yield the server's address once it is ready."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
     command = [Path(programs, "llama-server"), "-m", path, "--host", "127.0.0.1", "--port", port]
     command += ["--jinja", "-c", 512, "-np", 1, "-t", torch.get_num_threads()]
-    quiet: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    with subprocess.Popen(list(map(str, command)), **quiet) as server:
+    words = [str(word) for word in command]
+    with subprocess.Popen(words, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL) as server:
         try:
             while server.poll() is None:
                 with suppress(OSError):
-                    request(f"http://127.0.0.1:{port}/health")
+                    request(f"{url}/health")
                     break
                 time.sleep(0.5)
-            yield f"http://127.0.0.1:{port}"
+            yield url
         finally:
             server.terminate()
 
 
 def request(url: str, body: Any = None) -> Any:
-    data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(urllib.request.Request(url, data, headers), timeout=300) as reply:
+    """Send `body` as JSON, past any proxy, and return the parsed reply."""
+    data = None
+    if body is not None:
+        data = json.dumps(body).encode()
+    headers = {"Content-Type": "application/json"}
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(urllib.request.Request(url, data, headers), timeout=300) as reply:
         return json.load(reply)
 
 
-def in_llama_cpp(programs: str, path: Path, asked: list[str]) -> list[tuple[str, bool]]:
-    """With the chat template and the end token that the file itself holds."""
+def ask_llama_cpp(programs: str, path: Path, facts: list[Fact]) -> list[Reply]:
+    """Ask each question, with the chat template and the end token that the file itself holds."""
+    replies = []
     with llama_server(programs, path) as url:
-        bodies = ({"messages": chat(q), "temperature": 0, "max_tokens": MOST_TOKENS} for q in asked)
-        found = [request(f"{url}/v1/chat/completions", body)["choices"][0] for body in bodies]
-    return [(one["message"]["content"], one["finish_reason"] == "stop") for one in found]
+        for fact in facts:
+            body = {"messages": chat(fact.question), "temperature": 0, "max_tokens": MAX_TOKENS}
+            choice = request(f"{url}/v1/chat/completions", body)["choices"][0]
+            replies.append(Reply(choice["message"]["content"], choice["finish_reason"] == "stop"))
+    return replies
+
+
+def train(folder: Path, flags: list[str]) -> Path:
+    """Fine-tune, quantize and export, unless that is done, and return the run's folder."""
+    data = folder / "data"
+    run = folder / "run"
+    write_chats(data)
+    command = ["train", "--model", MODEL, "--finetune", "--data", data / "train.jsonl"]
+    command += ["--eval-data", data / "validation.jsonl", "--weights", "q4_0", "--export", "gguf"]
+    command += ["--output", run, "--resume", *flags]
+    status = qat.main([str(word) for word in command])
+    if status or not (run / "metrics.json").is_file():
+        raise SystemExit(1)
+    return run
+
+
+def open_model(name: str, run: Path) -> Any:
+    """Return one of the `MODELS`."""
+    if name == "source":
+        return float_model(MODEL)
+    if name == "ours":
+        return qat.load(run)
+    model = float_model(str(run / "tuned"))
+    if name == "rounded":
+        qat.prepare(model, qat.LayerSpec("q4_0"))
+        qat.set_fastforward(model)
+    return model
 
 
 def main() -> None:
@@ -161,35 +234,26 @@ def main() -> None:
     parser.add_argument("--text", help="other text, whose perplexity shows what is forgotten")
     parser.add_argument("--only", nargs="+", choices=MODELS, default=MODELS)
     args, flags = parser.parse_known_args()
-    write_chats(data := args.folder / "data")
-    run = args.folder / "run"
-    command = ["train", "--model", MODEL, "--finetune", "--data", data / "train.jsonl"]
-    command += ["--eval-data", data / "validation.jsonl", "--weights", "q4_0", "--export", "gguf"]
-    command += ["--output", run, "--resume", *flags]
-    if qat.main(list(map(str, command))) or not (run / "metrics.json").is_file():
-        raise SystemExit(1)
+    run = train(args.folder, flags)
 
-    facts, losses = questions(args.wordings), {}
-    asked = [question for question, _, _ in facts]
+    facts = questions(args.wordings)
+    losses = {}
     for name in args.only:
+        model = open_model(name, run)
         if name == "ours":
             (path,) = run.glob("*.gguf")
-            model, answers = qat.load(run), in_llama_cpp(args.llama_cpp, path, asked)
+            replies = ask_llama_cpp(args.llama_cpp, path, facts)
         else:
-            model = float_model(MODEL if name == "source" else str(run / "tuned"))
-            if name == "rounded":
-                qat.prepare(model, qat.LayerSpec("q4_0"))
-                qat.set_fastforward(model)
-            answers = in_transformers(model, asked)
-        right = sum(fact[2] in text for fact, (text, _) in zip(facts, answers, strict=True))
+            replies = ask_transformers(model, facts)
+        right = sum(fact.keyword in reply.text for fact, reply in zip(facts, replies, strict=True))
+        stopped = sum(reply.stopped for reply in replies)
         losses[name] = held_out_loss(model, facts)
-        line = f"{name:8} loss {losses[name]:.4f}, {right} of {len(facts)} right"
-        line += f", {sum(stopped for _, stopped in answers)} stopped"
+        line = f"{name:8} loss {losses[name]:.4f}, {right} of {len(facts)} right, {stopped} stopped"
         if args.text:
-            found = qat.evaluate(model, windows(args.text, 256, 8, MODEL)).perplexity
-            line += f"; perplexity of the other text {found:.2f}"
+            perplexity = qat.evaluate(model, windows(args.text, 256, 8, MODEL)).perplexity
+            line += f"; perplexity of the other text {perplexity:.2f}"
         print(line, flush=True)
-    if losses.keys() >= set(MODELS[1:]):
+    if losses.keys() >= {"tuned", "rounded", "ours"}:
         closed = (losses["rounded"] - losses["ours"]) / (losses["rounded"] - losses["tuned"])
         print(f"Closed {closed:.0%} of the gap in held-out loss.")
 

@@ -7,7 +7,6 @@ import argparse
 import logging
 from collections.abc import Callable
 from functools import partial
-from itertools import product
 
 import torch
 from common import DEVICE, INT4, failure, in_turns
@@ -16,8 +15,11 @@ import qat
 
 FORMATS = ("mxfp4", "mxfp8", "nvfp4", "hif4", "int4g32", "nvfp4:sr")
 
+RoundTrip = Callable[[torch.Tensor], torch.Tensor]
 
-def torchao_round_trips() -> dict[str, Callable[[torch.Tensor], torch.Tensor]]:
+
+def torchao_round_trips() -> dict[str, RoundTrip]:
+    """Return torchao's fake quantization for each of the formats that it has."""
     from torchao.prototype.mx_formats.mx_tensor import MXTensor
     from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
     from torchao.quantization.qat import IntxFakeQuantizeConfig, IntxFakeQuantizer
@@ -34,40 +36,57 @@ def torchao_round_trips() -> dict[str, Callable[[torch.Tensor], torch.Tensor]]:
     }
 
 
+def time_against_clone(x: torch.Tensor) -> dict[str, float]:
+    """Return the seconds of `clone`, and of each format along either axis and from its codes."""
+    work: dict[str, Callable[[], torch.Tensor]] = {"clone": x.clone}
+    for desc in FORMATS:
+        work[f"{desc} last"] = partial(qat.fake_quantize, x, qat.QType(desc), -1)
+        work[f"{desc} unpack"] = qat.pack(x, desc).unpack
+        work[f"{desc} first"] = partial(qat.fake_quantize, x, qat.QType(desc), 0)
+    # All take the same turns: whether `x` stays in a shared cache changes from second to second.
+    return in_turns(work, rounds=60, repeats=10)
+
+
+def peer_cell(peer: RoundTrip, quantize: RoundTrip, x: torch.Tensor) -> str:
+    """Return the time of torchao's function over that of ours, or why it does not run."""
+    reason = failure(partial(peer, x))
+    if reason:
+        return f"fails ({reason})"
+    times = in_turns({"peer": partial(peer, x), "qat": partial(quantize, x)}, rounds=5, repeats=3)
+    return f"{times['peer'] / times['qat']:6.1f}    "
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=2048)
     parser.add_argument("--no-torchao", action="store_true")
     args = parser.parse_args()
-    logging.getLogger("torch._inductor.scheduler").disabled = True  # prints a graph that fails
+    logging.getLogger("torch._inductor.scheduler").disabled = True  # It prints a graph that fails.
     x = torch.randn(args.size, args.size, device=DEVICE)
-    large, token = x.repeat(10, 1), x[:1, :576].clone()
-    theirs = {} if args.no_torchao else torchao_round_trips()
+    large = x.repeat(10, 1)
+    token = x[:1, :576].clone()
+    peers = {}
+    if not args.no_torchao:
+        peers = torchao_round_trips()
 
-    # All in the same turns: whether `x` stays in a shared cache changes from second to second.
-    work: dict[str, Callable[[], torch.Tensor]] = {"clone": x.clone}
-    for desc, dim in product(FORMATS, (-1, 0)):
-        work[f"{desc} {dim}"] = partial(qat.fake_quantize, x, qat.QType(desc), dim)
-        work[f"{desc} unpack"] = qat.pack(x, desc).unpack
-    small = in_turns(work, rounds=60, repeats=10)
-
-    print(f"clone() takes {small['clone'] * 1e3:.2f} ms")
+    times = time_against_clone(x)
+    over_clone = {name: seconds / times["clone"] for name, seconds in times.items()}
+    print(f"clone() takes {times['clone'] * 1e3:.2f} ms")
     print(f"{'':15}over clone(), but for one token{'':13}| torchao over ours")
     print(f"{'':15}last  first  10x size | one token | unpack |{'':17}eager  compiled")
     for desc in FORMATS:
-        ours = partial(qat.fake_quantize, qtype=qat.QType(desc))
-        big = in_turns({"clone": large.clone, "last": partial(ours, large)}, rounds=5)
-        one = in_turns({"one": partial(ours, token)}, rounds=5, repeats=200)["one"]
-        last, first = (small[f"{desc} {dim}"] / small["clone"] for dim in (-1, 0))
-        line = f"{desc:13} {last:5.2f}  {first:5.2f}"
-        line += f"  {big['last'] / big['clone']:8.2f} | {one * 1e6:6.0f} us |"
-        line += f" {small[f'{desc} unpack'] / small['clone']:6.2f} |{'':16}"
-        for peer in (theirs[desc], torch.compile(theirs[desc])) if desc in theirs else ():
-            if reason := failure(partial(peer, x)):
-                line += f"fails ({reason})"
-                continue
-            times = in_turns({"peer": partial(peer, x), "ours": partial(ours, x)}, 5, 3)
-            line += f"{times['peer'] / times['ours']:6.1f}    "
+        quantize = partial(qat.fake_quantize, qtype=qat.QType(desc))
+        large_times = in_turns({"clone": large.clone, "last": partial(quantize, large)}, rounds=5)
+        token_times = in_turns({"token": partial(quantize, token)}, rounds=5, repeats=200)
+        line = (
+            f"{desc:13} {over_clone[f'{desc} last']:5.2f}  {over_clone[f'{desc} first']:5.2f}"
+            f"  {large_times['last'] / large_times['clone']:8.2f}"
+            f" | {token_times['token'] * 1e6:6.0f} us"
+            f" | {over_clone[f'{desc} unpack']:6.2f} |{'':16}"
+        )
+        if desc in peers:
+            line += peer_cell(peers[desc], quantize, x)
+            line += peer_cell(torch.compile(peers[desc]), quantize, x)
         print(line, flush=True)
 
 

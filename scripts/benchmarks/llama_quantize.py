@@ -26,7 +26,7 @@ LENGTH = 512
 
 
 def excerpts(path: str | Path, count: int, model: str, output: Path) -> Path:
-    """Evenly spread windows, since llama.cpp reads from the start. One more is there to spare."""
+    """Write evenly spread windows and a spare one, since llama.cpp reads a file from its start."""
     rows = windows(str(path), LENGTH, count, model)
     tokenizer = AutoTokenizer.from_pretrained(model)
     texts = [tokenizer.decode(row[0], clean_up_tokenization_spaces=False) for row in rows]
@@ -34,13 +34,14 @@ def excerpts(path: str | Path, count: int, model: str, output: Path) -> Path:
     return output
 
 
-def over(program: str, file: Path, text: Path, count: int, *more: object) -> str:
-    sizes = "-c", LENGTH, "-b", LENGTH, "--chunks", count, "-t", torch.get_num_threads()
-    return run(program, "-m", file, "-f", text, "--no-escape", *sizes, *more)
+def run_on_text(program: str, file: Path, text: Path, count: int, *flags: object) -> str:
+    """Run one of llama.cpp's programs on `count` windows of a text, and return its output."""
+    sizes = ["-c", LENGTH, "-b", LENGTH, "--chunks", count, "-t", torch.get_num_threads()]
+    return run(program, "-m", file, "-f", text, "--no-escape", *sizes, *flags)
 
 
 def set_up(model: str, folder: Path, args: argparse.Namespace) -> None:
-    """The float file, its logits on both texts, and the importance matrix."""
+    """Write the float file, its logits on both texts, and the importance matrix."""
     folder.mkdir(parents=True, exist_ok=True)
     source = folder / "float.gguf"
     Gguf().write(float_model(model), source, AutoTokenizer.from_pretrained(model))
@@ -48,18 +49,38 @@ def set_up(model: str, folder: Path, args: argparse.Namespace) -> None:
     (folder / "library.txt").write_bytes(b"".join(file.read_bytes() for file in library))
     for name, path in (("wiki", args.test), ("code", folder / "library.txt")):
         text = excerpts(path, args.windows, model, folder / f"{name}.txt")
-        base = "--kl-divergence-base", text.with_suffix(".logits")
-        over("llama-perplexity", source, text, args.windows, *base)
+        logits = text.with_suffix(".logits")
+        run_on_text("llama-perplexity", source, text, args.windows, "--kl-divergence-base", logits)
     text = excerpts(args.train, args.importance_windows, model, folder / "train.txt")
-    output = "-o", folder / "importance.gguf", "--no-ppl"
-    over("llama-imatrix", source, text, args.importance_windows, *output)
+    matrix = folder / "importance.gguf"
+    run_on_text("llama-imatrix", source, text, args.importance_windows, "-o", matrix, "--no-ppl")
 
 
 def kl(file: Path, text: Path, count: int) -> float:
-    if not (kept := file.with_suffix(f".{text.stem}.log")).exists():
-        base = "--kl-divergence-base", text.with_suffix(".logits"), "--kl-divergence"
-        kept.write_text(over("llama-perplexity", file, text, count, *base, "-ub", 16))
-    return float(re.findall(r"Mean\s+KLD\s*:\s*([\d.]+)", kept.read_text())[0])
+    """Return a file's KL to the float one on a text. The program's output is kept for next time."""
+    log = file.with_suffix(f".{text.stem}.log")
+    if not log.exists():
+        flags = ["--kl-divergence-base", text.with_suffix(".logits"), "--kl-divergence", "-ub", 16]
+        log.write_text(run_on_text("llama-perplexity", file, text, count, *flags))
+    return float(re.findall(r"Mean\s+KLD\s*:\s*([\d.]+)", log.read_text())[0])
+
+
+def quantize_with_llama_cpp(folder: Path, mix: str) -> Path:
+    file = folder / f"{mix}.gguf"
+    if not file.exists():
+        matrix = folder / "importance.gguf"
+        source = folder / "float.gguf"
+        run("llama-quantize", "--imatrix", matrix, source, file, mix, torch.get_num_threads())
+    return file
+
+
+def quantize_with_qat(model: str, mix: str, text: str, output: Path, flags: list[str]) -> Path:
+    file = output / "model.gguf"
+    command = ["train", "--model", model, "--data", text, "--plan", mix]
+    command += ["--export", "gguf", "--output", str(output), "--resume", *flags]
+    if not file.exists() and qat.main(command) != 0:
+        raise SystemExit(1)
+    return file
 
 
 def main() -> None:
@@ -73,22 +94,18 @@ def main() -> None:
     parser.add_argument("--label", default="qat", help="names our runs in DIR")
     parser.add_argument("--only-theirs", action="store_true")
     args, flags = parser.parse_known_args()
-    for model, _, mix in (row.rpartition(":") for row in args.rows):
+    for row in args.rows:
+        model, _, mix = row.rpartition(":")
         folder = args.work / Path(model).name
         if not (folder / "importance.gguf").exists():
             set_up(model, folder, args)
-        files = {"llama-quantize": folder / f"{mix}.gguf"}
-        if not files["llama-quantize"].exists():
-            given = "--imatrix", folder / "importance.gguf", folder / "float.gguf"
-            run("llama-quantize", *given, files["llama-quantize"], mix, torch.get_num_threads())
+        files = {"llama-quantize": quantize_with_llama_cpp(folder, mix)}
         if not args.only_theirs:
-            ours = files[args.label] = folder / f"{mix}-{args.label}" / "model.gguf"
-            command = ["train", "--model", model, "--data", args.train, "--plan", mix]
-            command += ["--export", "gguf", "--output", str(ours.parent), "--resume", *flags]
-            if not ours.exists() and qat.main(command):
-                raise SystemExit(1)
+            output = folder / f"{mix}-{args.label}"
+            files[args.label] = quantize_with_qat(model, mix, args.train, output, flags)
         for maker, file in files.items():
-            wiki, code = (kl(file, folder / f"{n}.txt", args.windows) for n in ("wiki", "code"))
+            wiki = kl(file, folder / "wiki.txt", args.windows)
+            code = kl(file, folder / "code.txt", args.windows)
             print(
                 f"{folder.name:14} {mix:7} {maker:15} {file.stat().st_size / 1e6:6.2f} MB  "
                 f"KL {wiki:.4f} on WikiText, {code:.4f} on code",

@@ -17,57 +17,74 @@ from rivals import CONFIGS, RIVALS, add_flags, run_rival
 import qat
 from qat.conversion.modes import quantized_layers, sharing_copy
 from qat.pipeline.evaluator import Evaluator
+from qat.reports.metrics import RunMetrics
 from qat.utils.files import read_settings
 
 NAMES = ["int4g32", "int3g64", "nvfp4-w4a4", "hif4-w4a4", "mxfp4-w4a4", "int2g64", "ternary"]
 COLOUR = "#c8401a"
-CURVE, EVERY = "int2g64", 20  # the config that is scored on the way, and the steps between scores
-FLAGS = {CURVE: ["--eval-every", str(EVERY)], "nvfp4-w4a4": ["--mix", "0.5"]}
+CURVE = "int2g64"
+"""The config that is also scored while it trains."""
+FLAGS = {CURVE: ["--eval-every", "20"], "nvfp4-w4a4": ["--mix", "0.5"]}
 
 
-def run(name: str, args: argparse.Namespace) -> None:
-    folder, start = Path(args.output, name), time.perf_counter()
-    texts = ["--data", args.train, "--eval-data", args.test]
-    texts += FLAGS.get(name, [])
-    if qat.main(
-        ["train", "--config", str(CONFIGS / f"{name}.yaml"), *texts, "--resume", str(folder)]
-    ):
+def run_config(name: str, args: argparse.Namespace) -> None:
+    """Run a shipped config, or resume it, and print its KL after each stage and on code."""
+    folder = Path(args.output, name)
+    command = ["train", "--config", str(CONFIGS / f"{name}.yaml")]
+    command += ["--data", args.train, "--eval-data", args.test]
+    command += FLAGS.get(name, [])
+    command += ["--resume", str(folder)]
+    start = time.perf_counter()
+    if qat.main(command) != 0:
         raise SystemExit(1)
     minutes = (time.perf_counter() - start) / 60
+
     metrics = metrics_of(name, args)
     results = {"rounded": metrics["rounded"], **metrics["stages"], "final": metrics["trained"]}
-    stages = "  ".join(f"{stage} {result['kl']:.4f}" for stage, result in results.items())
-
-    reference, trained = float_model(), qat.load(folder).to(DEVICE)
-    rounded, spec = sharing_copy(reference), next(iter(quantized_layers(trained).values())).spec
-    qat.prepare(rounded, qat.LayerSpec(spec.weight, spec.input))
-    code = Evaluator(reference, code_windows())
-    before, after = (code.score(model).kl for model in (rounded, trained))
+    stages = "  ".join(f"{stage} {figures['kl']:.4f}" for stage, figures in results.items())
+    before, after = kl_on_code(folder)
     print(
         f"RESULT {name}: {stages}  {minutes:.1f} min  on code {before:.4f} -> {after:.4f}",
         flush=True,
     )
 
 
-def metrics_of(name: str, args: argparse.Namespace) -> Any:
+def kl_on_code(folder: Path) -> tuple[float | None, float | None]:
+    """Return the KL on Python source of plain rounding to a run's formats, and of that run."""
+    reference = float_model()
+    trained = qat.load(folder).to(DEVICE)
+    spec = next(iter(quantized_layers(trained).values())).spec
+    rounded = sharing_copy(reference)
+    qat.prepare(rounded, qat.LayerSpec(spec.weight, spec.input))
+    evaluator = Evaluator(reference, code_windows())
+    return evaluator.score(rounded).kl, evaluator.score(trained).kl
+
+
+def metrics_of(name: str, args: argparse.Namespace) -> RunMetrics:
     return json.loads(Path(args.output, name, "metrics.json").read_text())
 
 
 def draw_shares(axes: Any, args: argparse.Namespace) -> None:
-    """The share of rounding's KL that each run leaves."""
+    """Draw the share of rounding's KL that each run leaves."""
+    shares = []
     for row, name in enumerate(NAMES):
-        rounded, trained = (metrics_of(name, args)[part]["kl"] for part in ("rounded", "trained"))
-        axes.barh(row, 100, color="#d9d9d9", label=None if row else "plain rounding")
-        axes.barh(row, 100 * trained / rounded, color=COLOUR, label=None if row else "after qat")
+        metrics = metrics_of(name, args)
+        rounded = metrics["rounded"]["kl"]
+        trained = metrics["trained"]["kl"]
+        assert rounded and trained is not None
+        shares.append(100 * trained / rounded)
         axes.text(99, row, f"KL {rounded:.3f} to {trained:.3f}", ha="right", va="center")
+    axes.barh(range(len(NAMES)), 100, color="#d9d9d9", label="plain rounding")
+    axes.barh(range(len(NAMES)), shares, color=COLOUR, label="after qat")
     axes.set_yticks(range(len(NAMES)), NAMES)
     axes.set(xlabel="KL to the float model (% of plain rounding's)", xlim=(0, 100))
     axes.invert_yaxis()
 
 
 def draw_curve(axes: Any, args: argparse.Namespace) -> None:
-    """KL against the tokens that have trained."""
-    metrics, config = metrics_of(CURVE, args), read_settings(CONFIGS / f"{CURVE}.yaml")
+    """Draw the KL of one config against its training tokens."""
+    metrics = metrics_of(CURVE, args)
+    config = read_settings(CONFIGS / f"{CURVE}.yaml")
     steps, kls = zip(*metrics["held_out"], strict=True)
     thousands = [step * config["batch_size"] * config["seq_len"] / 1000 for step in steps]
     axes.axhline(metrics["stages"]["initialise"]["kl"], color="#999999", label="after initialise")
@@ -78,6 +95,7 @@ def draw_curve(axes: Any, args: argparse.Namespace) -> None:
 
 
 def plot(args: argparse.Namespace) -> None:
+    """Save the pictures that the flags ask for."""
     import matplotlib.pyplot as plt
 
     for path, draw in ((args.plot, draw_shares), (args.curve, draw_curve)):
@@ -90,7 +108,7 @@ def plot(args: argparse.Namespace) -> None:
             figure.savefig(path, metadata={"Date": None})
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train")
     parser.add_argument("test")
@@ -99,7 +117,14 @@ if __name__ == "__main__":
     parser.add_argument("--plot", help="where to save a picture of all the configs")
     parser.add_argument("--curve", help="where to save one of KL against training tokens")
     add_flags(parser)
-    arguments = parser.parse_args()
-    for chosen in arguments.only:
-        (run_rival if chosen in RIVALS else run)(chosen, arguments)
-    plot(arguments)
+    args = parser.parse_args()
+    for name in args.only:
+        if name in RIVALS:
+            run_rival(name, args)
+        else:
+            run_config(name, args)
+    plot(args)
+
+
+if __name__ == "__main__":
+    main()

@@ -19,17 +19,19 @@ from qat.utils.devices import autocast, has_bf16
 from qat.utils.files import read_settings
 
 CONFIGS = Path(__file__).parents[2] / "recipes/configs"
-GROUPS = {4: 32, 3: 64, 2: 64}
+GROUP_SIZES = {4: 32, 3: 64, 2: 64}
+"""The group size for each number of bits."""
 BF16 = has_bf16(torch.device(DEVICE))
 
 
 def gptq(model: Any, rows: list[torch.Tensor], args: argparse.Namespace) -> Any:
+    """Return the model after llm-compressor's GPTQ."""
     from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
     from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import GPTQModifier
 
-    weights = QuantizationArgs(num_bits=args.bits, group_size=GROUPS[args.bits])
+    weights = QuantizationArgs(num_bits=args.bits, group_size=GROUP_SIZES[args.bits])
     scheme = QuantizationScheme(targets=["Linear"], weights=weights)
     ids = torch.cat(rows)
     return oneshot(
@@ -42,36 +44,43 @@ def gptq(model: Any, rows: list[torch.Tensor], args: argparse.Namespace) -> Any:
 
 
 def autoround(model: Any, rows: list[torch.Tensor], args: argparse.Namespace) -> Any:
+    """Return a model with the weights that AutoRound has tuned."""
     from auto_round import AutoRound
     from transformers import AutoTokenizer
 
+    block_names = None
+    if args.block is not None:
+        block_names = [[f"model.layers.{args.block}"]]
     tuner = AutoRound(
         model,
         AutoTokenizer.from_pretrained(MODEL),
         bits=args.bits,
-        group_size=GROUPS[args.bits],
+        group_size=GROUP_SIZES[args.bits],
         dataset=rows,
         nsamples=len(rows),
         seqlen=args.seq_len,
         iters=args.iters,
         batch_size=args.batch_size,
-        to_quant_block_names=None if args.block is None else [[f"model.layers.{args.block}"]],
+        to_quant_block_names=block_names,
         device_map=DEVICE,
         amp=BF16,
         enable_torch_compile=DEVICE != "cpu",
     )
-    fresh = float_model()  # with `amp` it casts the whole model, rotary frequencies too
-    fresh.load_state_dict(tuner.quantize()[0].state_dict())
+    # With `amp` it casts the whole model, rotary frequencies too, so only its weights are kept.
+    fresh = float_model()
+    tuned = tuner.quantize()[0]
+    fresh.load_state_dict(tuned.state_dict())
     return fresh
 
 
 def torchao(model: Any, rows: list[torch.Tensor], args: argparse.Namespace) -> Any:
-    """For 64 steps of 2 x 256 tokens at a rate of 2e-5, with distillation."""
+    """Return the model after torchao's QAT: 64 distillation steps of 2 x 256 tokens, at 2e-5."""
     from torchao.quantization import quantize_
     from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
 
-    teacher, dtype = float_model(), getattr(torch, f"int{args.bits}")
-    config = IntxFakeQuantizeConfig(dtype, group_size=GROUPS[args.bits])
+    teacher = float_model()
+    dtype = getattr(torch, f"int{args.bits}")
+    config = IntxFakeQuantizeConfig(dtype, group_size=GROUP_SIZES[args.bits])
     quantize_(model.model, QATConfig(weight_config=config, step="prepare"))
     optimizer = torch.optim.AdamW(model.parameters(), 2e-5, weight_decay=0, fused=True)
     for batch in torch.cat(windows(args.train, 256, 128)).split(2):
@@ -83,24 +92,32 @@ def torchao(model: Any, rows: list[torch.Tensor], args: argparse.Namespace) -> A
     return model
 
 
-def ours(model: Any, rows: list[torch.Tensor], args: argparse.Namespace) -> Any:
-    """On the rivals' text alone, with none of the model's own samples."""
-    config, blocks = read_settings(CONFIGS / "int4g32.yaml"), range(len(model.model.layers))
-    others = [f"model.layers.{n}.*" for n in blocks if args.block not in (None, n)]
-    qat.prepare(model, qat.LayerSpec(f"int{args.bits}g{GROUPS[args.bits]}"), exclude=others)
-    rows = windows(args.train, config["seq_len"], config["calibration_tokens"] // config["seq_len"])
+def our_stages(model: Any, rows: list[torch.Tensor], args: argparse.Namespace) -> Any:
+    """Return the model after our stages, on the rivals' text alone and with no sampled text."""
+    config = read_settings(CONFIGS / "int4g32.yaml")
+    seq_len = config["seq_len"]
+    other_blocks = []
+    if args.block is not None:
+        indices = range(len(model.model.layers))
+        other_blocks = [f"model.layers.{index}.*" for index in indices if index != args.block]
+    qat.prepare(model, qat.LayerSpec(format_of(args.bits)), exclude=other_blocks)
+    rows = windows(args.train, seq_len, config["calibration_tokens"] // seq_len)
     with autocast(torch.device(DEVICE), "bf16" if BF16 else "no"):
-        qat.reshape(model, rows[: SMALL_CALIBRATION_TOKENS // config["seq_len"]])
+        qat.reshape(model, rows[: SMALL_CALIBRATION_TOKENS // seq_len])
         qat.initialise(model, rows, fisher_tokens=config["fisher_tokens"])
     return model
 
 
-RIVALS = {"gptq": gptq, "autoround": autoround, "torchao": torchao, "ours": ours}
+RIVALS = {"gptq": gptq, "autoround": autoround, "torchao": torchao, "ours": our_stages}
+
+
+def format_of(bits: int) -> str:
+    return f"int{bits}g{GROUP_SIZES[bits]}"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("other libraries")
-    group.add_argument("--bits", type=int, choices=GROUPS, default=4)
+    group.add_argument("--bits", type=int, choices=GROUP_SIZES, default=4)
     group.add_argument("--samples", type=int, default=128, help="sequences that calibrate")
     group.add_argument("--seq-len", type=int, default=2048)
     group.add_argument("--iters", type=int, default=200, help="AutoRound's, for each block")
@@ -109,12 +126,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run_rival(name: str, args: argparse.Namespace) -> None:
+    """Quantize the model with one of the `RIVALS`, and print its time and its KL on both texts."""
     if args.block is not None and name not in ("autoround", "ours"):
         raise SystemExit(f"{name} takes no --block")
-    rows, start = windows(args.train, args.seq_len, args.samples), time.perf_counter()
+    rows = windows(args.train, args.seq_len, args.samples)
+    start = time.perf_counter()
     model = RIVALS[name](float_model(), rows, args).to(DEVICE, torch.float32)
-    minutes, reference = (time.perf_counter() - start) / 60, float_model()
-    texts = windows(args.test, 512, 16), code_windows()
-    wiki, code = (qat.evaluate(model, text, reference).kl for text in texts)
-    form = f"int{args.bits}g{GROUPS[args.bits]}"
-    print(f"RESULT {name} {form}: {wiki:.4g}  {minutes:.1f} min  on code {code:.4g}", flush=True)
+    minutes = (time.perf_counter() - start) / 60
+    reference = float_model()
+    wiki = qat.evaluate(model, windows(args.test, 512, 16), reference).kl
+    code = qat.evaluate(model, code_windows(), reference).kl
+    print(
+        f"RESULT {name} {format_of(args.bits)}: {wiki:.4g}  {minutes:.1f} min  on code {code:.4g}",
+        flush=True,
+    )

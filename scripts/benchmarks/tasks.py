@@ -18,6 +18,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 from PIL import Image
 
@@ -43,22 +44,30 @@ Rows = Sequence[dict[str, str]]
 
 
 def paragraphs(prefix: str) -> Iterator[Rows]:
-    seen: set[str] = set()  # some topics repeat others
+    """Yield the paragraphs of prose in each help topic."""
+    seen = set()  # Some topics repeat others.
     for text in topics.values():
-        found = dict.fromkeys(" ".join(part.split()) for part in text.split("\n\n"))
-        prose = [p for p in found if 60 < len(p) < 400 and p[0].isupper() and p[-1] == "."]
-        yield [{"text": prefix + p} for p in prose if p not in seen]
-        seen.update(prose)
+        rows = []
+        for part in text.split("\n\n"):
+            paragraph = " ".join(part.split())
+            is_prose = 60 < len(paragraph) < 400 and paragraph[0].isupper() and paragraph[-1] == "."
+            if is_prose and paragraph not in seen:
+                seen.add(paragraph)
+                rows.append({"text": prefix + paragraph})
+        yield rows
 
 
 def crops(folder: Path) -> Iterator[Rows]:
-    draw = random.Random(0)
+    """Yield 16 random squares of each sample photograph, which are written to `folder`."""
+    sampler = random.Random(0)
     for package, names in PHOTOGRAPHS.items():
         for name in names.split():
-            image, rows = Image.open(str(importlib.resources.files(package) / name)), []
+            image = Image.open(str(importlib.resources.files(package) / name))
+            rows = []
             for index in range(16):
-                side = int(min(image.size) * draw.uniform(0.3, 1))
-                left, top = (draw.randint(0, length - side) for length in image.size)
+                side = int(min(image.size) * sampler.uniform(0.3, 1))
+                left = sampler.randint(0, image.width - side)
+                top = sampler.randint(0, image.height - side)
                 path = folder / f"{index}-{Path(name).stem}.png"
                 image.crop((left, top, left + side, top + side)).save(path)
                 rows.append({"image": path.name})
@@ -66,7 +75,7 @@ def crops(folder: Path) -> Iterator[Rows]:
 
 
 def pictures(source: Path, folder: Path) -> Iterator[Rows]:
-    """Cut-outs are laid on white."""
+    """Yield each large PNG file under `source`, which is laid on white and written to `folder`."""
     for index, file in enumerate(sorted(source.rglob("*.png"))):
         image = Image.open(file).convert("RGBA")
         if min(image.size) >= 150 and "mirror" not in file.stem:
@@ -76,18 +85,53 @@ def pictures(source: Path, folder: Path) -> Iterator[Rows]:
 
 
 def recordings(folder: Path) -> Iterator[Rows]:
-    files = sorted(folder.resolve().glob("*.wav"))
-    return ([{"audio": str(file)}] for file in files if 3e4 < file.stat().st_size < 2e5)
+    """Yield each recording of a few seconds."""
+    for file in sorted(folder.resolve().glob("*.wav")):
+        if 3e4 < file.stat().st_size < 2e5:
+            yield [{"audio": str(file)}]
 
 
-def divide(groups: Iterator[Rows], folder: Path) -> dict[str, str]:
-    """Every fourth group is held out."""
+def groups_of(kind: str, folder: Path, args: argparse.Namespace) -> Iterator[Rows]:
+    """Return the data of a kind, in groups of rows that are held out together or not at all."""
+    if kind == "text":
+        return paragraphs("")
+    if kind == "translation":
+        return paragraphs("translate English to German: ")
+    if kind == "speech":
+        return recordings(args.speech)
+    if args.images:
+        return pictures(args.images, folder)
+    return crops(folder)
+
+
+def write_data(groups: Iterator[Rows], folder: Path) -> dict[str, str]:
+    """Write the groups, with every fourth held out, and return the settings that name the files."""
     parts: dict[str, list[dict[str, str]]] = {"data": [], "eval_data": []}
     for index, rows in enumerate(groups):
-        parts["eval_data" if index % 4 == 3 else "data"] += rows
-    for name, found in parts.items():
-        (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, found)))
+        if index % 4 == 3:
+            parts["eval_data"] += rows
+        else:
+            parts["data"] += rows
+    for name, part in parts.items():
+        (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, part)))
     return {name: str(folder / f"{name}.jsonl") for name in parts}
+
+
+def summary(metrics: dict[str, Any]) -> str:
+    """Describe the distance to the float model after rounding and after each stage."""
+    figure, before = distance(metrics["rounded"])
+    _, after = distance(metrics["trained"])
+    assert before and after is not None
+    stages = []
+    for name, figures in metrics["stages"].items():
+        if "skipped" in figures:
+            continue
+        _, value = distance(figures)
+        text = f"{name} {value:.3g}"
+        if not figures["kept"]:
+            text += " (undone)"
+        stages.append(text)
+    return f"{figure} {before:.3g}; {', '.join(stages)}; won back {1 - after / before:.0%}"
 
 
 def main() -> None:
@@ -100,30 +144,20 @@ def main() -> None:
     args = parser.parse_args()
     set_up_process()
     for name in args.only:
-        (model, kind), folder = MODELS[name], args.folder / name
+        model, kind = MODELS[name]
+        folder = args.folder / name
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        groups = {
-            "text": paragraphs(""),
-            "translation": paragraphs("translate English to German: "),
-            "images": pictures(args.images, folder) if args.images else crops(folder),
-            "speech": recordings(args.speech),
-        }
-        settings = SETTINGS | ({"calibration_tokens": 8192} if name == "vit" else {}) | args.set
-        start, data = time.perf_counter(), divide(groups[kind], folder)
+        settings = dict(SETTINGS)
+        if name == "vit":
+            settings["calibration_tokens"] = 8192
+        settings.update(args.set)
+
+        start = time.perf_counter()
+        data = write_data(groups_of(kind, folder, args), folder)
         metrics = qat.train(model=model, output=str(folder / "run"), **settings, **data)
-        (figure, before), (_, after) = distance(metrics["rounded"]), distance(metrics["trained"])
-        assert before and after is not None
-        stages = [
-            f"{stage} {distance(found)[1]:.3g}{'' if found['kept'] else ' (undone)'}"
-            for stage, found in metrics["stages"].items()
-            if "kept" in found
-        ]
-        print(
-            f"{name}: {figure} {before:.3g}; {', '.join(stages)}; won back {1 - after / before:.0%}"
-            f" in {(time.perf_counter() - start) / 60:.1f} minutes",
-            flush=True,
-        )
+        minutes = (time.perf_counter() - start) / 60
+        print(f"{name}: {summary(metrics)} in {minutes:.1f} minutes", flush=True)
 
 
 if __name__ == "__main__":

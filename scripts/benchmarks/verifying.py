@@ -15,6 +15,7 @@ import qat
 from qat import LayerSpec
 from qat.exporters import exporting
 
+# Each case is an export target, a plan and the runtime that opens the export.
 CASES: list[tuple[str, LayerSpec | str, str]] = [
     ("packed", "w4a4", "transformers"),
     ("compressed-tensors", LayerSpec("int4g32"), "transformers"),
@@ -30,19 +31,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train")
     parser.add_argument("python")
-    flags = parser.parse_args()
+    args = parser.parse_args()
     for target, plan, runtime in CASES:
         model = float_model().cpu()
         qat.prepare(model, plan)
         exporting.adapt(model, target, share_scales=True)
-        qat.calibrate_inputs(model, windows(flags.train, 256, 2))
+        qat.calibrate_inputs(model, windows(args.train, 256, 2))
         with tempfile.TemporaryDirectory() as folder:
             qat.save(model, Path(folder, "model"))
             qat.export(model, Path(folder, "sound"), target)
             model.model.layers[15].mlp.down_proj.weight *= 2
             qat.export(model, Path(folder, "damaged"), target)
             print(f"{target}, {plan}", flush=True)
-            qat.main(["verify", folder, "--runtime", runtime, "--vllm-python", flags.python])
+            qat.main(["verify", folder, "--runtime", runtime, "--vllm-python", args.python])
 
 
 if __name__ == "__main__":
