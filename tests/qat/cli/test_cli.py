@@ -1,3 +1,5 @@
+"""The commands as a user types them: flags and configs, errors, and each command's result."""
+
 import errno
 import json
 import re
@@ -10,7 +12,9 @@ import pytest
 
 import qat
 import tiny
+from qat.cli.chat import ChatSettings
 from qat.cli.command_line import COMMANDS
+from qat.cli.export import ExportSettings
 from qat.cli.parsing import parse
 from qat.config.planning import Planning
 from qat.config.settings import TrainSettings
@@ -20,16 +24,23 @@ ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture
-def measured(run_settings):
+def data_flags(run_settings):
+    """The flags of a command that only measures the tiny model."""
     keys = ("model", "data", "seq_len", "calibration_tokens", "eval_windows")
     return flags({key: run_settings[key] for key in keys})[1:]
 
 
-def script(path, *arguments):
+def run_script(path, *arguments):
+    """Run one of the repository's scripts as a program, which must succeed."""
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
         patch.setattr(sys, "argv", [path, *arguments])
         runpy.run_path(str(ROOT / path), run_name="__main__")
     assert ended.value.code == 0
+
+
+def linear_specs(folder):
+    modules = qat.load(folder).modules()
+    return [module.spec for module in modules if isinstance(module, qat.QLinear)]
 
 
 def test_help_needs_no_torch_and_qat_needs_no_transformers():
@@ -42,38 +53,28 @@ assert "torch" not in sys.modules
 [getattr(qat, name) for name in qat.__all__ if name != "QuantizationCallback"]  # it is theirs too
 assert not sys.modules.keys() & {{"transformers", "accelerate", "datasets"}}
 """
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "--batch-size" in done.stdout and "Sequences in one optimizer step" in " ".join(
-        done.stdout.split()
-    )
+    process = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    help_text = " ".join(process.stdout.split())
+    assert "--batch-size" in help_text
+    assert "Sequences in one optimizer step" in help_text
 
 
 def test_flags_win_over_yaml_as_people_type_it(tmp_path):
     (tmp_path / "a.yaml").write_text(
         "lr: 1e-4\nseq-len: 64\nsparsity: 2:4\nmixed_precision: no\nsteps: 5"
     )
-    arguments = [
-        "--config",
-        str(tmp_path / "a.yaml"),
-        "--steps",
-        "7",
-        "--no-policies",
-        "--exclude",
-        "a,b",
-    ]
+    arguments = ["--config", str(tmp_path / "a.yaml"), "--steps", "7"]
+    arguments += ["--no-policies", "--exclude", "a,b"]
     settings = parse(TrainSettings, "train", arguments)
-    assert (settings.lr, settings.seq_len, settings.sparsity, settings.steps) == (
-        1e-4,
-        64,
-        "2:4",
-        7,
-    )
-    assert (settings.policies, settings.exclude, settings.mixed_precision) == (
-        False,
-        ["a", "b"],
-        "no",
-    )
+    assert settings.lr == 1e-4
+    assert settings.seq_len == 64
+    assert settings.sparsity == "2:4"
+    assert settings.mixed_precision == "no"
+    assert settings.steps == 7
+    assert settings.policies is False
+    assert settings.exclude == ["a", "b"]
+
     (tmp_path / "a.yaml").write_text("bach_size: 2")
     with pytest.raises(ValueError, match="Did you mean 'batch_size'"):
         parse(TrainSettings, "train", arguments)
@@ -154,23 +155,24 @@ def test_a_gated_model_and_remote_code_are_explained(run_settings, tmp_path, cap
     assert qat.main(flags(run_settings)) == 1 and "hf auth login" in capsys.readouterr().err
 
 
-def test_calibrate_train_evaluate_and_export(measured, run_settings, tmp_path, capsys, monkeypatch):
+def test_calibrate_train_evaluate_and_export(
+    data_flags, run_settings, tmp_path, capsys, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
-    script("scripts/calibrate_sparsity.py", *measured, "--target", "0.3")
-    script("scripts/calibrate_mixfp.py", *measured)
+    run_script("scripts/calibrate_sparsity.py", *data_flags, "--target", "0.3")
+    run_script("scripts/calibrate_mixfp.py", *data_flags)
     mixed = {"weights": "mxfp4", "inputs": "mxfp4", "grads": "mxfp8", "sparsity": "sparsity.json"}
     mixed["ranking"] = "mix_fp/mixfp_err_mxfp4.json"
-    script("recipes/llama_qat.py", *flags(run_settings | mixed)[1:])
+    run_script("recipes/llama_qat.py", *flags(run_settings | mixed)[1:])
     assert "Won back" in capsys.readouterr().out
-    specs = [m.spec for m in qat.load("run").modules() if isinstance(m, qat.QLinear)]
-    assert sum(spec.weight.desc == "mxfp8e4m3" for spec in specs) == 3 and any(
-        s.sparsity for s in specs
-    )
+    specs = linear_specs("run")
+    assert sum(spec.weight.desc == "mxfp8e4m3" for spec in specs) == 3
+    assert any(spec.sparsity for spec in specs)
 
     metrics = json.loads(Path("run/metrics.json").read_text())
-    script("scripts/fast_forward_eval.py", "run", "--as-json")
+    run_script("scripts/fast_forward_eval.py", "run", "--as-json")
     assert json.loads(capsys.readouterr().out)["quantized"]["kl"] == metrics["trained"]["kl"]
-    assert qat.main(["eval", *measured, *flags(mixed)[1:], "--as-json"]) == 0
+    assert qat.main(["eval", *data_flags, *flags(mixed)[1:], "--as-json"]) == 0
     assert json.loads(capsys.readouterr().out)["quantized"]["kl"] == metrics["rounded"]["kl"]
     assert qat.main(["export", "run", "--output", "packed"]) == 0
     assert qat.main(["eval", "packed", "--eval-data", run_settings["data"]]) == 0
@@ -178,32 +180,33 @@ def test_calibrate_train_evaluate_and_export(measured, run_settings, tmp_path, c
 
     tiny.model(intermediate_size=64).save_pretrained("other")
     assert qat.main(flags(run_settings | mixed | {"model": "other", "output": "b"})) == 1
-    assert qat.main(["calibrate", "sparsity", *measured]) == 1
+    assert qat.main(["calibrate", "sparsity", *data_flags]) == 1
     errors = capsys.readouterr().err
     assert "made for another model" in errors and "--overwrite" in errors
 
 
 @pytest.mark.parametrize(
-    "kind, extra, flag",
-    [("budget", "--target=0.2", "plan"), ("sparsity", "--thresholds", "sparsity")],
+    "kind, extra, setting, field",
+    [
+        ("budget", "--target=0.2", "plan", "sparsity"),
+        ("sparsity", "--thresholds", "sparsity", "threshold"),
+    ],
 )
-def test_plans_and_thresholds_feed_the_recipe(kind, extra, flag, measured, run_settings, tmp_path):
-    assert (
-        qat.main(["calibrate", kind, *measured, extra, "--output", str(tmp_path / "c.json")]) == 0
-    )
-    qat.train(**run_settings, **{flag: str(tmp_path / "c.json")}, stages=[])
-    specs = [
-        m.spec for m in qat.load(run_settings["output"]).modules() if isinstance(m, qat.QLinear)
-    ]
-    assert any(spec.threshold if kind == "sparsity" else spec.sparsity for spec in specs)
+def test_plans_and_thresholds_feed_the_recipe(
+    kind, extra, setting, field, data_flags, run_settings, tmp_path, capsys
+):
+    file = str(tmp_path / "c.json")
+    assert qat.main(["calibrate", kind, *data_flags, extra, "--output", file]) == 0
+    assert capsys.readouterr().out.endswith(f" --{setting} {file}\n")
+    qat.train(**run_settings, **{setting: file}, stages=[])
+    assert any(getattr(spec, field) for spec in linear_specs(run_settings["output"]))
 
 
-def test_compare_writes_a_page_where_names_stay_text(measured, model_folder, tmp_path, capsys):
+def test_compare_writes_a_page_where_names_stay_text(data_flags, model_folder, tmp_path, capsys):
     (tmp_path / "<b>&model").symlink_to(model_folder)
     arguments = ["--model", str(tmp_path / "<b>&model"), "--formats", "int8,nvfp4/nvfp4,w4a8"]
-    assert (
-        qat.main(["compare", *measured, *arguments, "--output", str(tmp_path / "page.html")]) == 0
-    )
+    arguments += ["--output", str(tmp_path / "page.html")]
+    assert qat.main(["compare", *data_flags, *arguments]) == 0
     page = (tmp_path / "page.html").read_text()
     assert "nvfp4/nvfp4" in capsys.readouterr().out and page.count(">nvfp4/nvfp4</text>") == 1
     assert "&lt;b&gt;&amp;model" in page and "<b>" not in page
@@ -219,7 +222,7 @@ def test_formats_and_info(capsys):
 
 def test_the_image_recipe_on_digits(tmp_path, capsys):
     arguments = ["--float-epochs=2", "--epochs=1", "--image-size=16", "--lr=5e-3"]
-    script("recipes/resnet_qat.py", *arguments, "--output", str(tmp_path))
+    run_script("recipes/resnet_qat.py", *arguments, "--output", str(tmp_path))
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     assert metrics["trained"]["accuracy"] > 0.8 and "rounded" in capsys.readouterr().out
     assert any(isinstance(module, qat.QConv2d) for module in qat.load(tmp_path).modules())
@@ -228,20 +231,45 @@ def test_the_image_recipe_on_digits(tmp_path, capsys):
 def test_the_image_recipe_on_a_folder(tmp_path):
     from PIL import Image
 
-    for index in range(20):
-        (tmp_path / f"photos/{'ab'[index % 2]}").mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (20, 24), (index % 2 * 255, index, 0)).save(
-            tmp_path / f"photos/{'ab'[index % 2]}/{index}.png"
-        )
-    arguments = [
-        "--data",
-        str(tmp_path / "photos"),
-        "--image-size=16",
-        "--batch-size=8",
-        "--epochs=1",
-    ]
+    for label, (name, red) in enumerate((("a", 0), ("b", 255))):
+        folder = tmp_path / "photos" / name
+        folder.mkdir(parents=True)
+        for index in range(label, 20, 2):
+            Image.new("RGB", (20, 24), (red, index, 0)).save(folder / f"{index}.png")
+    arguments = [f"--data={tmp_path / 'photos'}", "--image-size=16", "--batch-size=8", "--epochs=1"]
     assert qat.main(["classify", *arguments, "--output", str(tmp_path / "run")]) == 0
     assert qat.load(tmp_path / "run").config.id2label == {0: "a", 1: "b"}
+
+
+def test_a_classifier_takes_its_processor_from_its_revision(tmp_path, monkeypatch):
+    from transformers import ResNetConfig, ResNetForImageClassification, ViTImageProcessorPil
+
+    config = ResNetConfig(layer_type="basic", embedding_size=8, hidden_sizes=[8], depths=[1])
+    cached = tmp_path / "hub/models--someone--images"
+    (cached / "refs").mkdir(parents=True)
+    for revision, commit, mean in (("v1", "1" * 40, 0.25), ("main", "2" * 40, 0.75)):
+        (cached / "refs" / revision).write_text(commit)
+        snapshot = cached / "snapshots" / commit
+        ResNetForImageClassification(config).save_pretrained(snapshot)
+        ViTImageProcessorPil(image_mean=[mean] * 3).save_pretrained(snapshot)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+
+    arguments = ["--model=someone/images", "--revision=v1", "--image-size=8", "--batch-size=512"]
+    arguments += ["--float-epochs=1", "--epochs=1", f"--output={tmp_path / 'run'}"]
+    assert qat.main(["classify", *arguments]) == 0
+    processor = json.loads((tmp_path / "run/model/preprocessor_config.json").read_text())
+    assert processor["image_mean"] == [0.25] * 3
+
+
+@pytest.mark.parametrize(
+    "cls, other", [(ExportSettings, "output"), (ChatSettings, "reference")], ids=["export", "chat"]
+)
+def test_a_tilde_in_a_config_means_the_home_folder(cls, other, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.yaml").write_text(f"model: ~/run\n{other}: ~/other")
+    settings = parse(cls, "command", ["--config=~/a.yaml"])
+    assert settings.model == str(tmp_path / "run")
+    assert getattr(settings, other) == str(tmp_path / "other")
 
 
 @pytest.mark.parametrize(
@@ -249,7 +277,11 @@ def test_the_image_recipe_on_a_folder(tmp_path):
     [
         ("steps", "0100", 100),
         ("steps", "1e3", 1000),
-        *(("output", text, text) for text in ("1.10", "2024-01-01", "1e3", "no", "007")),
+        ("output", "1.10", "1.10"),
+        ("output", "2024-01-01", "2024-01-01"),
+        ("output", "1e3", "1e3"),
+        ("output", "no", "no"),
+        ("output", "007", "007"),
     ],
 )
 def test_a_config_means_what_the_flag_does(key, text, value, tmp_path):
