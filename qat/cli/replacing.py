@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from qat.utils.files import check_free, read_settings
+from qat.utils.files import read_settings
 
 COMPARISON = "qat-comparison"
 """The kind of the page that `qat compare` writes. Other kinds are the `format` of a JSON file."""
@@ -14,11 +14,17 @@ _HEAD_BYTES = 512
 
 def check_replaceable(path: Path, overwrite: bool, kind: str) -> None:
     """Refuse to write to `path` unless it is free, or holds a `kind` file to `overwrite`."""
-    check_free(path, overwrite)
-    if path.is_file() and path.stat().st_size > 0 and _kind_of(path) != kind:
+    if not path.exists():
+        return
+    # An empty file has only been reserved, as scripts do.
+    is_replaceable = path.is_file() and (path.stat().st_size == 0 or _kind_of(path) == kind)
+    if not is_replaceable:
         raise ValueError(
-            f"{path} is not a {kind} file, so it is not overwritten; choose another --output"
+            f"{path} exists and is not a {kind} file, so it is not overwritten; choose another "
+            "--output"
         )
+    if not overwrite:
+        raise ValueError(f"{path} exists; choose another --output, or pass --overwrite")
 
 
 def _kind_of(path: Path) -> object:

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from qat.conversion.modes import evaluating, tensor_scaled
 from qat.methods.adapters import projections, tensor_amaxes
+from qat.pipeline.blockwise import StageOptions
 from qat.pipeline.forward import ForwardPass
 from qat.pipeline.placement import InPlace, Placement
 from qat.pipeline.stage import NO_CHECKPOINTS, BlockCheckpoints, CalibrationData, Stage, StageLog
 from qat.tasks.heads import has_plain_head, logits_of
 from qat.utils.batches import Batch, call, each_batch, unpadded_rows
-from qat.utils.devices import device_of
+from qat.utils.devices import calibration_autocast, device_of
 from qat.utils.processes import ALONE, Processes
 from qat.utils.progress import progress
 from qat.utils.tensors import map_tensors
@@ -46,8 +47,8 @@ class Rounding(Stage):
 
     name = "rounded"
 
-    def __init__(self, calibrates_inputs: bool = True) -> None:
-        self._calibrates_inputs = calibrates_inputs
+    def __init__(self, options: StageOptions) -> None:
+        self._options = options
 
     def run(
         self,
@@ -56,8 +57,10 @@ class Rounding(Stage):
         placement: Placement,
         checkpoints: BlockCheckpoints = NO_CHECKPOINTS,
     ) -> StageLog:
-        if self._calibrates_inputs:
-            InputCalibration(model, placement, data.small_calibration).finish(placement.processes)
+        if self._options.calibrates_inputs:
+            precision = self._options.mixed_precision
+            calibration = InputCalibration(model, placement, data.small_calibration, precision)
+            calibration.finish(placement.processes)
         return StageLog()
 
 
@@ -67,8 +70,15 @@ class InputCalibration:
     `finish` does all of it. A stage may `start` it, and `advance` it while each block is loaded.
     """
 
-    def __init__(self, model: nn.Module, placement: Placement, batches: Iterable[Batch]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        placement: Placement,
+        batches: Iterable[Batch],
+        precision: str | None = None,
+    ) -> None:
         self._model = model
+        self._precision = precision
         self._placement = placement
         self._observers = tensor_scaled(model)
         # For each observer, the largest amax so far, by the name of the buffer that will hold it.
@@ -86,6 +96,11 @@ class InputCalibration:
         if self._observers and self._pass is None:
             with self._observing(), evaluating(self._model):
                 self._pass = ForwardPass(self._model, self._placement, self._rows)
+            # That has probed the first block, which a stage may be about to change.
+            in_blocks = {m for block in self._pass.remaining_blocks for m in block.modules()}
+            for name, observer in self._observers.items():
+                if observer in in_blocks:
+                    self._amaxes[name].clear()
 
     def advance(self) -> None:
         """Pass the next block, if the pass has started."""
@@ -117,7 +132,8 @@ class InputCalibration:
         try:
             for name, observer in self._observers.items():
                 observer.observed = self._amaxes[name]
-            with torch.no_grad():
+            device = self._placement.device_for(self._model)
+            with torch.no_grad(), calibration_autocast(device, self._precision):
                 yield
         finally:
             for observer in self._observers.values():

@@ -71,7 +71,9 @@ class Reshape(BlockwiseStage):
         if options.rotation:
             set_rotation(model, options.rotation, options.share_scales)
         if options.calibrates_inputs:
-            self._calibration = InputCalibration(model, placement, data.small_calibration)
+            self._calibration = InputCalibration(
+                model, placement, data.small_calibration, self.options.mixed_precision
+            )
         log = StageLog()
         # A model without blocks is refused, unless the rotation alone has made the stage of use.
         if _has_blocks(model) or not options.rotation:

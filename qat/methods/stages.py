@@ -13,7 +13,7 @@ def build_stages(
     names: Collection[str], options: StageOptions, training: Stage | None = None
 ) -> list[Stage]:
     """Return rounding to nearest, the named stages in the order of `METHODS`, and `training`."""
-    stages: list[Stage] = [Rounding(options.calibrates_inputs)]
+    stages: list[Stage] = [Rounding(options)]
     stages += blockwise_stages(names, options, training is not None)
     if training is not None:
         stages.append(training)

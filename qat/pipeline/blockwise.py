@@ -4,7 +4,7 @@ import logging
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import ClassVar, cast
 
@@ -30,7 +30,7 @@ from qat.structure.families import find
 from qat.structure.sizes import Cost, Sizes
 from qat.structure.stacks import NotAStack, head_of, shared_parameters
 from qat.utils.batches import Batch, even_batches
-from qat.utils.devices import autocast
+from qat.utils.devices import calibration_autocast
 from qat.utils.progress import progress
 
 logger = logging.getLogger(__name__)
@@ -186,12 +186,8 @@ class _Runner:
             stage.finish(model)
 
     def _autocast(self) -> AbstractContextManager[object]:
-        precision = self._stage.options.mixed_precision
-        if precision is None:
-            return nullcontext()
-        if precision == "fp16":  # Sums of squares would overflow.
-            precision = "no"
-        return autocast(self._placement.device_for(self._model), precision)
+        device = self._placement.device_for(self._model)
+        return calibration_autocast(device, self._stage.options.mixed_precision)
 
     def _start_caches(self) -> None:
         batches = self._own_batches or self._all_batches[:1]

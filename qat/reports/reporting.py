@@ -23,6 +23,7 @@ from qat.methods.sensitivity import Sensitivity, linear_layers, measure_sensitiv
 from qat.pipeline.managed import Managed
 from qat.reports.metrics import About, Operands
 from qat.reports.verdict import HELD_OUT
+from qat.utils.devices import calibration_autocast
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -84,13 +85,13 @@ def affordable_tokens(model: nn.Module, placement: Managed) -> int:
 
 
 def sensitivity(
-    model: nn.Module, source: SourceModel, placement: Managed, splits: Splits
+    model: nn.Module, source: SourceModel, placement: Managed, splits: Splits, precision: str
 ) -> Sensitivity | None:
     """Return the KL from rounding each layer alone, if the device holds the float model."""
     specs = {name: [layer.spec] for name, layer in quantized_layers(model).items()}
     if specs.keys().isdisjoint(linear_layers(source.model)) or not placement.holds(source.model):
         return None
-    with placement.whole(source.model):
+    with placement.whole(source.model), calibration_autocast(placement.device, precision):
         return measure_sensitivity(source.model, splits.small_calibration[:2], specs)
 
 

@@ -5,7 +5,7 @@ import math
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -21,10 +21,6 @@ from qat.reports.metrics import RunMetrics
 from qat.training.loop import FP16_OVERFLOW
 from qat.utils.batches import Inputs, as_dict
 from qat.utils.devices import autocast
-
-if TYPE_CHECKING:
-    pass
-
 
 logger = logging.getLogger(__name__)
 

@@ -102,7 +102,9 @@ def finish(
     if not settings.from_scratch:
         sensitivity = reporting.optional(
             "each layer's sensitivity",
-            lambda: reporting.sensitivity(outcome.model, outcome.reference, placement, data.splits),
+            lambda: reporting.sensitivity(
+                outcome.model, outcome.reference, placement, data.splits, settings.mixed_precision
+            ),
         )
     write_run_page(folder.path / "report.html", settings.model, metrics, sensitivity)
     write_json(folder.path / METRICS, metrics)

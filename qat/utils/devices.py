@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import psutil
@@ -68,6 +68,17 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[obj
     """Without autocast's cache, which would serve weights that a stage has since changed."""
     dtype = torch.float16 if precision == "fp16" else torch.bfloat16
     return torch.autocast(device.type, dtype, enabled=precision != "no", cache_enabled=False)
+
+
+def calibration_autocast(
+    device: torch.device, precision: str | None
+) -> AbstractContextManager[object]:
+    """Return the autocast for passes that gather statistics. None leaves the caller's as it is."""
+    if precision is None:
+        return nullcontext()
+    if precision == "fp16":  # Sums of squares would overflow.
+        precision = "no"
+    return autocast(device, precision)
 
 
 @contextmanager

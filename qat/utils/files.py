@@ -16,9 +16,6 @@ MAX_BYTES = 4 * 2**20
 MAX_RECORD_BYTES = 2**28
 """The limit for a file that a program wrote, which may list every tensor of a model."""
 
-_RESULT_FORMATS = ("qat-plan", "qat-sparsity", "qat-ranking")
-_COMPARISON_SENTENCE = b"<p>Rounded to nearest, without training."  # only `qat compare` writes it
-
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
@@ -66,36 +63,7 @@ def check_version(contents: object, kind: str, newest: int, path: PathLike) -> N
         )
 
 
-def check_free(path: PathLike, overwrite: bool) -> None:
-    """Refuse a path in use. `overwrite` allows a result of `qat calibrate` or `qat compare`."""
-    path = Path(path)
-    if not path.exists():
-        return
-    if not (path.is_file() and _is_result(path)):
-        raise ValueError(
-            f"{path} exists, and is no result of this command; choose another --output"
-        )
-    if not overwrite:
-        raise ValueError(f"{path} exists; choose another --output, or pass --overwrite")
-
-
 def write_json(path: PathLike, contents: object, indent: int | None = 1) -> None:
     """Write a JSON file whole, or not at all."""
     with staged(path) as draft:
         draft.write_text(json.dumps(contents, indent=indent) + "\n", encoding="utf-8")
-
-
-def _is_result(path: Path) -> bool:
-    """Return whether `qat calibrate` or `qat compare` wrote this file, or it is empty."""
-    if path.stat().st_size > MAX_RECORD_BYTES:
-        return False
-    raw = path.read_bytes()
-    if not raw:  # a script has only reserved the name
-        return True
-    if raw.startswith(b"<!doctype html>"):
-        return _COMPARISON_SENTENCE in raw
-    try:
-        contents = json.loads(raw)
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(contents, dict) and contents.get("format") in _RESULT_FORMATS

@@ -38,7 +38,12 @@ def uploads(text: str) -> None:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         model.save_pretrained(f"{folder}/float")
         tokenizer.save_pretrained(f"{folder}/float")
-        default = {"model": f"{folder}/float", "data": text, "inputs": "nvfp4", "export": "packed"}
+        default: dict[str, object] = {
+            "model": f"{folder}/float",
+            "data": text,
+            "inputs": "nvfp4",
+            "export": "packed",
+        }
         default |= {"seq_len": 32, "calibration_tokens": 256, "eval_windows": 4, "steps": 2}
         streamed = default | {"stages": "reshape,initialise", "max_memory": "least"}
         runs = [default | {"output": f"{folder}/a"}, streamed | {"output": f"{folder}/b"}]

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 import qat
 import tiny
 from for_gguf import needs_llama_cpp
+from qat.cli.replacing import check_replaceable
 from qat.exporters.packed import Packed
-from qat.utils.files import check_free
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -183,11 +183,11 @@ def test_a_record_from_a_later_release_is_refused(tmp_path):
 
 def test_calibrate_and_compare_overwrite_only_their_results(tmp_path):
     qat.Plan([("*", qat.LayerSpec("int8"))]).save(tmp_path / "plan.json")
-    check_free(tmp_path / "plan.json", overwrite=True)
+    check_replaceable(tmp_path / "plan.json", True, "qat-plan")
     for text in ('{"messages": []}', "<!doctype html>\n<p>Mine</p>", "notes"):
         (tmp_path / "mine").write_text(text)
-        with pytest.raises(ValueError, match="no result"):
-            check_free(tmp_path / "mine", overwrite=True)
+        with pytest.raises(ValueError, match="not a qat-plan"):
+            check_replaceable(tmp_path / "mine", True, "qat-plan")
 
 
 @pytest.mark.parametrize("target", ["packed", "compressed-tensors", "gguf"])

@@ -46,7 +46,10 @@ def test_the_model_ends_as_the_best_stage_left_it(amounts, kept, end):
     model = tiny.model()
     qat.prepare(model, qat.LayerSpec("int8"))
     model.model.norm.weight.data.fill_(1)
-    stages = [Rounding(), *(Shift(str(n), *amount) for n, amount in enumerate(amounts))]
+    stages = [
+        Rounding(StageOptions()),
+        *(Shift(str(n), *amount) for n, amount in enumerate(amounts)),
+    ]
     data = Calibration(tiny.batches(1), tiny.batches(1))
     results = run_stages(model, stages, data, InPlace(), validate=distance)
     assert [result.kept for result in results[1:]] == kept
@@ -68,7 +71,7 @@ def test_undoing_brings_back_formats_scales_and_history():
     logits = tiny.logits(model)
     figures = iter((1, 2))
     data = Calibration(tiny.batches(1), tiny.batches(1))
-    stages = [Rounding(calibrates_inputs=False), Spoil(StageOptions())]
+    stages = [Rounding(StageOptions()), Spoil(StageOptions())]
     run_stages(model, stages, data, InPlace(), validate=lambda *_: Scores(next(figures), {}))
     same(tiny.logits(model), logits)
     assert model.model.layers[0].mlp.up_proj.quantizer.history == ("initialise",)

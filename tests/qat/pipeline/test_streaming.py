@@ -183,3 +183,14 @@ def test_scratch_keeps_values_and_holds_only_its_share(monkeypatch):
     assert [a is b for a, b in zip(kept, tensors, strict=True)] == [True, True] + [False] * 10
     del kept, tensors
     assert room.keep(large := torch.zeros(120)) is large
+
+
+def test_inputs_that_are_calibrated_during_smoothing_get_the_scales_of_a_later_pass(
+    run_settings, monkeypatch
+):
+    monkeypatch.setattr(Stage, "can_be_undone", False)
+    given = run_settings | {"inputs": "nvfp4", "kv": "fp8:tensor", "stages": "reshape"}
+    net = qat.load(qat.train(**given)["output"])
+    during = {name: buffer.clone() for name, buffer in net.named_buffers()}
+    qat.calibrate_inputs(net, tiny.reader(given).split(4, 6).small_calibration)
+    same(during, dict(net.named_buffers()))
