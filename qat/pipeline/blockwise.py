@@ -181,7 +181,8 @@ class _Runner:
                 self._checkpoints.restore_block(len(names), outer)
             elif outer:
                 self._treat_outer(outer)
-            for quantizer in {q for name in names for q in quantizers(model.get_submodule(name))}:
+            treated = nn.ModuleList(model.get_submodule(name) for name in names)
+            for quantizer in set(quantizers(treated)):
                 quantizer.history += (stage.name,)
             stage.finish(model)
 
@@ -239,6 +240,7 @@ class _Runner:
                     self._quantized_cache.advance(step.block, step.quantized_inputs)
 
     def _step_for(self, index: int) -> BlockStep:
+        """Return a block's step with its inputs, and with the teacher's outputs if there is one."""
         name = self._float_cache.names[index]
         quantized_inputs = []
         if self._quantized_cache is not None:
@@ -247,7 +249,7 @@ class _Runner:
         step = self._step(name, block, self._float_cache.calls(index), quantized_inputs)
         if self._teacher is not None:
             original = self._teacher.get_submodule(name)
-            with self._placement.loaded(original):
+            with self._placement.loaded(original, then=block):
                 step.float_outputs = self._float_cache.advance(original, step.float_inputs)
         return step
 
@@ -298,6 +300,7 @@ class _Runner:
             self._placement.processes.broadcast(tensor)
 
     def _commit(self, step: BlockStep) -> None:
+        """Keep the block: as its codes, if nothing is left that would need its master weights."""
         codes = {}
         options = self._stage.options
         is_last = not (options.has_successor or options.then_trains)
@@ -308,6 +311,7 @@ class _Runner:
 
 
 def _check_order(model: nn.Module, stage: BlockwiseStage) -> None:
+    """Refuse a stage that would undo the work of one that the model has been through."""
     done = {name for quantizer in quantizers(model) for name in quantizer.history}
     if any(quantizer.block_ranges is not None for quantizer in quantizers(model)):
         done.add("initialise")  # A state dict holds the searched scales, but no history.
@@ -320,6 +324,7 @@ def _check_order(model: nn.Module, stage: BlockwiseStage) -> None:
 
 
 def _cache_for(model: nn.Module, placement: Placement, batches: Sequence[Batch]) -> ActivationCache:
+    """Return the cheap cache if the model is a plain stack, and otherwise the general one."""
     if is_one_stack(model):
         with suppress(NotAStack):
             return SequentialCache(model, placement, batches)

@@ -41,12 +41,14 @@ class ForwardPass:
             return []
         return self._cache.blocks[self._passed :]
 
-    def advance(self) -> None:
-        """Pass the next block, if one remains."""
+    def advance(self, then: nn.Module | None = None) -> None:
+        """Pass the next block, if one remains. `then` is sent meanwhile, or else its successor."""
         if self._cache is None or not self.remaining_blocks:
             return
         block, *later = self.remaining_blocks
-        with self._placement.loaded(block, then=next(iter(later), None)):
+        if then is None and later:
+            then = later[0]
+        with self._placement.loaded(block, then=then):
             self._cache.advance(block, self._cache.calls(self._passed))
         self._passed += 1
 
@@ -73,7 +75,14 @@ class ForwardPass:
 
 def advance_together(passes: Sequence[ForwardPass]) -> None:
     """Take passes through their blocks in turns, so that models on one checkpoint share uploads."""
-    depth = max(len(forward_pass.remaining_blocks) for forward_pass in passes)
-    for _ in progress(range(depth), "Running", leave=False):
+    turns: list[ForwardPass] = []
+    blocks: list[nn.Module | None] = []
+    for depth in range(max(len(forward_pass.remaining_blocks) for forward_pass in passes)):
         for forward_pass in passes:
-            forward_pass.advance()
+            if depth < len(forward_pass.remaining_blocks):
+                turns.append(forward_pass)
+                blocks.append(forward_pass.remaining_blocks[depth])
+    blocks.append(None)
+    # Loading a block drops what was sent ahead for any other, so each turn names the very next.
+    for index, forward_pass in enumerate(progress(turns, "Running", leave=False)):
+        forward_pass.advance(then=blocks[index + 1])

@@ -1,8 +1,9 @@
 """The two placements of a model that is opened from a checkpoint: resident, and streamed."""
 
+import math
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from qat.conversion.modes import quantizers
+from qat.layers.packed import PackedWeight
 from qat.layers.quantizer import Quantizer
 from qat.pipeline.layout import Layout, can_hold, layout_for_reading, upcasts_whole
 from qat.pipeline.placement import Placement
@@ -33,6 +35,7 @@ from qat.structure.stacks import Forward, blocks_or_none, hidden_and_rest, patch
 from qat.utils.devices import free_memory
 from qat.utils.processes import ALONE, Processes
 from qat.utils.scratch import ALIGNMENT, Scratch
+from qat.utils.tensors import map_tensors
 
 
 def placement_for(device: torch.device, layout: Layout, processes: Processes = ALONE) -> "Managed":
@@ -127,13 +130,13 @@ class Managed(Placement):
             edits_of[parameter].append(edit)
         for owner, parameter in owned_parameters(block):
             if parameter in codes:
-                self._resting[parameter] = map_weight(self._rest, codes[parameter])
+                self._replace(parameter, codes[parameter])
                 continue
-            guess = self._edited(self._resting[parameter], edits_of[parameter])
-            if torch.equal(self._values(guess, owner, parameter.dtype), parameter):
-                self._resting[parameter] = guess
+            edited = self._edited(self._resting[parameter], edits_of[parameter])
+            if torch.equal(self._values(edited, owner, parameter.dtype), parameter):
+                self._resting[parameter] = edited
             else:
-                self._resting[parameter] = self._rest(parameter.data)
+                self._replace(parameter, parameter.data)
         for buffer in block.buffers():
             self._resting.pop(buffer, None)  # It is then kept as a new one is.
 
@@ -142,7 +145,9 @@ class Managed(Placement):
 
     def release(self, model: nn.Module, *, to_host: bool = False) -> None:
         to_host = to_host or not self.layout.is_resident
-        move = self._to_host if to_host else self._uploads.get
+        move = self._uploads.get
+        if to_host:
+            move = self._to_host
         for owner, parameter in owned_parameters(model):
             weight = weight_of(parameter)
             if not isinstance(weight, Tensor):
@@ -159,6 +164,15 @@ class Managed(Placement):
     def make_room(self, nbytes: int) -> None:
         if nbytes + self._uploads.nbytes > self.layout.memory:
             self._uploads.clear()
+
+    def _replace(self, parameter: Tensor, weight: Weight) -> None:
+        """Let a loaded parameter go back to a new weight, which owes nothing to its last one."""
+        superseded = self._resting[parameter]
+        # After a resume or an undo, an earlier stage's fp32 result is uploaded from its snapshot.
+        # The layout has room for that or for the new weight, but not for both.
+        if isinstance(superseded, Tensor) and superseded.dtype == torch.float32:
+            self._uploads.forget(superseded)
+        self._resting[parameter] = map_weight(self._rest, weight)
 
     def _to_host(self, tensor: Tensor) -> Tensor:
         if tensor.is_cpu:
@@ -197,6 +211,7 @@ class Managed(Placement):
         return sum(tensor.nbytes for tensor in self._tensors(model))
 
     def _expect(self, block: nn.Module, then: nn.Module | None) -> None:
+        """Start to upload a block, and the one that follows it."""
         if self.device.type == "cpu":
             return
         tensors = self._tensors(block)
@@ -206,6 +221,12 @@ class Managed(Placement):
 
     def upcasts_whole(self, model: nn.Module, dtype: torch.dtype = torch.float32) -> bool:
         """Return whether `whole` upcasts the model once, and not each block for each call."""
+        # A packed layer has no parameter to count, but keeps its unpacked weight while loaded.
+        packed = [module for module in model.modules() if isinstance(module, PackedWeight)]
+        unpacked_bytes = dtype.itemsize * sum(math.prod(weight.shape) for weight in packed)
+        held = self._resting_bytes(model) + self._uploads.nbytes
+        if packed and not can_hold(self.device, self.layout.memory, held + unpacked_bytes):
+            return False
         nbytes = 0
         for parameter in model.parameters():
             weight = weight_of(parameter)
@@ -214,7 +235,6 @@ class Managed(Placement):
         if quantizers(model):  # Each keeps its rounded weight, or autocast's copy of a float one.
             in_blocks = (p for block in blocks_or_none(model) for p in block.parameters())
             nbytes += sum(parameter.numel() for parameter in in_blocks) * dtype.itemsize
-        held = self._resting_bytes(model) + self._uploads.nbytes
         return upcasts_whole(self.device, self.layout.memory, nbytes, held)
 
     @contextmanager
@@ -249,6 +269,7 @@ class Managed(Placement):
                 self._resting.pop(copy, None)
 
     def _unload_buffers(self, module: nn.Module, copies: Collection[Tensor]) -> None:
+        """Put back the buffers behind `copies`, and bring new ones to rest."""
         for name, buffer in _own_buffers(module):
             if buffer not in self._resting:
                 setattr(module, name, self._rest(buffer))
@@ -282,7 +303,12 @@ class Managed(Placement):
             with self.loaded(block, then=following, dtype=dtype):
                 return forward(*args, **kwargs)
 
-        def run(hidden: Tensor) -> object:
+        hidden, args = hidden_and_rest(args, kwargs)
+        # Any other argument that needs a gradient must be an input of the checkpoint too. Each
+        # block's backward pass would otherwise run on into the graph that all of them share.
+        side_inputs = _needing_gradients([*args, *kwargs.values()])
+
+        def run(hidden: Tensor, *stand_ins: Tensor) -> object:
             """Backward runs this again, and needs copies that outlive the call."""
             if torch.is_grad_enabled():
                 self._expect(block, blocks[index - 1])
@@ -295,13 +321,19 @@ class Managed(Placement):
                     copies[prefix + name] = self._values(weight_of(parameter), module, dtype)
                 for name, buffer in _own_buffers(module):
                     copies[prefix + name] = self._values(buffer, module, None)
+            stand_in_for = dict(zip(side_inputs, stand_ins, strict=True))
+
+            def substituted(value: object) -> object:
+                return _map_argument(lambda tensor: stand_in_for.get(tensor, tensor), value)
+
+            new_args = (hidden, *map(substituted, args))
+            new_kwargs = {name: substituted(value) for name, value in kwargs.items()}
             with patched_forwards({block: forward}):
                 return torch.func.functional_call(
-                    block, copies, (hidden, *args), kwargs, tie_weights=False
+                    block, copies, new_args, new_kwargs, tie_weights=False
                 )
 
-        hidden, args = hidden_and_rest(args, kwargs)
-        return checkpoint(run, hidden.requires_grad_(), use_reentrant=True)
+        return checkpoint(run, hidden.requires_grad_(), *side_inputs, use_reentrant=True)
 
 
 class Resident(Managed):
@@ -343,7 +375,25 @@ class Streamed(Managed):
         self.release(model, to_host=True)
 
 
+def _map_argument(function: Callable[[Tensor], Tensor], value: object) -> object:
+    """Map a tensor or a tuple of them. A list or dict is not copied, since a block may fill it."""
+    if isinstance(value, tuple) and all(isinstance(part, Tensor) for part in value):
+        return map_tensors(function, value)
+    if isinstance(value, Tensor):
+        return function(value)
+    return value
+
+
+def _needing_gradients(arguments: Iterable[object]) -> list[Tensor]:
+    """Return each tensor among the arguments that requires a gradient, once."""
+    tensors: dict[Tensor, Tensor] = {}
+    for value in arguments:
+        _map_argument(lambda tensor: tensors.setdefault(tensor, tensor), value)
+    return [tensor for tensor in tensors if tensor.requires_grad]
+
+
 def _outside(model: nn.Module) -> list[nn.Module]:
+    """Return the modules that lie in none of the model's blocks."""
     inside = {module for block in blocks_or_none(model) for module in block.modules()}
     return [module for module in model.modules() if module not in inside]
 
@@ -353,7 +403,7 @@ def _own_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
 
 
 def _kind_of(block: nn.Module) -> Hashable:
-    """Equal for blocks that differ only in their weights and their place in the stack."""
+    """Return a key that blocks share if they differ only in their weights and their place."""
     switches: list[Hashable] = []
     for module in block.modules():
         for name, value in vars(module).items():

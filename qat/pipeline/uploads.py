@@ -11,6 +11,8 @@ from torch import Tensor
 
 
 class _Upload(NamedTuple):
+    """A copy that is on its way, or has arrived."""
+
     host: Tensor
     """It is held, so that no other tensor gets its address."""
     copy: Future[Tensor]
@@ -37,7 +39,7 @@ class Uploads:
 
     @property
     def nbytes(self) -> int:
-        """How much stays on the device."""
+        """The size of the lasting copies."""
         return sum(copy.nbytes for copy in list(self._lasting.values()))
 
     def get(self, tensor: Tensor) -> Tensor:
@@ -69,19 +71,38 @@ class Uploads:
 
     @contextmanager
     def holding(self, tensors: Iterable[Tensor]) -> Iterator[None]:
-        """Keep the copies of these, whatever the budget, until the block ends."""
-        keys = {_key(tensor) for tensor in tensors} - self._held
+        """Keep the copies of these, whatever the budget, until the context ends.
+
+        Other lasting copies give way, as far as the budget cannot take both.
+        """
+        sizes = {_key(tensor): tensor.nbytes for tensor in tensors if self._must_send(tensor)}
+        keys = sizes.keys() - self._held
         self._held |= keys
+        self._evict(sum(sizes[key] for key in keys if key not in self._lasting))
         try:
             yield
         finally:
             self._held -= keys
             self.expect(())
 
+    def forget(self, tensor: Tensor) -> None:
+        """Drop the lasting copy of a tensor that will not be asked for again."""
+        self._lasting.pop(_key(tensor), None)
+
     def clear(self) -> None:
         """Drop every copy."""
         self._lasting.clear()
         self._passing.clear()
+
+    def _evict(self, nbytes: int) -> None:
+        """Drop the newest lasting copies that are not held, until the budget has so much room."""
+        excess = self.nbytes + nbytes - self._budget
+        for key, copy in reversed(list(self._lasting.items())):
+            if excess <= 0:
+                return
+            if key not in self._held:
+                self._lasting.pop(key, None)
+                excess -= copy.nbytes
 
     def _must_send(self, tensor: Tensor) -> bool:
         return tensor.device.type != self.device.type
@@ -97,7 +118,7 @@ class Uploads:
         self._passing[_key(tensor)] = _Upload(tensor, copy)
 
     def _send(self, tensor: Tensor) -> Tensor:
-        """Runs beside the work on the last block, since reading a mapped file blocks its thread."""
+        """Copy a tensor to the device. Reading a mapped file blocks, so this has its own thread."""
         if self._stream is None:
             return tensor.to(self.device)
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
@@ -107,5 +128,5 @@ class Uploads:
 
 
 def _key(tensor: Tensor) -> Hashable:
-    """Equal for the parameters of two models that rest on one tensor of a checkpoint."""
+    """Return a key that two models' parameters share if they rest on the same tensor."""
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

@@ -73,6 +73,24 @@ def test_a_round_of_batches_loads_each_block_twice(batches_at_once, rounds, monk
     assert_same_sums(sums, fisher.output_fisher(net, InPlace(), BATCHES, layers), layers)
 
 
+@pytest.mark.parametrize("block_at_a_time", [True, False])
+def test_a_layer_that_feeds_every_block_gets_its_whole_gradient(block_at_a_time, monkeypatch):
+    net, _ = quantized("llama")
+    gain = net.model.gain = torch.nn.Linear(16, 16)
+    rotary = net.model.rotary_emb
+    rotary.register_forward_hook(lambda _, __, angles: (gain(angles[0]).tanh(), angles[1]))
+    layers = [gain, net.model.layers[0].mlp.up_proj]
+    expected = fisher.output_fisher(net, InPlace(), BATCHES, layers)
+    placement = too_small_for(net)
+    if block_at_a_time:
+        monkeypatch.setattr(placement, "whole", None)
+    else:
+        monkeypatch.setattr(backward, "_cache_if_separable", lambda *_: None)
+    sums = fisher.output_fisher(net, placement, BATCHES, layers)
+    for layer in layers:
+        tiny.close(sums[layer], expected[layer])
+
+
 def test_each_listener_gets_each_batch_once():
     net, layers = quantized("opt")
     layers.append(net.get_input_embeddings())
