@@ -48,10 +48,15 @@ def lossless_codes(layer: QuantizedLayer, name: str) -> Coded | None:
     rounded = layer.rounded(name)
     if not torch.equal(fmt.rule.latent(rounded, rounded, fmt), parameter):
         return None
-    return Coded.of(layer.pack(name), parameter.shape)
+    coded = Coded.of(layer.pack(name), parameter.shape)
+    # The bits are compared, since a pruned weight may hold -0.0, for which integers have no code.
+    if not torch.equal(decode(coded, layer).view(torch.int32), parameter.view(torch.int32)):
+        return None
+    return coded
 
 
 def _has_fixed_codes(layer: QuantizedLayer, name: str) -> bool:
+    """Return whether an fp32 weight has codes that depend on nothing but its own layer."""
     quantizer = layer.quantizers()[name]
     qtype = quantizer.spec.weight
     if qtype is None or qtype.format.element is None or qtype.format.stochastic:

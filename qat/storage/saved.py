@@ -29,6 +29,7 @@ from qat.storage.weights import (
     Weights,
     decode,
     map_weight,
+    placeholder,
     set_weight,
     shape_of,
     weight_of,
@@ -39,14 +40,17 @@ from qat.utils.shards import read_shards
 from qat.utils.tensors import read_tensors, write_tensors
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 
 # Before version 3, every weight is a plain tensor. In version 1, no expert has ranges of its own.
 FORMAT, VERSION = "qat-model", 3
 # Not `model.safetensors`: `from_pretrained` would open that as a float model without a word.
-MANIFEST, WEIGHTS = "qat.json", "qat.safetensors"
-UNUSED, RUN_SUBFOLDER = "unused.safetensors", "model"
+WEIGHTS = "qat.safetensors"
+MANIFEST = "qat.json"
+UNUSED = "unused.safetensors"
+RUN_SUBFOLDER = "model"
+_MAX_MANIFEST_BYTES = 2**28
 
 
 def save(
@@ -55,8 +59,8 @@ def save(
     """Write the master weights, frozen scales and formats of a model, as safetensors and JSON.
 
     Each weight takes the least room that gives it back bit for bit: its codes if it lies on its
-    grid, or 16 bits if those hold it. The side files of its source go with it,
-    and any tensors there that its class does not load.
+    grid, or 16 bits if those hold it. The side files of its source go with it, and any tensors
+    there that its class does not load.
 
     Args:
         model: Any module, prepared or not.
@@ -86,8 +90,9 @@ def save(
     try:
         origin = origin_of(model)
         write_side_files(model, tokenizer, folder, replacing=(folder / MANIFEST).is_file())
-    except ValueError as error:  # what was trained must not be lost over a file of the source
-        problem, origin = error, Origin()
+    except ValueError as error:  # What was trained must not be lost over a file of the source.
+        problem = error
+        origin = Origin()
         write_side_files(model, tokenizer, folder, source=[])
     manifest["origin"] = origin.record()
     if origin.unused:
@@ -115,7 +120,9 @@ def load(
     Raises:
         ValueError: The folder is damaged, is from a later release, or does not fit `model`.
     """
-    return open_saved(model_folder(folder), model, False, trust_remote_code)
+    return open_saved(
+        model_folder(folder), model, mapped=False, trust_remote_code=trust_remote_code
+    )
 
 
 def open_saved(
@@ -127,8 +134,13 @@ def open_saved(
     runs only through a `Placement`.
     """
     base = prepared_base(folder)
-    manifest: Any = prepared_manifest(base) if base else read_settings(folder / MANIFEST, 2**28)
-    if is_export := isinstance(manifest, dict) and manifest.get("format") == packed.FORMAT:
+    manifest: Any
+    if base is not None:
+        manifest = prepared_manifest(base)
+    else:
+        manifest = read_settings(folder / MANIFEST, _MAX_MANIFEST_BYTES)
+    is_export = isinstance(manifest, dict) and manifest.get("format") == packed.FORMAT
+    if is_export:
         check_version(manifest, packed.FORMAT, packed.VERSION, folder / MANIFEST)
         manifest = packed.read_manifest(folder)
     elif base is None:
@@ -154,33 +166,37 @@ def open_saved(
 
 def read_saved_weights(folder: Path) -> tuple[Any, Weights]:
     """Return the manifest of a saved model, and its weights as they rest in their file."""
-    manifest = read_settings(folder / MANIFEST, 2**28)
+    manifest = read_settings(folder / MANIFEST, _MAX_MANIFEST_BYTES)
     check_version(manifest, FORMAT, VERSION, folder / MANIFEST)
     return manifest, unflatten(read_tensors(folder / WEIGHTS), manifest.get("forms", {}), {})
 
 
 def origin_of(model: nn.Module) -> Origin:
-    """From the folder that the model was opened from, be that a float model's or one of ours."""
+    """Return how the model's tensors are stored in its source: a float model, or one of ours."""
     places = source_of(model)
     if not places or prepared_base(places[0].folder):
         return Origin()
     folder = places[0].folder
     if not (folder / MANIFEST).is_file():
         return _float_origin(model, folder)
-    manifest = read_settings(folder / MANIFEST, max_bytes=2**28)
+    manifest = read_settings(folder / MANIFEST, _MAX_MANIFEST_BYTES)
     is_export = manifest["format"] == packed.FORMAT
-    if not (record := (packed.read_manifest(folder) if is_export else manifest).get("origin")):
+    if is_export:
+        manifest = packed.read_manifest(folder)
+    record = manifest.get("origin")
+    if not record:
         return Origin()
     if not record["unused"]:
         return Origin.from_record(record, {})
-    tensors = read_shards(folder) if is_export else read_tensors(folder / UNUSED)
-    return Origin.from_record(record, tensors)
+    if is_export:
+        return Origin.from_record(record, read_shards(folder))
+    return Origin.from_record(record, read_tensors(folder / UNUSED))
 
 
 def _float_origin(model: nn.Module, folder: Path) -> Origin:
     try:
         return Origin.compare(model, read_checkpoint(folder))
-    except OSError as error:  # another library has decoded the weights, which we cannot
+    except OSError as error:  # Another library has decoded the weights, which we cannot.
         origin = Origin.compare(model, read_stored(folder))
         layers = tuple(f"{name}." for name, m in model.named_modules() if hasattr(m, "weight"))
         lost = [name for name in origin.unused if not name.startswith(layers)]
@@ -192,31 +208,41 @@ def _float_origin(model: nn.Module, folder: Path) -> Origin:
 
 
 def full_state(model: nn.Module) -> dict[str, Tensor]:
-    """With the buffers that are not state, such as rotary frequencies: `.to(dtype)` rounds them."""
-    buffers = {name: buffer for name, buffer in model.named_buffers() if buffer.is_floating_point()}
-    return {name: buffer.clone() for name, buffer in buffers.items()} | model.state_dict(
-        keep_vars=True
-    )
+    """Return the state dict, with the float buffers that are no state, such as rotary frequencies.
+
+    Those cannot be computed again, since a cast of the model may have rounded them.
+    """
+    buffers = {
+        name: buffer.clone() for name, buffer in model.named_buffers() if buffer.is_floating_point()
+    }
+    return buffers | model.state_dict(keep_vars=True)
 
 
 def model_folder(folder: PathLike) -> Path:
+    """Return the folder of the model itself, given that or the folder of its run."""
     if not is_saved(folder):
         raise ValueError(
             f"{folder} holds no {MANIFEST}; give what qat.save, a run or a prepared model's "
             "save_pretrained wrote"
         )
-    is_model = (Path(folder) / MANIFEST).is_file() or prepared_base(Path(folder))
-    return Path(folder) if is_model else Path(folder) / RUN_SUBFOLDER
+    folder = Path(folder)
+    if (folder / MANIFEST).is_file() or prepared_base(folder):
+        return folder
+    return folder / RUN_SUBFOLDER
 
 
 def is_saved(folder: PathLike) -> bool:
-    ours = any((Path(folder) / sub / MANIFEST).is_file() for sub in ("", RUN_SUBFOLDER))
-    return ours or prepared_base(Path(folder)) is not None
+    """Return whether `load` can open this folder."""
+    folder = Path(folder)
+    if (folder / MANIFEST).is_file() or (folder / RUN_SUBFOLDER / MANIFEST).is_file():
+        return True
+    return prepared_base(folder) is not None
 
 
 def _smallest_weights(model: nn.Module) -> tuple[Weights, dict[str, str]]:
     """Return each tensor once, on the host, and the first name of each further one."""
     scratch = Scratch(host_limit=spare_host_memory())
+    parameters = dict(model.named_parameters(remove_duplicate=False))
     first_names: dict[Tensor, str] = {}
     weights: Weights = {}
     ties = {}
@@ -231,13 +257,15 @@ def _smallest_weights(model: nn.Module) -> tuple[Weights, dict[str, str]]:
             ties[name] = first_names[tensor]
             continue
         weight = weight_of(tensor)
-        if isinstance(tensor, nn.Parameter) and isinstance(weight, Tensor):
+        # A hook on the state dict may give a name by which the parameter cannot be found again.
+        if parameters.get(name) is tensor and isinstance(weight, Tensor):
             weight = _smallest_form(model, name, weight, scratch)
         weights[name] = map_weight(on_host, weight)
     return weights, ties
 
 
 def _smallest_form(model: nn.Module, name: str, values: Tensor, scratch: Scratch) -> Weight:
+    """Return the form of the parameter `name` that takes least room, and loses no bit."""
     if values.dtype != torch.float32 or values.ndim < 2:
         return values
     path, _, attribute = name.rpartition(".")
@@ -254,50 +282,60 @@ def _smallest_form(model: nn.Module, name: str, values: Tensor, scratch: Scratch
 
 
 def _fill_weights(model: nn.Module, folder: Path, manifest: dict[str, Any], mapped: bool) -> None:
+    """Give a converted model the saved weights. With `mapped`, each rests in its stored form."""
     weights = unflatten(read_tensors(folder / WEIGHTS), manifest.get("forms", {}), {})
     tensors = {}
     forms = {}
     for name, weight in weights.items():
-        if not isinstance(weight, Tensor):
+        if isinstance(weight, Tensor) and mapped:
+            tensors[name] = weight
+        elif isinstance(weight, Tensor):  # A file's alignment could change a product's last bit.
+            tensors[name] = weight.clone()
+        elif mapped:
+            tensors[name] = placeholder(shape_of(weight))
             forms[name] = weight
-            weight = torch.full((), torch.nan, dtype=torch.float32).expand(shape_of(weight))
-        elif not mapped:  # A file's alignment could change the last bit of a product.
-            weight = weight.clone()
-        tensors[name] = weight
+        else:  # The model's own hooks may read what is loaded, so it is decoded first.
+            tensors[name] = decode(weight, model.get_submodule(name.rpartition(".")[0]))
     fill(model, tensors, manifest["ties"], mapped=True)
     for name, form in forms.items():
-        owner = model.get_submodule(name.rpartition(".")[0])
-        set_weight(model.get_parameter(name), form if mapped else decode(form, owner))
+        set_weight(model.get_parameter(name), form)
 
 
 def _build(folder: Path, manifest: dict[str, Any], trust_remote_code: bool) -> nn.Module:
+    """Return the saved model's modules, built from its config, with no weights yet."""
     if manifest["class"] is None:
         raise ValueError(f"{folder} is not a transformers model; pass a float one as `model`")
-    import transformers
-
-    cls: Any = getattr(transformers, manifest["class"], None)
-    if reference := manifest.get("remote_code"):
-        from transformers.dynamic_module_utils import get_class_from_dynamic_module
-
-        if not trust_remote_code:
-            raise ValueError(
-                f"{folder} needs its own code to run; allow that with --trust-remote-code, or "
-                "trust_remote_code=True"
-            )
-        cls = get_class_from_dynamic_module(reference, str(folder))
-    if not (reference or getattr(cls, "config_class", None)):
-        raise ValueError(f"transformers cannot build {manifest['class']}; pass one as `model`")
-    if reference:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
-    else:
-        config = cls.config_class.from_pretrained(folder)
+    cls, config = _class_and_config(folder, manifest, trust_remote_code)
     config.name_or_path = str(folder)
     vars(config).pop("quantization_config", None)
-    # Other attention backends need a GPU, or would be fetched from the hub.
-    options = {"attn_implementation": "eager"} if manifest["attention"] == "eager" else {}
-    if "dtype" in manifest:  # the config has the source's, not that of the master weights
+    options: dict[str, object] = {}
+    if manifest["attention"] == "eager":  # Other backends need a GPU, or come from the hub.
+        options["attn_implementation"] = "eager"
+    if "dtype" in manifest:  # The config has the source's, not that of the master weights.
         options["dtype"] = getattr(torch, manifest["dtype"])
     generation = None
     if (folder / GENERATION).is_file():
         generation = read_generation_config(folder / GENERATION)
     return skeleton(cls, config, generation, **options)
+
+
+def _class_and_config(
+    folder: Path, manifest: dict[str, Any], trust_remote_code: bool
+) -> tuple[Any, "PreTrainedConfig"]:
+    """Return the model's class, from transformers or from the model's own code, and its config."""
+    import transformers
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    reference = manifest.get("remote_code")
+    if not reference:
+        cls: Any = getattr(transformers, manifest["class"], None)
+        if not getattr(cls, "config_class", None):
+            raise ValueError(f"transformers cannot build {manifest['class']}; pass one as `model`")
+        return cls, cls.config_class.from_pretrained(folder)
+    if not trust_remote_code:
+        raise ValueError(
+            f"{folder} needs its own code to run; allow that with --trust-remote-code, or "
+            "trust_remote_code=True"
+        )
+    cls = get_class_from_dynamic_module(reference, str(folder))
+    return cls, transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)

@@ -49,15 +49,22 @@ def unflatten(
     tensors: Mapping[str, Tensor], records: Mapping[str, FormRecord], source: Mapping[str, Weight]
 ) -> Weights:
     """Return the weights that `flatten` has stated."""
-    weights: Weights = {name: tensor for name, tensor in tensors.items() if "/" not in name}
+    weights: Weights = {}
+    for name, tensor in tensors.items():
+        # A slash alone does not tell, since a module's name may have one.
+        is_part_of_form = name.rpartition("/")[0] in records
+        if not is_part_of_form:
+            weights[name] = tensor
     for name, record in records.items():
         if "parts" in record:
             parts = {
                 part: tensors[f"{name}/{part}"].view(getattr(torch, dtype))
                 for part, dtype in record["parts"].items()
             }
-            shapes = tuple(record["shape"]), tuple(record["matrix_shape"])
-            weights[name] = Coded(QType(record["format"]), *shapes, parts)
+            qtype = QType(record["format"])
+            weights[name] = Coded(
+                qtype, tuple(record["shape"]), tuple(record["matrix_shape"]), parts
+            )
             continue
         base = tensors.get(f"{name}/base", source.get(name))
         if not isinstance(base, Tensor):

@@ -89,11 +89,17 @@ def set_weight(parameter: Tensor, weight: Weight) -> None:
         vars(parameter).pop(_FORM, None)
         parameter.data = weight
         return
-    parameter.data = torch.full((), torch.nan, dtype=torch.float32).expand(parameter.shape)
+    parameter.data = placeholder(parameter.shape)
     setattr(parameter, _FORM, weight)
 
 
+def placeholder(shape: Sequence[int]) -> Tensor:
+    """Return what a parameter holds while it rests in another form: NaNs that take no memory."""
+    return torch.full((), torch.nan, dtype=torch.float32).expand(tuple(shape))
+
+
 def shape_of(weight: Edited | Coded) -> tuple[int, ...]:
+    """Return the shape of the parameter that a form stands for."""
     if isinstance(weight, Edited):
         return tuple(weight.base.shape)
     return weight.shape
