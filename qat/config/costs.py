@@ -162,6 +162,7 @@ class Costs:
         return 4 * self._teacher_of(config).width * tokens
 
     def export_bytes(self) -> int | None:
+        """Return the size of the export, if the run makes one."""
         settings = self.settings
         if settings.export is None:
             return None
@@ -177,15 +178,19 @@ class Costs:
             for config in training_configs(settings, self.dtype)
         }
         fitting = [stage for stage in self._stages if stage.leaves_codes]
-        # The last stage but one is kept for as long as the last may be undone.
-        stages = self._changed_bytes() * bool(fitting) + 4 * sizes.inside * (len(fitting) > 1)
-        stages += checkpoints.get("train", 0)
+        stages = checkpoints.get("train", 0)
+        if fitting:
+            stages += self._changed_bytes()
+        if len(fitting) > 1:  # The last stage but one is kept while the last may be undone.
+            stages += 4 * sizes.inside
         saved = self._saved_bytes(settings)
         # Once the model is saved the stages' folders go, but the run still maps their files.
         exporting_bytes = 0
         if settings.export is not None:
             exporting_bytes = (self.export_bytes() or 0) + 4 * sizes.outside
-        activations = self.footprint().activations * bool(self._stages)
+        activations = 0
+        if self._stages:
+            activations = self.footprint().activations
         nbytes = stages + max(activations, saved + exporting_bytes)
         if not settings.finetune:
             return nbytes
@@ -202,6 +207,7 @@ class Costs:
         return 0  # Smoothing is stored as its factors.
 
     def _coded_bytes(self) -> int:
+        """Return the room of the changed weights, where the quantized ones rest as their codes."""
         codes = 0.0
         for shape, qtype in self._matrices:
             if qtype is not None:
@@ -211,27 +217,32 @@ class Costs:
         return int(codes + others + 4 * (self._scales + self._outer_parameters()))
 
     def _outer_parameters(self) -> int:
+        """Return the number of parameters outside the blocks that the stages may change."""
         names = embedding_and_head_names(self._model)
         modules = nn.ModuleList(self._model.get_submodule(name) for name in names)
         return sum(parameter.numel() for parameter in modules.parameters())
 
     def _saved_bytes(self, settings: TrainSettings) -> int:
+        """Return the size of the run's saved model."""
         sizes = self.sizes
         outside = self.dtype.itemsize * sizes.outside
         if settings.training_steps and settings.trainable != "scales":
-            trains_outside = settings.train_embeddings or settings.from_scratch
-            return self._changed_bytes() + max(outside, 4 * sizes.outside * trains_outside)
+            if settings.train_embeddings or settings.from_scratch:
+                outside = 4 * sizes.outside
+            return self._changed_bytes() + outside
         if settings.training_steps or any(stage.leaves_codes for stage in self._stages):
             return self._coded_bytes() + outside
         return self.dtype.itemsize * sizes.total
 
     def _training_disk(self, config: TrainingConfig) -> int:
-        """Two checkpoints exist while the later is written."""
+        """Return the disk that training takes. Two checkpoints exist while the later is written."""
         options = config.options
         saves = self._training_time(config) / max(options.checkpoint_seconds or 0, 1)
         if options.checkpoint_every is not None:
             saves = (options.steps - 1) // options.checkpoint_every
-        checkpoints = min(int(saves) + self.machine.splits_model, 2)
+        if self.machine.splits_model:  # Such a model is joined through a last checkpoint.
+            saves += 1
+        checkpoints = min(int(saves), 2)
         nbytes = 12 * self._trained_parameters(config) * checkpoints
         if config.cache_teacher:
             nbytes += self.teacher_bytes(config)
@@ -245,7 +256,7 @@ class Costs:
         return [estimate.memory for estimate in (self._evaluation(), *stages)]
 
     def _uploaded_bytes(self) -> int:
-        """The block at work and the next one are on an accelerator in the checkpoint's dtype."""
+        """Return the room of the block at work and the next one, in the checkpoint's dtype."""
         if self.machine.device.type == "cpu":
             return 0
         return 2 * self.dtype.itemsize * self.sizes.block
@@ -304,7 +315,10 @@ class Costs:
         return self._estimate("evaluate", memory, count * operations / self._rate)
 
     def _blockwise(self, stage: BlockwiseStage, whole: bool = True) -> Estimate:
-        """With `whole`, it counts the model that Fisher information upcasts if there is room."""
+        """Return the estimate of a block-wise stage.
+
+        With `whole`, it counts the model that Fisher information upcasts if there is room.
+        """
         sizes = self.sizes
         machine = self.machine
         tokens = self.settings.calibration_tokens
@@ -335,7 +349,8 @@ class Costs:
         if upcasts_whole(machine.device, machine.memory, 8 * sizes.total, 2 * sizes.total):
             memory = max(memory, 8 * sizes.total)
         elif self.sampling_memory() is None:  # Each token of each model upcasts every block.
-            passes += (2 + self.settings.finetune) * _REPORT_TOKENS
+            models = 3 if self.settings.finetune else 2
+            passes += models * _REPORT_TOKENS
         operations = sizes.total * (passes * _OPERATIONS_A_WEIGHT + 16 * self.settings.seq_len)
         return self._estimate("save and report", memory, operations / self._rate)
 
@@ -400,13 +415,17 @@ class Costs:
         student_rows = config.taught_rows
         if not config.distils:
             student_rows += config.batch_size
-        passes = 6 + 2 * (options.activation_checkpointing or is_compact)
+        passes = 6
+        if options.activation_checkpointing or is_compact:
+            passes += 2
         operations = passes * (sizes.inside + sizes.head) * student_rows
         operations += 2 * (teacher.inside + teacher.head) * config.taught_rows
         seconds = operations * options.steps * length / self.machine.processes / self._mixed_rate
         if config.name != "tune":
             rows, micro_batch = self._rows_of_a_process(config)
-            roundings = options.steps * rows / micro_batch * (1 + 3 * is_compact)
+            roundings = options.steps * rows / micro_batch
+            if is_compact:  # Each pass unpacks the weights too, and the blocks run twice.
+                roundings *= 4
             seconds += roundings * self._quantized * _OPERATIONS_A_WEIGHT / self._rate
         if options.eval_every:
             scored = self.settings.eval_windows * length * options.steps / options.eval_every
@@ -425,6 +444,7 @@ class Costs:
         return self.sizes
 
     def _is_compact(self, config: TrainingConfig) -> bool:
+        """Return whether the frozen weights are held as codes, or in the checkpoint's dtype."""
         return config.options.trainable != "all" and not self.machine.splits_model
 
     def _has_searched_scales(self, config: TrainingConfig) -> bool:

@@ -80,7 +80,7 @@ def _check_stages_fit(settings: TrainSettings, parts: Sequence[Estimate], limit:
 
 
 def _free_disk(output: Path) -> int:
-    """What a stopped run has written counts as free, since the estimate covers it."""
+    """Return the free bytes. What a stopped run has written counts, as the estimate covers it."""
     output = output.resolve()
     existing = next(folder for folder in (output, *output.parents) if folder.is_dir())
     written = sum(file.stat().st_size for file in (output / "work").rglob("*") if file.is_file())

@@ -21,7 +21,7 @@ _LATER_BYTES_ON_CPU = 250_000_000
 
 @dataclass(frozen=True)
 class Machine:
-    """The same for every process of a run."""
+    """The resources of a run. Apart from the device's index, every process has the same."""
 
     device: torch.device
     memory: int
@@ -66,7 +66,7 @@ def reading_placement(settings: ModelSettings) -> Managed:
 
 @cache
 def _measure_rate(device: torch.device, precision: str) -> float:
-    """Whole layers reach about two thirds of a small product's rate.
+    """Time a small product, and return two thirds of its rate, which whole layers reach.
 
     The product grows only while it is quick, since an emulated type can be a hundred times slower.
     """

@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 
 
 class SourceModel:
-    """Making one reads the config. The weights and the tokenizer are opened when they are needed.
+    """The float model that a command starts from.
 
+    Making one reads the config. The weights and the tokenizer are opened when they are needed.
     A hub model is opened at `commit`, if that is given, and otherwise at `--revision`.
     """
 
@@ -36,7 +37,7 @@ class SourceModel:
 
     @cached_property
     def model(self) -> "PreTrainedModel":
-        """It stays in float, and runs only through a `Placement`."""
+        """The model itself, which stays in float, and runs only through a `Placement`."""
         return self.pretrained.open()
 
     @cached_property

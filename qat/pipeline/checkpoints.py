@@ -26,7 +26,7 @@ from qat.storage.stage import (
     write_stage,
 )
 from qat.storage.weights import Weights, clear_ranges, weights_of
-from qat.utils.checksums import checksum, seal
+from qat.utils.checksums import checksum, seal, unseal
 from qat.utils.files import check_version, read_settings, write_json
 from qat.utils.staging import unwinding_on_sigterm
 
@@ -60,12 +60,16 @@ class Progress:
         return Progress(results, record["current"], record["best"], record["saved"])
 
     def write(self, folder: Path) -> None:
+        """Replace the record in a run's work folder."""
+        unseal(folder / PROGRESS)  # After a kill, the old checksum would condemn the new record.
         write_json(folder / PROGRESS, {"format": FORMAT, "version": VERSION, **asdict(self)})
         seal(folder / PROGRESS)
 
 
 class StageCheckpoints(BlockCheckpoints):
-    """Rank 0 writes. A run that ends before the timer does writes nothing but its saved model.
+    """Stores the finished stages and blocks of a run when a timer runs out, and reads them back.
+
+    Rank 0 writes. A run that ends before the timer does writes nothing but its saved model.
 
     Args:
         folder: Where each stage gets a folder.
@@ -94,10 +98,11 @@ class StageCheckpoints(BlockCheckpoints):
 
         self.progress = self._processes.on_rank_zero(lambda: Progress.read(folder))
         self.snapshots: dict[str, Snapshot] = {}
-        """Those of the current and the best stage."""
+        """The model after the current stage, and after the best one."""
         for name in {self.progress.current, self.progress.best}:
             if name is not None:
                 self.snapshots[name] = self._read_snapshot(name)
+        self._processes.wait()  # Rank 0 may remove those files as soon as it goes on.
         self._stored_stages = set(self.snapshots)
         self._stage: str | None = None
         # The finished blocks of that stage, each as the names of its modules.
@@ -105,6 +110,7 @@ class StageCheckpoints(BlockCheckpoints):
         self._stored_blocks = 0
 
     def stage_started(self, name: str) -> None:
+        """Look for the blocks of an earlier attempt at the stage. Every process must call this."""
         self._stage = name
         self._blocks = []
         self._stored_blocks = self._processes.on_rank_zero(
@@ -187,7 +193,7 @@ class StageCheckpoints(BlockCheckpoints):
         return read_stage(self._folder / name, self._source)
 
     def _write(self) -> None:
-        """Whatever a file builds on is written before it."""
+        """Write all that is finished and not yet stored, each file after those it builds on."""
         for name in self.snapshots.keys() - self._stored_stages:
             write_stage(self._folder / name, self.snapshots[name], self._source)
         self.progress.write(self._folder)
@@ -205,6 +211,7 @@ class StageCheckpoints(BlockCheckpoints):
             logger.warning("The work since the last checkpoint could not be saved: %s", error)
 
     def _remove_other_stages(self) -> None:
+        """Remove the folders of the finished stages that are neither current nor best."""
         for result in self.progress.results:
             if result.name not in self.snapshots:
                 shutil.rmtree(self._folder / result.name, ignore_errors=True)

@@ -13,6 +13,7 @@ from qat.pipeline.placement import Placement
 from qat.storage.codes import move_onto_grid
 from qat.storage.weights import (
     Coded,
+    Edited,
     decode,
     map_weight,
     owned_parameters,
@@ -40,6 +41,21 @@ def keep_codes_only(model: nn.Module, placement: Placement) -> None:
             placement.commit(block, codes=move_onto_grid(block, shared))
 
 
+def apply_rotations(model: nn.Module, placement: Placement) -> None:
+    """Let each weight that rests as a rotation of the checkpoint's rest as its values instead.
+
+    The last bit of a matrix product depends on the device, so another machine would decode other
+    weights than those that were scored and exported. Smoothing decodes alike everywhere.
+    """
+    scratch = _host_scratch(model, placement)
+    for owner, parameter in owned_parameters(model):
+        weight = weight_of(parameter)
+        if isinstance(weight, Edited) and any(edit.is_rotation for edit in weight.edits):
+            with placement.loaded(owner):
+                values = scratch.keep(parameter.data)
+            set_weight(parameter, values)
+
+
 @torch.no_grad()
 def packed_copy(model: M, placement: Placement) -> M:
     """Return the model as exporters read it: on the host, with packed layers and plain tensors.
@@ -48,10 +64,7 @@ def packed_copy(model: M, placement: Placement) -> M:
         ValueError: The codes of a layer are not what it computes with.
     """
     twin = resting_copy(model)
-    room = spare_host_memory()
-    if placement.device_for(model).type == "cpu":
-        room = _HELD_ON_CPU
-    scratch = Scratch(host_limit=room)
+    scratch = _host_scratch(model, placement)
     names = {layer: name for name, layer in quantized_layers(model).items()}
     parts = [part for part in _parts(model) if _rounded_weights(part)]
     for part, following in _with_next(parts):
@@ -71,6 +84,13 @@ def packed_copy(model: M, placement: Placement) -> M:
             weight = scratch.keep(decode(weight, owner))
         set_weight(parameter, weight)
     return twin.cpu()
+
+
+def _host_scratch(model: nn.Module, placement: Placement) -> Scratch:
+    """Return room for weights on the host. A CPU needs its memory for the work, and takes disk."""
+    if placement.device_for(model).type == "cpu":
+        return Scratch(host_limit=_HELD_ON_CPU)
+    return Scratch(host_limit=spare_host_memory())
 
 
 def _parts(model: nn.Module) -> list[nn.Module]:
@@ -109,14 +129,14 @@ def _resting_codes(layer: QuantizedLayer, name: str) -> Coded | None:
 
 
 def _checked_codes(layer: QuantizedLayer, name: str, layer_name: str) -> Coded:
+    """Return the codes of a loaded weight, if they unpack to what its layer computes with."""
     matrices = layer.pack(name)
     shape = getattr(layer, name).shape
     rounded = layer.rounded(name)
     if not rounded.isfinite().all():
         raise ValueError(f"{layer_name}.{name} holds a NaN or an infinity")
-    if not torch.equal(
-        layer.from_matrices([matrix.unpack() for matrix in matrices], shape), rounded
-    ):
+    unpacked = layer.from_matrices([matrix.unpack() for matrix in matrices], shape)
+    if not torch.equal(unpacked, rounded):
         raise ValueError(f"the codes of {layer_name}.{name} are not what it computes with")
     return Coded.of(matrices, shape)
 

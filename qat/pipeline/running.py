@@ -94,6 +94,7 @@ class _Pipeline:
             self._restore(self.progress.current)
 
     def run(self, stage: Stage, is_last: bool) -> None:
+        """Run one stage, validate it, and keep or undo it."""
         checkpoints = self._checkpoints
         self._move_snapshots_to_host()
         if checkpoints is not None:
@@ -115,6 +116,7 @@ class _Pipeline:
                 checkpoints.save_if_due()
 
     def _attempt(self, stage: Stage) -> StageResult:
+        """Run a stage. One that does not apply to this model is recorded as skipped."""
         start = time.perf_counter()
         try:
             checkpoints = self._checkpoints or NO_CHECKPOINTS
@@ -149,7 +151,7 @@ class _Pipeline:
         best = self._best_scores()
         if best is None or result.scores is None or not stage.can_be_undone:
             return False
-        return not result.scores.validation <= best.validation
+        return not result.scores.validation <= best.validation  # A NaN does harm too.
 
     def _undo(self, result: StageResult) -> None:
         """Go back to the best stage, past any that was waiting to be validated with this one."""
@@ -164,7 +166,9 @@ class _Pipeline:
                 best.validation,
             )
         if progress.current != progress.best:
-            progress.results[-1] = replace(progress.results[-1], kept=False)
+            names = [earlier.name for earlier in progress.results]
+            waiting = names.index(str(progress.current))
+            progress.results[waiting] = replace(progress.results[waiting], kept=False)
         progress.results.append(replace(result, kept=False))
         progress.current = progress.best
         if progress.best in self._snapshots:

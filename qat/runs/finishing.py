@@ -11,6 +11,7 @@ from qat.config.source import SourceModel
 from qat.exporters import exporting
 from qat.pipeline.checkpoints import StageCheckpoints
 from qat.pipeline.managed import Managed
+from qat.pipeline.packing import apply_rotations
 from qat.pipeline.stage import Scores, StageLog, StageResult, final_result
 from qat.reports import reporting
 from qat.reports.metrics import Figures, Measurements, RunMetrics, Sample
@@ -58,15 +59,18 @@ def save_model(
     source: SourceModel,
     model: "PreTrainedModel",
     data: RunData,
+    placement: Managed,
     folder: RunFolder,
     checkpoints: StageCheckpoints,
 ) -> None:
     """Write the run's `model/`, from which a run that is stopped after this goes on."""
     if config.training is not None and not config.training.distils and model.can_generate():
         add_stop_tokens(model.generation_config, data.splits.stop_tokens)
+    apply_rotations(model, placement)
     mark_as_fp32(model)
-    save(model, folder.model, tokenizer=source.processor)
-    folder.write_held_out(data.splits.evaluation)
+    if checkpoints.progress.saved is None:  # Otherwise the model was just read from there.
+        save(model, folder.model, tokenizer=source.processor)
+        folder.write_held_out(data.splits.evaluation)
     checkpoints.model_saved()
     release_memory()
 
@@ -171,6 +175,7 @@ def _figures(result: Scores | StageResult) -> Figures:
 def _generations(
     config: RunConfig, outcome: Outcome, data: RunData, placement: Managed
 ) -> list[dict[str, str]]:
+    """Return what the source, the float and the quantized model write after the same prompts."""
     models = {}
     if outcome.tuning is not None:
         models["source"] = outcome.tuning.source.model

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from qat.config.checks import check_has_data
 from qat.config.machine import reading_placement
@@ -43,8 +43,7 @@ class DataReader:
         self.placement = placement
         self.options = options
         self.sampled = sampled
-        if placement.device.type == "cpu" and Sizes.of(source.model).block > _LARGE_BLOCK:
-            Heap.keep_small()
+        limit_heap(placement, source.model)
         with placement.probing(source.model):
             source.task.check(source.model)
 
@@ -101,6 +100,12 @@ class DataReader:
         if options.mix:
             return mixed(splits, cast(Tensor, self.sampled), options)
         return splits
+
+
+def limit_heap(placement: Managed, model: nn.Module) -> None:
+    """Keep a large model's blocks from leaving holes in this process's heap, if a CPU runs them."""
+    if placement.device.type == "cpu" and Sizes.of(model).block > _LARGE_BLOCK:
+        Heap.keep_small()
 
 
 def open_for_reading(settings: DataSettings, needs_data: bool = True) -> DataReader:

@@ -69,7 +69,7 @@ def _check_tuned_model(folder: RunFolder) -> None:
 
 
 def _migrate_results(folder: RunFolder) -> None:
-    """Up to version 3, `run.json` held the results of the stages."""
+    """Move the stages' results out of `run.json`, which held them up to version 3."""
     record = folder.record()
     if "results" not in record:
         return
@@ -90,7 +90,7 @@ def _migrate_results(folder: RunFolder) -> None:
 
 
 def _check_stages(folder: RunFolder) -> None:
-    """The stages that a kept one was made from are no longer stored, so all go with it."""
+    """Remove damaged stages. If one was kept, all go, since those before it are not stored."""
     if is_damaged(folder.work / PROGRESS):
         _report([folder.work / PROGRESS])
         _forget_stages(folder)
@@ -128,7 +128,7 @@ def _check_training(phase: Path) -> None:
 
 
 def _forget_tuning(folder: RunFolder) -> None:
-    """The tuned model is the source of the stages, and their teacher."""
+    """Have the run tune again. The stages go too, since they build on the tuned model."""
     _forget_stages(folder)
     for cache in list(folder.work.glob("teacher*")):
         shutil.rmtree(cache)

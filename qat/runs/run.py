@@ -16,6 +16,7 @@ from qat.config.resolve import RunConfig, resolve
 from qat.config.settings import TrainSettings
 from qat.config.source import SourceModel
 from qat.conversion.manifest import restore
+from qat.data.splits import Splits
 from qat.methods.reshape import set_rotation
 from qat.methods.stages import build_stages
 from qat.pipeline.checkpoints import StageCheckpoints
@@ -62,7 +63,10 @@ def train(**settings: Any) -> dict[str, Any]:
 
 
 def run(given: TrainSettings) -> RunMetrics | DryRun:
-    """Every process runs the stages. Rank 0 alone keeps the folder, reads the data and finishes."""
+    """Start or resume a run, and return its metrics, or with `dry_run` its forecast.
+
+    Every process runs the stages. Rank 0 alone keeps the folder, reads the data and finishes.
+    """
     world = World(given.parallel, given.tp_size, given.log_with, given.device)
     claiming = claimed_folder(given.output, given.model, world, given.resume, given.dry_run)
     with world.running(), claiming as folder:
@@ -87,6 +91,7 @@ def run(given: TrainSettings) -> RunMetrics | DryRun:
 def _quantize(
     config: RunConfig, source: SourceModel, machine: Machine, folder: RunFolder, world: World
 ) -> RunMetrics:
+    """Read the data, tune if asked, run the stages, and save, export and report the result."""
     if config.settings.from_scratch:
         source.pretrained.randomise(config.settings.seed)
     placement = placement_for(world.device, config.layout, world)
@@ -99,17 +104,15 @@ def _quantize(
         tuning_log = None
         if config.tuning is not None:
             clock.announce(config.tuning.name)
-            stage = Training(
-                config.tuning, _inputs(source, data, tuning=True), world, folder.tuning
-            )
+            learned = _training_inputs(source, data.learned, data.retained)
+            stage = Training(config.tuning, learned, world, folder.tuning)
             tuning_log = tune(stage, source, data.learned, placement, folder)
             source = source.tuned(folder.tuned)
         validator = _validator(config, source, data, placement)
         tuning = None
         if tuning_log is not None:
-            scores = world.on_rank_zero(
-                lambda: _score_untuned(original, validator, placement, folder)
-            )
+            scores = world.on_rank_zero(lambda: _score_untuned(original, validator, folder))
+            placement.make_room(config.layout.memory)  # The tuned model takes the source's place.
             tuning = Tuning(original, scores, tuning_log)
 
         model = _load_model(config, source)
@@ -125,7 +128,9 @@ def _quantize(
                 checkpoints=checkpoints,
                 on_start=clock.announce,
             )
-            world.on_rank_zero(lambda: save_model(config, source, model, data, folder, checkpoints))
+            world.on_rank_zero(
+                lambda: save_model(config, source, model, data, placement, folder, checkpoints)
+            )
 
     def conclude() -> RunMetrics:
         outcome = Outcome(model, source, validator.score(), results, tuning)
@@ -153,7 +158,7 @@ def _review_folder(settings: TrainSettings, folder: RunFolder) -> RunMetrics | N
 
 
 def _open_source(settings: TrainSettings, folder: RunFolder) -> SourceModel:
-    """A resumed run takes each hub model at the commit that it began with."""
+    """Return the float model. A resumed run takes each hub model at the commit it began with."""
     commits = inputs.recorded_commits(folder)
     source = SourceModel(settings, commits.get("model"))
     if settings.teacher is not None:
@@ -174,22 +179,24 @@ def _load_model(config: RunConfig, source: SourceModel) -> "PreTrainedModel":
 def _stages(
     config: RunConfig, source: SourceModel, data: RunData, folder: RunFolder, world: World
 ) -> list[Stage]:
+    """Return the run's stages in their order: rounding, the block-wise ones, and training."""
     training = None
     if config.training is not None:
-        training = Training(
-            config.training, _inputs(source, data, tuning=False), world, folder.work
-        )
+        learned = _training_inputs(source, data.splits, data.retained)
+        training = Training(config.training, learned, world, folder.work)
     options = replace(stage_options(config.settings), teacher=source.model)
     return build_stages(config.settings.methods, options, training)
 
 
-def _inputs(source: SourceModel, data: RunData, tuning: bool) -> TrainingInputs:
+def _training_inputs(
+    source: SourceModel, splits: Splits, retained: Splits | None
+) -> TrainingInputs:
     return TrainingInputs(
         task=source.task,
-        splits=data.learned if tuning else data.splits,
+        splits=splits,
         float_model=source.model,
         teacher=source.teacher,
-        retained=data.retained,
+        retained=retained,
         processor=source.processor,
     )
 
@@ -197,6 +204,7 @@ def _inputs(source: SourceModel, data: RunData, tuning: bool) -> TrainingInputs:
 def _validator(
     config: RunConfig, source: SourceModel, data: RunData, placement: Managed
 ) -> Validator:
+    """Return what scores the model after each stage, against the float model of `source`."""
     settings = config.settings
     teacher = None
     if source.other_teacher is not None and settings.distils:
@@ -210,12 +218,9 @@ def _validator(
     return Validator(source.model, source.task, placement, data.splits, data.general, criterion)
 
 
-def _score_untuned(
-    original: SourceModel, validator: Validator, placement: Managed, folder: RunFolder
-) -> Scores:
+def _score_untuned(original: SourceModel, validator: Validator, folder: RunFolder) -> Scores:
     """Return the source's figures, or stop the run if the tuned model's are worse."""
     scores = validator.score(original.model)
-    placement.make_room(placement.layout.memory)  # The tuned model takes the source's place.
     checks.check_tuning_helped(scores.figures, validator.score().figures, folder.tuned)
     return scores
 
@@ -250,6 +255,7 @@ def _tracking(config: RunConfig, folder: RunFolder, world: World) -> Iterator[No
 
 @contextmanager
 def _advice_on_stopping(folder: RunFolder) -> Iterator[None]:
+    """Add the flags that resume the run to the message of an early stop."""
     try:
         yield
     except Stopped as stopped:

@@ -17,12 +17,12 @@ from qat.reports.reporting import affordable_tokens, optional
 from qat.runs import inputs
 from qat.runs.checks import check_first_batch
 from qat.runs.folder import RunFolder
-from qat.runs.reading import DataReader
+from qat.runs.reading import DataReader, limit_heap
 from qat.runs.sharing import shared
 from qat.runs.tuning import learned_splits
 from qat.training.world import World
 from qat.utils.batches import Inputs
-from qat.utils.checksums import seal
+from qat.utils.checksums import seal, unseal
 from qat.utils.tensors import read_tensors, write_tensors
 
 _STEPS_FOR_ALL_DATA = 2**40
@@ -32,6 +32,8 @@ _GENERAL_TOKENS = 1024
 
 @dataclass(frozen=True)
 class RunData:
+    """The batches of a run, by their use."""
+
     splits: Splits
     """What the stages read."""
     learned: Splits
@@ -62,21 +64,23 @@ def load_data(
         return final
 
     final = world.on_rank_zero(read)
+    limit_heap(placement, source.model)  # Rank 0's reader has done so for that process alone.
     steps = max((each.options.steps for each in final.training_configs), default=0)
-    own = {"model": source.model, "processor": source.processor, "task": source.task}
-    return final, shared(
-        data, world, folder.work / "shared", own, steps * final.settings.batch_size
-    )
+    max_rows = steps * final.settings.batch_size
+    local_objects = {"model": source.model, "processor": source.processor, "task": source.task}
+    return final, shared(data, world, folder.work / "shared", local_objects, max_rows)
 
 
 def _read(
     config: RunConfig, source: SourceModel, machine: Machine, placement: Managed, folder: RunFolder
 ) -> tuple[RunConfig, RunData]:
+    """Read and check the data, resolve the settings that need it, and record the run."""
     settings = config.settings
     # Sampled text is stored with the run, since another machine would sample other text.
     samples: dict[str, Tensor] = {}
     if folder.samples.is_file():
         samples = read_tensors(folder.samples)
+    stored_names = set(samples)
     reader = DataReader(source, placement, config.data, samples.get("input_ids"))
     steps = settings.steps
     if settings.epochs:
@@ -113,7 +117,8 @@ def _read(
         inputs=inputs.describe_inputs(config.settings, source, folder),
         **digests,
     )
-    if samples:
+    if samples.keys() != stored_names:
+        unseal(folder.samples)  # After a kill, the old checksum would condemn the new file.
         write_tensors(folder.samples, samples)
         seal(folder.samples)
     if isinstance(plan, Plan):

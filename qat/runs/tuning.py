@@ -34,8 +34,11 @@ _GENERATION = "generation_config.json"
 
 
 def learned_splits(settings: TrainSettings, splits: Splits) -> Splits:
-    """Tuning learns the data alone. What is held out of it only has to judge how well the tuned
-    model is followed, so if other text gives the reported figures, tuning learns that too."""
+    """Return the splits whose labels the run learns. Tuning learns the user's data, unmixed.
+
+    What is held out of that only has to judge how well the tuned model is followed. So if other
+    text gives the reported figures, tuning learns the held-out part too.
+    """
     if settings.finetune:
         splits = splits.unmixed or splits
     if not (settings.finetune and settings.eval_data and settings.distils):
@@ -58,6 +61,7 @@ def tune(
 
 
 def _conclude(folder: RunFolder, stop_tokens: Sequence[int]) -> StageLog:
+    """Complete the saved tuned model, remove tuning's checkpoints, and return its log."""
     _make_it_stop(folder.tuned, stop_tokens)
     shutil.rmtree(folder.tuning, ignore_errors=True)
     seal_tuned_model(folder)
@@ -78,11 +82,11 @@ def _save(
     scratch = Scratch(host_limit=spare_host_memory())
     for name, tensor in model.state_dict(keep_vars=True).items():
         tensor.data = scratch.keep(values[name].to(tensor.dtype))
-    if model.can_generate():  # transformers refuses to save some that it loads
+    if model.can_generate():  # Transformers refuses to save some configs that it loads.
         model.generation_config = GenerationConfig()
     with staged(path) as draft:
         model.save_pretrained(draft, max_shard_size="2GB")
-        for name in ("config.json", _GENERATION):  # these are to be as the source has them
+        for name in ("config.json", _GENERATION):  # These are to be as the source has them.
             (draft / name).unlink(missing_ok=True)
         if model.can_generate():
             model.generation_config = trained.generation_config

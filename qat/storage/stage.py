@@ -15,7 +15,7 @@ from qat.conversion.manifest import Manifest
 from qat.storage.saved import MANIFEST, read_saved_weights
 from qat.storage.weight_files import flatten, unflatten
 from qat.storage.weights import Weight, Weights
-from qat.utils.checksums import seal
+from qat.utils.checksums import seal, unseal
 from qat.utils.files import check_version
 from qat.utils.tensors import read_metadata, read_tensors, write_tensors
 
@@ -90,6 +90,7 @@ def _write(
 ) -> None:
     tensors, forms = flatten(weights, source)
     manifest = {**entries, "format": FORMAT, "version": VERSION, "forms": forms}
+    unseal(path)  # After a kill, an earlier attempt's checksum would condemn this file.
     write_tensors(path, tensors, {"qat": json.dumps(manifest)})
     seal(path)
 

@@ -26,6 +26,10 @@ class Edit:
     transposed: bool = False
     """Whether the parameter holds the matrix as [in, out]."""
 
+    @property
+    def is_rotation(self) -> bool:
+        return self.kind in ("rotate_rows", "rotate_columns")
+
     def apply(self, parameter: Tensor) -> None:
         """Change a weight in place. An edit of rows also takes a bias."""
         matrix = parameter

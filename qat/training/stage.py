@@ -85,7 +85,7 @@ class TrainingInputs:
 
 
 class Training(Stage):
-    """Only rank 0 holds the whole trained model afterwards.
+    """Trains the model end to end. Only rank 0 holds the whole trained model afterwards.
 
     Args:
         config: How to train.
