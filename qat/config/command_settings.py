@@ -112,7 +112,8 @@ class VerifySettings(DeviceSettings):
     path: Location
     """An export, or a run's folder for all the exports in it."""
     model: Location | None = None
-    """The trained model: a run's folder, or a saved or packed model. By default the card tells."""
+    """The trained model: a run's folder, or a saved or packed model. By default that which the
+    export was made from, or the run's beside it."""
     runtime: Literal["llama.cpp", "vllm", "transformers"] | None = None
     """Use this one alone, even if the export is not meant for it."""
     vllm_python: Location | None = None

@@ -1,4 +1,4 @@
-"""This module user_cache sampled text, under a key of everything that decides the sample."""
+"""The cache of sampled text, under a key of everything that decides the sample."""
 
 import json
 import os
