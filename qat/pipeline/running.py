@@ -8,6 +8,7 @@ from dataclasses import replace
 from torch import nn
 
 from qat.conversion.manifest import describe, restore, restore_history
+from qat.pipeline.blockwise import BlockwiseStage
 from qat.pipeline.checkpoints import Progress, StageCheckpoints
 from qat.pipeline.packing import keep_codes_only
 from qat.pipeline.placement import Placement
@@ -123,7 +124,8 @@ class _Pipeline:
             log = stage.run(self._model, self._data, self._placement, checkpoints)
         except (NotApplicable, NotAStack) as error:
             if isinstance(error, NotAStack):  # It may have come after some blocks were changed.
-                if self.progress.current not in self._snapshots:
+                can_go_back = self.progress.current in self._snapshots
+                if not (isinstance(stage, BlockwiseStage) and can_go_back):
                     raise
                 self._restore(self.progress.current)
             logger.warning("Skipping %s: %s.", stage.name, error)

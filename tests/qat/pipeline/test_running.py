@@ -10,6 +10,7 @@ from qat.pipeline.blockwise import BlockwiseStage, StageOptions
 from qat.pipeline.placement import InPlace
 from qat.pipeline.running import run_stages
 from qat.pipeline.stage import Calibration, NotApplicable, Scores, Stage, StageLog
+from qat.structure.stacks import NotAStack
 from tiny import same
 
 
@@ -75,3 +76,17 @@ def test_undoing_brings_back_formats_scales_and_history():
     run_stages(model, stages, data, InPlace(), validate=lambda *_: Scores(next(figures), {}))
     same(tiny.logits(model), logits)
     assert model.model.layers[0].mlp.up_proj.quantizer.history == ("initialise",)
+
+
+def test_training_that_cannot_split_a_model_is_an_error_and_not_skipped():
+    class Unsplittable(Stage):
+        name = "train"
+
+        def run(self, *_):
+            raise NotAStack("this model keeps no list of blocks")
+
+    model = tiny.model()
+    qat.prepare(model, qat.LayerSpec("int8"))
+    stages = [Rounding(StageOptions()), Unsplittable()]
+    with pytest.raises(ValueError, match="no list of blocks"):
+        run_stages(model, stages, Calibration((), ()), InPlace(), validate=distance)
