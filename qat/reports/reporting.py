@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -92,7 +93,7 @@ def sensitivity(
     if specs.keys().isdisjoint(linear_layers(source.model)) or not placement.holds(source.model):
         return None
     with placement.whole(source.model), calibration_autocast(placement.device, precision):
-        return measure_sensitivity(source.model, splits.small_calibration[:2], specs)
+        return measure_sensitivity(source.model, list(islice(splits.small_calibration, 2)), specs)
 
 
 def about(config: RunConfig, model: nn.Module, splits: Splits, files: list[Path]) -> About:
