@@ -3,7 +3,7 @@
 import platform
 from glob import glob
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 
 # The kernel must round exactly as the reference does: no fused multiply-add, no fast math.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-trapping-math", "-Wno-psabi"]
@@ -12,7 +12,14 @@ if platform.machine().lower() in ("x86_64", "amd64"):
     BUILDS["avx2"] = ["-mavx2"]
     BUILDS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
+# qtypes/ and layers/ install inside qat. The links to them in qat/ may be missing, as on Windows.
+PACKAGES = {
+    "qat." + name.removeprefix("qat.")
+    for name in find_packages(include=["qat.*", "qtypes*", "layers*"])
+}
+
 setup(
+    packages=["qat", *sorted(PACKAGES)],
     ext_modules=[
         Extension(
             f"qat.qtypes.kernels._{name}",

@@ -69,9 +69,19 @@ class QType:
 
     def dim(self, axis: int) -> "QType":
         """Return a copy whose blocks run along `axis`."""
-        copy = QType(self)
-        object.__setattr__(copy, "axis", axis)
-        return copy
+        return QType(self).dim_(axis)
+
+    def dim_(self, axis: int) -> "QType":
+        """Make this format's blocks run along `axis`, in place, and return it.
+
+        The axis is no part of a format's hash, so a dictionary that holds it still finds it.
+        """
+        object.__setattr__(self, "axis", axis)
+        return self
+
+    def copy(self) -> "QType":
+        """Return a copy with the same axis, which `dim_` can change apart from this one."""
+        return self.dim(self.axis)
 
     @property
     def bits(self) -> float:

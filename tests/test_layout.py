@@ -1,6 +1,7 @@
 """What the lowest and the highest tiers may import. import-linter holds the order of the rest."""
 
 import ast
+import subprocess
 import sys
 from pathlib import Path
 
@@ -40,10 +41,16 @@ def test_imports_run_one_way(files, allowed):
             )
 
 
-def test_every_package_is_installed_and_every_public_name_is_documented():
-    listed = (ROOT / "pyproject.toml").read_text()
-    for path in (ROOT / "qat").rglob("__init__.py"):
-        assert f'"{".".join(path.parent.relative_to(ROOT).parts)}"' in listed
+def test_every_module_is_installed(tmp_path):
+    command = [sys.executable, "setup.py", "-q", "build_py", f"--build-lib={tmp_path}"]
+    subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
+    sources = {path.relative_to(ROOT) for path in ROOT.glob("qat/**/*.py")}
+    for folder in ("qtypes", "layers"):
+        sources |= {"qat" / path.relative_to(ROOT) for path in ROOT.glob(f"{folder}/**/*.py")}
+    assert {path.relative_to(tmp_path) for path in tmp_path.rglob("*.py")} == sources
+
+
+def test_every_public_name_is_documented():
     reference = (ROOT / "docs/api.md").read_text()
     assert not {path.name for path in (ROOT / "qat").iterdir()} & set(qat.__all__)
     assert [name for name in qat.__all__ if f"`{name}" not in reference] == []
