@@ -255,9 +255,9 @@ def test_without_the_kernel_auto_falls_back_once_and_a_request_raises(monkeypatc
 
 def test_dim_changes_a_format_in_place_and_a_copy_stays_apart():
     x = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
-    qtype = QType("hif4")
+    qtype = qat.QType("hif4")
     assert qtype.dim_(0) is qtype
     copy = qtype.copy()
     qtype.dim_(-1)
-    assert torch.equal(fake_quantize(x, copy), fake_quantize(x.T, qtype).T)
-    assert not torch.equal(fake_quantize(x, copy), fake_quantize(x, qtype))
+    assert torch.equal(qat.fake_quantize(x, copy), qat.fake_quantize(x.T, qtype).T)
+    assert not torch.equal(qat.fake_quantize(x, copy), qat.fake_quantize(x, qtype))
