@@ -35,7 +35,7 @@ class Plan:
 
     rules: tuple[Rule, ...]
 
-    def __init__(self, rules: Iterable[tuple[str, LayerSpec | str | None]]) -> None:
+    def __init__(self, rules: Iterable[tuple[str, LayerSpec | QType | str | None]]) -> None:
         if isinstance(rules, Mapping):
             rules = rules.items()
         object.__setattr__(self, "rules", tuple(_checked_rule(rule) for rule in rules))
@@ -70,33 +70,38 @@ class Plan:
         write_json(path, self.to_dict())
 
 
-def preset(name: str) -> LayerSpec:
-    """Return the spec that `name` stands for. The error for an unknown one suggests others."""
+def named_spec(name: str) -> LayerSpec:
+    """Return the preset called `name`, or else the spec with weights in the format `name`."""
     key = name.strip().lower()
+    if key in PRESETS:
+        return PRESETS[key]
     mix = mix_name(key)
-    if mix is not None:
+    if mix is not None and key != MIXES[mix].usual:
         raise ValueError(
             f"{name!r} is one of llama.cpp's mixes, which plan a whole language model and cannot "
             f"stand in a rule. For one format, write {{weight: {MIXES[mix].usual}}} or use a "
             "LayerSpec or --weights"
         )
-    if key not in PRESETS:
+    try:
+        return LayerSpec(weight=name)
+    except ValueError as error:
         closest = ", ".join(difflib.get_close_matches(key, [*PRESETS, *MIXES], cutoff=0))
         raise ValueError(
-            f"{name!r} is neither a preset nor a plan file. Closest presets: {closest}. "
-            "For a number format, use a LayerSpec or --weights"
-        )
-    return PRESETS[key]
+            f"{name!r} is not a preset, a format or a plan file. Closest presets: {closest}. "
+            f"As a format: {error}"
+        ) from None
 
 
-def resolve(plan: Plan | LayerSpec | PathLike) -> Plan | LayerSpec:
-    """Look up a preset's name, or read a file that holds rules or one bare spec."""
+def resolve(plan: Plan | LayerSpec | QType | PathLike) -> Plan | LayerSpec:
+    """Look up a preset or a format, or read a file that holds rules or one bare spec."""
     if isinstance(plan, Plan | LayerSpec):
         return plan
+    if isinstance(plan, QType):
+        return LayerSpec(weight=plan)
     if not isinstance(plan, str | os.PathLike):
-        raise ValueError(f"expected a Plan, a LayerSpec, a preset or a file, not {plan!r}")
+        raise ValueError(f"expected a Plan, a LayerSpec, a preset, a format or a file: {plan!r}")
     if isinstance(plan, str) and Path(plan).suffix.lower() not in _SUFFIXES:
-        return preset(plan)
+        return named_spec(plan)
     contents = read_settings(plan)
     try:
         return _plan_or_spec(contents)
@@ -112,16 +117,20 @@ def _plan_or_spec(contents: object) -> Plan | LayerSpec:
 
 
 def _checked_rule(rule: object) -> Rule:
-    """Check a rule that a user gave, and look up the preset that it may name."""
+    """Check a rule that a user gave, and look up the preset or the format that it may name."""
     if not isinstance(rule, tuple | list) or len(rule) != 2:
         raise ValueError(f"a rule is a (pattern, LayerSpec or None) pair, not {rule!r}")
     pattern, spec = rule
     if not isinstance(pattern, str) or not pattern:
         raise ValueError(f"a pattern is a layer's name or part of one, not {pattern!r}")
     if isinstance(spec, str):
-        spec = preset(spec)
+        spec = named_spec(spec)
+    elif isinstance(spec, QType):
+        spec = LayerSpec(weight=spec)
     if not isinstance(spec, LayerSpec | None):
-        raise ValueError(f"rule {pattern!r} needs a LayerSpec, a preset or None: {spec!r}")
+        raise ValueError(
+            f"rule {pattern!r} needs a LayerSpec, a preset, a format or None: {spec!r}"
+        )
     return pattern, spec
 
 

@@ -13,6 +13,7 @@ from qat.conversion.report import Report, report
 from qat.conversion.swapping import share_weight_scale, swap
 from qat.layers import LayerSpec
 from qat.layers.keyvalue import quantize_keys_and_values
+from qat.qtypes import QType
 from qat.structure import families
 from qat.structure.sites import TOWER, Site, attention_modules, survey
 from qat.utils.files import PathLike
@@ -20,7 +21,7 @@ from qat.utils.files import PathLike
 
 def prepare(
     model: nn.Module,
-    plan: Plan | LayerSpec | PathLike,
+    plan: Plan | LayerSpec | QType | PathLike,
     *,
     exclude: Iterable[str] = (),
     share_scales: bool = True,
@@ -29,9 +30,10 @@ def prepare(
 
     Args:
         model: It is changed in place, unless this raises.
-        plan: A `Plan`, a `LayerSpec`, a preset's name, or a YAML or JSON file. A bare spec leaves
-            embeddings, a Hugging Face model's head, MoE routers and towers alone. One of
-            llama.cpp's mixes, such as "q4_k_m", takes the embedding and the head too.
+        plan: A `Plan`, a `LayerSpec`, a preset's name, a format for the weights, or a YAML or JSON
+            file. A bare spec, preset or format leaves embeddings, a Hugging Face model's head, MoE
+            routers and towers alone. One of llama.cpp's mixes, such as "q4_k_m", takes the
+            embedding and the head too.
         exclude: Patterns of layers to leave in float.
         share_scales: Whether q/k/v share one weight tensor scale, as do gate and up.
 
@@ -102,7 +104,7 @@ def site_matches(pattern: str, site: Site, to_end: bool = False) -> bool:
     return any(matches(pattern, name, site.role, to_end=to_end) for name in site.names)
 
 
-def _resolve_for(model: nn.Module, plan: Plan | LayerSpec | PathLike) -> Plan | LayerSpec:
+def _resolve_for(model: nn.Module, plan: Plan | LayerSpec | QType | PathLike) -> Plan | LayerSpec:
     """Resolve `plan`, which may also name one of llama.cpp's mixes. Those depend on the model."""
     mix = mix_name(plan)
     if mix is not None:

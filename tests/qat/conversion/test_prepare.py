@@ -72,6 +72,17 @@ def test_a_pattern_that_matches_nothing_raises_before_any_change(pattern):
     assert not quantizers(net)
 
 
+def test_a_format_stands_for_weights_in_that_format():
+    expected = qat.prepare(tiny.model(), LayerSpec("int4g32")).changed
+    for plan in ("int4g32", qat.QType("int4g32"), Plan([("layers", "INT4g32")])):
+        assert qat.prepare(tiny.model(), plan).changed == expected
+    assert Plan([("mlp", "e2m1k8b32C")]).rules[0][1] == LayerSpec("e2m1k8b32C")
+    assert Plan([("mlp", "q4_0")]).rules[0][1] == LayerSpec("q4_0")
+    assert "model.embed_tokens" in qat.prepare(tiny.model(), "q4_0").changed
+    with pytest.raises(ValueError, match=r"Closest presets: .*Closest: int4g32"):
+        qat.prepare(tiny.model(), "itn4g32")
+
+
 def test_plans_survive_files(tmp_path):
     plan = Plan([("lm_head", None), ("*", LayerSpec("nvfp4", sparsity="2:4", dw_input="none"))])
     plan.save(tmp_path / "plan.json")
