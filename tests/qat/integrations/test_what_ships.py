@@ -7,12 +7,13 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
 
 import qat
 import tiny
 from qat import LayerSpec, Plan
+from qat.conversion.modes import quantized_layers
 from tiny import same
 from trainers import QUIET, callback, sft
 
@@ -30,29 +31,50 @@ def loss(model, batch):
     return model.eval()(**inputs).loss.item()
 
 
+class GoOnInFloat(TrainerCallback):
+    """Once the stages have run, trains their rounded weights as a float model."""
+
+    @torch.no_grad()
+    def on_step_begin(self, *_, model, **__):
+        for layer in quantized_layers(model).values():
+            layer.weight.copy_(layer.rounded())
+            layer.configure(LayerSpec())
+
+
 @pytest.mark.parametrize(
-    "lora, rate, dtype, start_step",
+    "lora, rate, dtype, start_step, seeds",
     [
-        (None, 2e-5, torch.float32, 0),
-        (None, 2e-5, torch.float32, 0.3),
-        (None, 2e-5, torch.bfloat16, 0),
-        ({"r": 16, "lora_alpha": 32}, 2e-4, torch.float32, 0),
+        (None, 2e-5, torch.float32, 0, 1),
+        (None, 2e-5, torch.float32, 0.3, 1),
+        (None, 2e-5, torch.bfloat16, 0, 1),
+        ({"r": 16, "lora_alpha": 32}, 2e-4, torch.float32, 0, 3),
     ],
     ids=["whole", "late", "bf16", "lora"],
 )
 def test_the_callback_learns_at_a_float_runs_rates(
-    lora, rate, dtype, start_step, model_folder, tmp_path
+    lora, rate, dtype, start_step, seeds, model_folder, tmp_path
 ):
-    def drop(callbacks, dtype):
+    """Both runs start from the same rounded weights, so they differ only in how they learn.
+
+    A LoRA's random start moves the ratio by about 0.05, so it is summed over several.
+    """
+
+    def drop(seed, in_float):
         model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=dtype)
-        options = {"learning_rate": rate, "max_steps": 30, "save_strategy": "no"}
+        callbacks = [callback(INT4, start_step=start_step)]
+        if in_float:
+            model.float()
+            callbacks.append(GoOnInFloat())
+        options = {"learning_rate": rate, "max_steps": 30, "save_strategy": "no", "seed": seed}
+        torch.manual_seed(seed)
         trainer = sft(model, tmp_path, callbacks, lora, **options)
         before = loss(trainer.model, all_rows(trainer))
         trainer.train()
         return before - loss(trainer.model, all_rows(trainer))
 
-    ours = drop([callback(INT4, start_step=start_step)], dtype)
-    assert ours > 0.85 * drop([], torch.float32) > 0
+    ours = sum(drop(seed, in_float=False) for seed in range(seeds))
+    floats = sum(drop(seed, in_float=True) for seed in range(seeds))
+    assert ours > 0.85 * floats > 0
 
 
 @pytest.mark.parametrize(
