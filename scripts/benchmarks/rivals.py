@@ -1,4 +1,4 @@
-"""AutoRound, llm-compressor's GPTQ and torchao's QAT, for `recovery.py`.
+"""AutoRound, llm-compressor's GPTQ and torchao's QAT, for `recovery.py` and `gpu.py`.
 
 The first two need `pip install auto-round llmcompressor`, best in an environment of their own. The
 defaults are each library's recommended settings, as far as the text reaches. Where those take too
@@ -34,26 +34,28 @@ def gptq(model: Any, rows: list[torch.Tensor], args: argparse.Namespace) -> Any:
     weights = QuantizationArgs(num_bits=args.bits, group_size=GROUP_SIZES[args.bits])
     scheme = QuantizationScheme(targets=["Linear"], weights=weights)
     ids = torch.cat(rows)
+    routers = r"re:.*mlp\.gate$"
     return oneshot(
         model=model,
         dataset=Dataset.from_dict({"input_ids": ids, "attention_mask": torch.ones_like(ids)}),
-        recipe=GPTQModifier(config_groups={"weights": scheme}, ignore=["lm_head"]),
+        recipe=GPTQModifier(config_groups={"weights": scheme}, ignore=["lm_head", routers]),
         max_seq_length=args.seq_len,
         num_calibration_samples=len(rows),
     )
 
 
-def autoround(model: Any, rows: list[torch.Tensor], args: argparse.Namespace) -> Any:
-    """Return a model with the weights that AutoRound has tuned."""
+def autoround_tuner(
+    model: Any, tokenizer: Any, rows: list[torch.Tensor], args: argparse.Namespace
+) -> Any:
+    """Return AutoRound, ready to quantize the model."""
     from auto_round import AutoRound
-    from transformers import AutoTokenizer
 
     block_names = None
     if args.block is not None:
         block_names = [[f"model.layers.{args.block}"]]
-    tuner = AutoRound(
+    return AutoRound(
         model,
-        AutoTokenizer.from_pretrained(MODEL),
+        tokenizer,
         bits=args.bits,
         group_size=GROUP_SIZES[args.bits],
         dataset=rows,
@@ -66,6 +68,13 @@ def autoround(model: Any, rows: list[torch.Tensor], args: argparse.Namespace) ->
         amp=BF16,
         enable_torch_compile=DEVICE != "cpu",
     )
+
+
+def autoround(model: Any, rows: list[torch.Tensor], args: argparse.Namespace) -> Any:
+    """Return a model with the weights that AutoRound has tuned."""
+    from transformers import AutoTokenizer
+
+    tuner = autoround_tuner(model, AutoTokenizer.from_pretrained(MODEL), rows, args)
     # With `amp` it casts the whole model, rotary frequencies too, so only its weights are kept.
     fresh = float_model()
     tuned = tuner.quantize()[0]
