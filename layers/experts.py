@@ -54,7 +54,11 @@ class QExperts(QuantizedLayer):
 
     def matrices(self, name: str) -> tuple[Tensor, ...]:
         """Return each expert's weight as [out, in]."""
-        return self._weights(name).unbind(0)
+        return self.stacked(name).unbind(0)
+
+    def stacked(self, name: str) -> Tensor:
+        """Return a view of the parameter `name` as [experts, out, in]."""
+        return self._transpose_if_stored_so(getattr(self, name))
 
     def from_matrices(self, matrices: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         return self._transpose_if_stored_so(torch.stack(tuple(matrices)))
@@ -88,8 +92,8 @@ class QExperts(QuantizedLayer):
         weights.scatter_add_(1, top_k_index.clamp(max=expert_count), top_k_weights)
         return hidden_states, weights[:, :-1]
 
-    def bias_of(self, name: str, expert: int) -> Tensor | None:
-        """Return the bias that one expert adds after its product with the parameter `name`."""
+    def bias_of(self, name: str, expert: int | Tensor) -> Tensor | None:
+        """Return the bias that an expert, or each of several, adds after its product `name`."""
         biases = self._biases(name)
         if biases is None:
             return None
@@ -106,14 +110,10 @@ class QExperts(QuantizedLayer):
         is_used = is_routed.new_zeros(rows).index_copy(0, positions, is_routed)[:, None]
 
         x = x.new_zeros(rows, x.shape[1]).index_copy(0, positions, x).where(is_used, 0)
-        x = up(x, self._weights(up_name), self._biases(up_name), product, slot=None)
+        x = up(x, self.stacked(up_name), self._biases(up_name), product, slot=None)
         x = self.activate(x).where(is_used, 0)
-        y: Tensor = down(x, self._weights(down_name), self._biases(down_name), product, slot=None)
+        y: Tensor = down(x, self.stacked(down_name), self._biases(down_name), product, slot=None)
         return y.index_select(0, positions).where(is_routed[:, None], 0)
-
-    def _weights(self, name: str) -> Tensor:
-        """Return the parameter `name` as [experts, out, in]."""
-        return self._transpose_if_stored_so(getattr(self, name))
 
     def _transpose_if_stored_so(self, stack: Tensor) -> Tensor:
         if self.is_transposed:

@@ -30,6 +30,9 @@ Token weights. D is the identity, with three exceptions. In a layer that adds to
 stream, a token counts inversely to its size there. In a vision transformer, the class token counts
 for more. In an expert, a token counts by its routing weight (`expert_fit.py`).
 
+Batches and processes. Experts are solved many at a time, by the same code with one more axis.
+Several processes sum H over their tokens, and then deal out a batch's experts, or a group's rows.
+
 Fisher information. With `fisher_tokens`, G is the sum of g gᵀ over the tokens, where g is the
 gradient of the loss at the layer's output (`fisher.py`). The rows of Q then depend on each other,
 and are rounded in turns, as in YAQA (Tseng et al., 2025). Otherwise each row is rounded by itself.

@@ -1,6 +1,6 @@
 """Searches the scales of a group's matrices, rounds their weights, and stores both in the layers.
 
-`gptq.py` defines V, H and G.
+`gptq.py` defines V, H and G. For an `ExpertBatch`, each tensor has a first axis over the experts.
 """
 
 from collections.abc import Mapping
@@ -12,9 +12,10 @@ from qat.methods.rounding import GptqSolver, OutputFeedback, grid_of
 from qat.qtypes import QType
 from qat.qtypes.fitting import search_ranges
 from qat.qtypes.hadamard import rotate_channels
-from qat.qtypes.ops import quantize, tensor_range
+from qat.qtypes.ops import matrix_ranges, quantize, tensor_range
 from qat.qtypes.scales import Scales
 from qat.structure.matrices import Group, Matrix
+from qat.utils.processes import Processes
 
 WEIGHT_RANGES = ("weight_range", "block_ranges")
 """The buffers of a quantizer that fix its weight's grid."""
@@ -24,7 +25,11 @@ _TURNS = 8
 
 
 def round_group(
-    group: Group, weight: Tensor, hessian: Tensor, fishers: Mapping[nn.Module, Tensor]
+    group: Group,
+    weight: Tensor,
+    hessian: Tensor,
+    fishers: Mapping[nn.Module, Tensor],
+    processes: Processes,
 ) -> None:
     """Round the matrices of `group` together. All the tensors are overwritten.
 
@@ -34,13 +39,14 @@ def round_group(
         hessian: The damped H.
         fishers: The damped G, by layer. It is used if every layer has one, and if no scale's block
             spans several rows.
+        processes: They all make this call with the same arguments, and share the rows.
     """
     spec = group.first.quantizer.spec
-    row_counts = [len(matrix.weight()) for matrix in group.matrices]
-    weights = dict(zip(group.matrices, weight.split(row_counts), strict=True))
+    row_counts = [matrix.weight().shape[-2] for matrix in group.matrices]
+    weights = dict(zip(group.matrices, weight.split(row_counts, -2), strict=True))
     qtype = spec.weight
     if qtype is not None:
-        solver = GptqSolver(hessian)
+        solver = GptqSolver(hessian, processes)
         scales = _ScaleSearch(weights, qtype, solver.importance)
         if qtype.format.block[0] == 1 and all(matrix.module in fishers for matrix in weights):
             _round_in_turns(weights, scales, solver, fishers)
@@ -48,7 +54,7 @@ def round_group(
             solver.round(weight, scales.search(weights), qtype.format)
         scales.freeze()
     for matrix, latent in weights.items():
-        matrix.weight().copy_(rotate_channels(latent, spec.rotation))
+        matrix.assign(rotate_channels(latent, spec.rotation))
 
 
 class _ScaleSearch:
@@ -75,16 +81,26 @@ class _ScaleSearch:
             amax = self._tensor_amaxes.get(matrix)
             ranges = None
             if not fmt.elementwise:
-                ranges = search_ranges(blocked, self.qtype, amax, matrix.blocked(self._importance))
+                ranges = self._search_ranges(matrix, blocked, amax)
                 self._block_ranges[matrix].append(ranges)
             grid = grid_of(blocked, fmt, amax, ranges)
             steps.append(matrix.unblocked(grid.step))
             if grid.zero is not None:
                 zeros.append(matrix.unblocked(grid.zero))
-        step = torch.cat(steps)
+        step = torch.cat(steps, -2)
         if not zeros:
             return Scales(step, step)
-        return Scales(step, step, zero=torch.cat(zeros))
+        return Scales(step, step, zero=torch.cat(zeros, -2))
+
+    def _search_ranges(self, matrix: Matrix, blocked: Tensor, amax: Tensor | None) -> Tensor:
+        importance = matrix.blocked(self._importance[..., None, :])
+        if amax is None or amax.ndim == 1:
+            return search_ranges(blocked, self.qtype, amax, importance)
+        # A search takes one amax for all experts. Their grids are proportional to it, so each is
+        # searched in units of its own.
+        units = amax.clamp(min=1e-30)[:, None]
+        ranges = search_ranges(blocked / units, self.qtype, amax.new_ones(1), importance)
+        return (ranges.view(len(units), -1, 1) * units).view(ranges.shape)
 
     def round_to_nearest(self, matrix: Matrix, latent: Tensor) -> Tensor:
         """Round the latent values of the rows that were searched last."""
@@ -110,6 +126,8 @@ class _ScaleSearch:
 
 def _tensor_amax(matrix: Matrix, weights: Mapping[Matrix, Tensor], qtype: QType) -> Tensor:
     """Return the amax behind the tensor scale of `matrix`, which it shares with its peers."""
+    if weights[matrix].ndim == 3:  # Experts have no peers.
+        return matrix_ranges(weights[matrix], qtype)
     by_layer = {member.module: weight for member, weight in weights.items()}
     peers = matrix.quantizer.peers
     for peer in peers:

@@ -1,16 +1,20 @@
 """Sums a group's Hessian H, and solves for its unrounded weights V, as `gptq.py` defines them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from qat.methods.group_rounding import round_group
+from qat.methods.dealing import collect_shares, own_share
+from qat.methods.group_rounding import WEIGHT_RANGES, round_group
+from qat.methods.rounding import add_product, diagonal_of
 from qat.pipeline.block_step import BlockStep
 from qat.qtypes.hadamard import rotate_channels
-from qat.structure.matrices import Group
+from qat.structure.matrices import ExpertBatch, Group
 from qat.utils.devices import full_precision
+from qat.utils.processes import ALONE, Processes
 
 
 class Damping(NamedTuple):
@@ -28,16 +32,19 @@ _FISHER_DAMPING = Damping(0.1, 0)
 
 
 class HessianAccumulator:
-    """Sums H = Xᵀ D² X and the drift (T - X Wᵀ)ᵀ D² X over a group's calls, in fp32."""
+    """Sums H = Xᵀ D² X and the drift (T - X Wᵀ)ᵀ D² X over a group's calls, in fp32.
+
+    The group may be one `ExpertBatch`. Every tensor then has a first axis over its experts.
+    """
 
     def __init__(self, group: Group) -> None:
         self._group = group
         self._rotation = group.first.quantizer.spec.rotation
-        self._tokens = 0
         weights = [rotate_channels(matrix.weight(), self._rotation) for matrix in group.matrices]
-        self._weight = torch.cat(weights).float()
-        width = self._weight.shape[1]
-        self.hessian = self._weight.new_zeros(width, width)
+        self._weight = torch.cat(weights, -2).float().contiguous()
+        *batch, _, width = self._weight.shape
+        self._tokens = self._weight.new_zeros(batch, dtype=torch.long)
+        self.hessian = self._weight.new_zeros(*batch, width, width)
         """H is symmetric, so until `solve` each strip of rows is summed only up to the diagonal."""
         self._strip_rows = max(-(-width // 8), 144)
         # The drift follows from one of these two, according to what `add` is given.
@@ -52,6 +59,9 @@ class HessianAccumulator:
         target_outputs: Tensor | None = None,
     ) -> None:
         """Add one call of the group.
+
+        For a batch of experts, the tensors may leave out the last experts, and tokens of weight 0
+        are padding.
 
         Args:
             quantized_input: Its input in the rounded model, before the input's own quantizer.
@@ -78,26 +88,33 @@ class HessianAccumulator:
                 x = x * token_weights
                 other = other * token_weights
             if target_outputs is not None:
-                self._target_products = _add_product(self._target_products, other, x)
+                self._target_products = _add_product(self._target_products, other, x, self._weight)
             else:
-                self._input_errors = _add_product(self._input_errors, other, x)
-            for start in range(0, x.shape[1], self._strip_rows):
+                self._input_errors = _add_product(self._input_errors, other, x, self.hessian)
+            hessian = _sums_for(x, self.hessian)
+            for start in range(0, x.shape[-1], self._strip_rows):
                 end = start + self._strip_rows
-                self.hessian[start:end, :end].addmm_(x[:, start:end].T, x[:, :end])
-        self._tokens += len(x)
+                strip = hessian[..., start:end, :end]
+                add_product(strip, x[..., start:end].mT, x[..., :end], strip)
+        if x.ndim == 3 and token_weights is not None:
+            _sums_for(x, self._tokens).add_(token_weights.count_nonzero((1, 2)))
+        else:
+            _sums_for(x, self._tokens).add_(x.shape[-2])
 
     def solve(self, step: BlockStep, fishers: Mapping[nn.Module, Tensor] = {}) -> None:
         """Solve for V, round it, and store the weights and their scales in the layers.
 
-        If no call was added, all columns count alike.
+        If no call was added, all columns count alike. Several processes deal out the experts of a
+        batch, or else the rows, and all end with the same weights.
 
         Args:
             step: It sums the statistics over all processes.
             fishers: G for some of the model's layers, from this process's batches.
         """
+        group = self._group
         weight = self._weight
         hessian = self.hessian
-        tokens = int(step.sum(torch.tensor(self._tokens, device=weight.device)))
+        tokens = step.sum(self._tokens).flatten().tolist()
         with full_precision(weight.device):
             self._mirror_hessian()
             drift = self._take_drift()
@@ -105,28 +122,39 @@ class HessianAccumulator:
             step.sum(drift)
             if not (hessian.sum() + drift.sum()).isfinite():
                 raise self._non_finite_error(step.name)
-            if not tokens:
-                tokens = 1
-                hessian.diagonal().fill_(1)
-            diagonal = hessian.diagonal().clone()
+            if not all(tokens):
+                diagonal_of(hessian).masked_fill_(self._tokens[..., None] == 0, 1)
+
+            sharing_rows = step.processes
+            dealt = None
+            if isinstance(group.first, ExpertBatch) and 1 < step.processes.size <= len(tokens):
+                dealt = group.first
+                own = own_share(len(tokens), step.processes)
+                group = Group((replace(dealt, slots=dealt.slots[own]),))
+                weight, hessian, drift, tokens = weight[own], hessian[own], drift[own], tokens[own]
+                sharing_rows = ALONE
+            diagonal = diagonal_of(hessian).clone()
 
             _damp(hessian, diagonal, _REPAIR_DAMPING, tokens)
-            weight += torch.cholesky_solve(drift.T, torch.linalg.cholesky(hessian)).T
+            _repair(weight, hessian, drift, sharing_rows)
             del drift
 
             _damp(hessian, diagonal, _ROUNDING_DAMPING, tokens)
-            round_group(self._group, weight, hessian, self._damped_fishers(step, fishers))
+            round_group(group, weight, hessian, self._damped_fishers(step, fishers), sharing_rows)
+        if dealt is not None:
+            _collect_experts(dealt, step.processes)
 
     def _mirror_hessian(self) -> None:
         """Fill in what lies above the strips."""
-        for start in range(self._strip_rows, len(self.hessian), self._strip_rows):
+        for start in range(self._strip_rows, self.hessian.shape[-1], self._strip_rows):
             strip = slice(start, start + self._strip_rows)
-            self.hessian[:start, strip] = self.hessian[strip, :start].T
+            self.hessian[..., :start, strip] = self.hessian[..., strip, :start].mT
 
     def _take_drift(self) -> Tensor:
         """Return the drift, and free the sum from which it is computed."""
         if self._target_products is not None:
-            drift = self._target_products.addmm_(self._weight, self.hessian, alpha=-1)
+            drift = self._target_products
+            add_product(drift, self._weight, self.hessian, drift, alpha=-1)
         elif self._input_errors is not None:
             drift = self._weight @ self._input_errors
         else:
@@ -146,7 +174,7 @@ class HessianAccumulator:
             fisher = step.sum(fishers[matrix.module].to(self._weight.device, copy=True))
             fisher.nan_to_num_(0, 0, 0)
             fisher.div_(fisher.diagonal().mean().clamp(min=1e-30))
-            _damp(fisher, fisher.diagonal().clone(), _FISHER_DAMPING, tokens=1)
+            _damp(fisher, fisher.diagonal().clone(), _FISHER_DAMPING, tokens=[1])
             damped[matrix.module] = fisher
         return damped
 
@@ -157,14 +185,46 @@ class HessianAccumulator:
         return ValueError(message)
 
 
-def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    """Add aᵀ b to `total` in place, or start the sum with it."""
+def _sums_for(x: Tensor, sums: Tensor) -> Tensor:
+    """Return the `sums` to which the rows `x` belong: in a batch, those of the first experts."""
+    if x.ndim == 3:
+        return sums[: len(x)]
+    return sums
+
+
+def _add_product(total: Tensor | None, other: Tensor, x: Tensor, like: Tensor) -> Tensor:
+    """Add otherᵀ x to `total` in place. Without one, start a sum in the shape of `like`."""
     if total is None:
-        return a.T @ b
-    return total.addmm_(a.T, b)
+        total = torch.zeros_like(like)
+    sums = _sums_for(x, total)
+    add_product(sums, other.mT, x, sums)
+    return total
 
 
-def _damp(matrix: Tensor, diagonal: Tensor, damping: Damping, tokens: int) -> None:
-    """Give `matrix` a damped form of its true `diagonal`, which makes it positive definite."""
-    share = damping.share + min(damping.few_tokens / tokens, 4)
-    matrix.diagonal().copy_(diagonal + share * (diagonal + diagonal.median() + 1e-12))
+def _damp(matrix: Tensor, diagonal: Tensor, damping: Damping, tokens: Sequence[int]) -> None:
+    """Give `matrix` a damped form of its true `diagonal`, which makes it positive definite.
+
+    `tokens` has a count for each matrix of a batch.
+    """
+    shares = [damping.share + min(damping.few_tokens / max(count, 1), 4) for count in tokens]
+    share = diagonal.new_tensor(shares).view(*diagonal.shape[:-1], 1)
+    # Torch's median along an axis is refused under deterministic algorithms on CUDA.
+    median = diagonal.sort().values[..., (diagonal.shape[-1] - 1) // 2, None]
+    diagonal_of(matrix).copy_(diagonal + share * (diagonal + median + 1e-12))
+
+
+def _repair(weight: Tensor, hessian: Tensor, drift: Tensor, processes: Processes) -> None:
+    """Turn W into V in place. Each of the `processes` solves for its share of the rows."""
+    rows = own_share(weight.shape[-2], processes)
+    factor = torch.linalg.cholesky(hessian)
+    weight[..., rows, :].add_(torch.cholesky_solve(drift[..., rows, :].mT, factor).mT)
+    collect_shares(weight.movedim(-2, 0), processes)
+
+
+def _collect_experts(batch: ExpertBatch, processes: Processes) -> None:
+    """Give every process the weights and scales of the experts that the others have rounded."""
+    batch.assign(collect_shares(batch.weight(), processes))
+    for name in WEIGHT_RANGES:
+        ranges = batch.frozen(name)
+        if ranges is not None:
+            batch.freeze(name, collect_shares(ranges, processes))

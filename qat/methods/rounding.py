@@ -1,17 +1,20 @@
 """GPTQ's linear algebra: rounds V to the Q that keeps tr(G (Q - V) H (Q - V)ᵀ) small.
 
 `gptq.py` defines the symbols. `GptqSolver` serves H, the side of the columns, and `OutputFeedback`
-serves G, the side of the rows.
+serves G, the side of the rows. V and H may have a first axis over a batch of experts, which are
+then rounded by the same operations as one matrix is.
 """
 
 import torch
 from torch import Tensor
 
+from qat.methods.dealing import collect_shares, own_share
 from qat.qtypes.blocks import layout_of
 from qat.qtypes.elements import signed_levels
 from qat.qtypes.fitting import PANEL, round_panel
 from qat.qtypes.scales import Scales
 from qat.qtypes.table import Format
+from qat.utils.processes import ALONE, Processes
 
 # A latent value may lie this far from its grid point, as a share of the way to its cell's edge.
 _INSET = 0.9
@@ -22,11 +25,17 @@ _WEIGHTS_AT_ONCE = 2**26
 def grid_of(
     weight: Tensor, fmt: Format, tensor_amax: Tensor | None, block_ranges: Tensor | None
 ) -> Scales:
-    """Return the scale and the zero point of every single weight, in the shape of `weight`."""
+    """Return the scale and the zero point of every single weight, in the shape of `weight`.
+
+    For a batch of matrices, `tensor_amax` has a row for each.
+    """
     layout = layout_of(weight.shape, fmt, -1)
     blocks = layout.split(weight)
+    if tensor_amax is not None and tensor_amax.ndim == 2:
+        blocks = blocks.reshape(len(tensor_amax), -1, layout.block_size)
+        tensor_amax = tensor_amax[:, None]
     if block_ranges is not None:
-        ranges = block_ranges
+        ranges = block_ranges.reshape(*blocks.shape[:-1], -1)
     elif tensor_amax is not None:
         ranges = tensor_amax
     else:
@@ -54,34 +63,41 @@ class GptqSolver:
     best value of column i.
     """
 
-    def __init__(self, hessian: Tensor) -> None:
-        """`hessian` is overwritten, since for a wide layer each copy takes gigabytes."""
+    def __init__(self, hessian: Tensor, processes: Processes = ALONE) -> None:
+        """`hessian` is overwritten, since for a wide layer each copy takes gigabytes.
+
+        The `processes` must all make the same calls, and each rounds its share of a matrix's rows.
+        """
+        self._processes = processes
         self._order, upper = _sort_and_factor(hessian)
-        self.importance = upper.diagonal().square()[self._order.argsort()]
+        self._ranks = self._order.argsort()
+        self.importance = diagonal_of(upper).square().gather(-1, self._ranks)
         """What an error in each column costs, once the later columns have made up for it."""
-        self._first_feedback = upper.div_(upper.diagonal().clone()).T.contiguous()
+        self._first_feedback = upper.div_(diagonal_of(upper)[..., None, :].clone()).mT.contiguous()
         del upper
-        self._second_feedback = hessian.div_(hessian.diagonal()[:, None].clone())
+        self._second_feedback = hessian.div_(diagonal_of(hessian)[..., None].clone())
 
     def round(self, weight: Tensor, grid: Scales, fmt: Format) -> None:
         """Replace `weight` by latent values that round to Q on `grid`.
 
         Each leans towards its best unrounded value, so that training first flips the closest calls.
         """
-        rows_at_once = max(_WEIGHTS_AT_ONCE // weight.shape[1], 1)
-        for start in range(0, len(weight), rows_at_once):  # Rows do not affect each other.
-            rows = slice(start, start + rows_at_once)
-            target = self._sorted_columns(weight[rows])
-            step = self._sorted_columns(grid.step[rows])
+        own = own_share(weight.shape[-2], self._processes)  # Rows do not affect each other.
+        rows_at_once = max(_WEIGHTS_AT_ONCE // weight.shape[-1], 1)
+        for start in range(own.start, own.stop, rows_at_once):
+            rows = slice(start, min(start + rows_at_once, own.stop))
+            target = self._sorted_columns(weight[..., rows, :])
+            step = self._sorted_columns(grid.step[..., rows, :])
             zero = None
             if grid.zero is not None:
-                zero = self._sorted_columns(grid.zero[rows])
+                zero = self._sorted_columns(grid.zero[..., rows, :])
             latent = self._sweep(target, step, zero, fmt)
-            weight[rows] = latent[self._order.argsort()].T
+            weight[..., rows, :] = _take_rows(latent, self._ranks).mT
+        collect_shares(weight.movedim(-2, 0), self._processes)
 
     def _sorted_columns(self, matrix: Tensor) -> Tensor:
         """Return the transpose of `matrix`, with the most important column as its first row."""
-        return matrix.T.contiguous().index_select(0, self._order)
+        return _take_rows(matrix.mT.contiguous(), self._order)
 
     def _sweep(self, target: Tensor, step: Tensor, zero: Tensor | None, fmt: Format) -> Tensor:
         """Run both passes, and return the latent values. All tensors are `_sorted_columns`."""
@@ -91,17 +107,21 @@ class GptqSolver:
         best = torch.empty_like(target)  # Each weight's best value, before it is rounded.
         error = torch.zeros_like(target)
         for feedback in (self._first_feedback, self._second_feedback):
-            for start in range(0, len(target), PANEL):
-                panel = slice(start, start + PANEL)
+            for start in range(0, target.shape[-2], PANEL):
+                columns = slice(start, start + PANEL)
+                panel = (..., columns, slice(None))
                 known = slice(None)
                 if feedback is self._first_feedback:  # The later columns have no error yet.
                     known = slice(start)
-                torch.addmm(rounded[panel], feedback[panel, known], error[known], out=best[panel])
+                known_errors = error[..., known, :]
+                add_product(
+                    rounded[panel], feedback[..., columns, known], known_errors, best[panel]
+                )
                 panel_zero = None
                 if zero is not None:
                     panel_zero = zero[panel]
-                within = feedback[panel, panel].contiguous()
-                round_panel(best[panel], rounded[panel], within, step[panel], panel_zero, levels)
+                within = feedback[..., columns, columns].contiguous()
+                _round_panels(best[panel], rounded[panel], within, step[panel], panel_zero, levels)
                 torch.sub(target[panel], rounded[panel], out=error[panel])
 
         reach = torch.abs(step, out=error)
@@ -145,6 +165,45 @@ def peak_bytes(rows: int, columns: int) -> int:
     return 8 * rows * columns + max(factoring, sweeping)
 
 
+def diagonal_of(matrix: Tensor) -> Tensor:
+    """Return a view of the diagonal of a matrix, or of each in a batch."""
+    return matrix.diagonal(dim1=-2, dim2=-1)
+
+
+def add_product(start: Tensor, a: Tensor, b: Tensor, out: Tensor, alpha: float = 1) -> Tensor:
+    """Write `start + alpha * a @ b` to `out`, which may be `start`. All may be batches."""
+    if start.ndim == 2:
+        return torch.addmm(start, a, b, alpha=alpha, out=out)
+    return torch.baddbmm(start, a, b, alpha=alpha, out=out)
+
+
+def _round_panels(
+    targets: Tensor,
+    rounded: Tensor,
+    feedback: Tensor,
+    step: Tensor,
+    zero: Tensor | None,
+    levels: Tensor,
+) -> None:
+    """Run `round_panel` on a matrix, or on each in a batch."""
+    if targets.ndim == 2:
+        round_panel(targets, rounded, feedback, step, zero, levels)
+        return
+    for index in range(len(targets)):
+        own_zero = None
+        if zero is not None:
+            own_zero = zero[index]
+        round_panel(targets[index], rounded[index], feedback[index], step[index], own_zero, levels)
+
+
+def _take_rows(matrix: Tensor, order: Tensor) -> Tensor:
+    """Return the rows of a matrix in this order, or those of each in a batch in its own."""
+    if matrix.ndim == 3:  # Copying whole rows is several times as fast as `gather` on a CPU.
+        first_rows = torch.arange(0, order.numel(), order.shape[1], device=order.device)
+        order = (order + first_rows[:, None]).flatten()
+    return matrix.flatten(0, -2).index_select(0, order).view(matrix.shape)
+
+
 def _sort_and_factor(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Sort the rows and columns of a symmetric matrix in place, by falling diagonal.
 
@@ -152,7 +211,8 @@ def _sort_and_factor(matrix: Tensor) -> tuple[Tensor, Tensor]:
         That order, and the upper triangular U for which the sorted matrix is U Uᵀ. U says how
         earlier errors shift the best value of what comes later.
     """
-    order = matrix.diagonal().argsort(descending=True)
-    torch.index_select(matrix.index_select(0, order), 1, order, out=matrix)
+    order = diagonal_of(matrix).argsort(descending=True)
+    column_order = order[..., None, :].expand_as(matrix)
+    torch.gather(_take_rows(matrix, order), -1, column_order, out=matrix)
     # The matrix is damped, so fp32 is enough.
-    return order, torch.linalg.cholesky(matrix.flip(0, 1)).flip(0, 1)
+    return order, torch.linalg.cholesky(matrix.flip(-2, -1)).flip(-2, -1)

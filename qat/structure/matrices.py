@@ -1,7 +1,7 @@
 """Gives linear layers, convolutions and experts one interface, as weight matrices."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 import torch.nn.functional as F
@@ -31,6 +31,10 @@ class Matrix:
         if self.transposed:
             return weight.T
         return weight
+
+    def assign(self, values: Tensor) -> None:
+        """Replace the weight by `values`, which have the shape of `weight`."""
+        self.weight().copy_(values)
 
     def rows(self, x: Tensor) -> Tensor:
         """Return the input `x` of a call as [tokens, in]."""
@@ -110,15 +114,58 @@ class Expert(Matrix):
     def weight(self) -> Tensor:
         return self.module.matrices(self.name)[self.slot]
 
-    def freeze(self, name: str, ranges: Tensor) -> None:
-        if getattr(self.quantizer, name) is None:
-            experts = len(getattr(self.module, self.name))
-            setattr(self.quantizer, name, ranges.new_ones(experts, *ranges.shape))
-        getattr(self.quantizer, name)[self.slot] = ranges
-
     @property
     def bias(self) -> Tensor | None:
         return self.module.bias_of(self.name, self.slot)
+
+    @property
+    def quantizer(self) -> Quantizer:
+        return self.module.quantizers()[self.name]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertBatch(Matrix):
+    """The matrices of the experts `slots`, in the 3-D parameter `name`.
+
+    Every tensor here has a first axis over those experts: inputs are [experts, tokens, in].
+    """
+
+    module: QExperts
+    name: str
+    slots: Tensor = field(compare=False)
+
+    def weight(self) -> Tensor:
+        """Return a copy of the weights, as [experts, out, in]. `assign` changes them."""
+        return self.module.stacked(self.name)[self.slots]
+
+    def assign(self, values: Tensor) -> None:
+        stack = self.module.stacked(self.name)
+        stack[self.slots] = values.to(stack.dtype)
+
+    def rows(self, x: Tensor) -> Tensor:
+        return x
+
+    def quantized_rows(self, x: Tensor) -> Tensor:
+        return self.quantizer.input_operand(x, x.dtype).quantized.view(x.shape)
+
+    def frozen(self, name: str) -> Tensor | None:
+        """Return these experts' `weight_range` or `block_ranges`, if the layer has any."""
+        ranges: Tensor | None = getattr(self.quantizer, name)
+        if ranges is None:
+            return None
+        return ranges[self.slots]
+
+    def freeze(self, name: str, ranges: Tensor) -> None:
+        if name == "block_ranges":  # A search gives the experts' rows of blocks on one axis.
+            ranges = ranges.reshape(len(self.slots), 1, -1, *ranges.shape[-2:])
+        if getattr(self.quantizer, name) is None:
+            experts = len(self.module.stacked(self.name))
+            setattr(self.quantizer, name, ranges.new_ones(experts, *ranges.shape[1:]))
+        getattr(self.quantizer, name)[self.slots] = ranges
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.module.bias_of(self.name, self.slots)
 
     @property
     def quantizer(self) -> Quantizer:

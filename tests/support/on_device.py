@@ -214,6 +214,22 @@ def few_launches(device, settings):
     assert launches.count <= (6 * 576 + 1536) / 4, launches.count
 
 
+def gptq_on_experts(device, experts, width=64):
+    """Returns the operations and the waits of GPTQ on a block with so many experts."""
+    sizes = {"hidden_size": width, "moe_intermediate_size": width // 2, "num_experts": experts}
+    net = tiny.model("qwen3_moe", num_hidden_layers=1, **sizes).to(device)
+    qat.prepare(net, qat.Plan([("experts", qat.LayerSpec("nvfp4"))]))
+    with waits(device) as found, Launches() as launches:
+        qat.initialise(net, [tiny.ids(8, 128)])
+    return launches.count, len(found)
+
+
+def experts_go_in_batches(device, settings):
+    gptq_on_experts(device, 8)  # This fills caches.
+    (few, few_waits), (many, many_waits) = (gptq_on_experts(device, count) for count in (8, 64))
+    assert many <= 2 * few and many_waits == few_waits, (few, many, few_waits, many_waits)
+
+
 def the_stages(device, settings):
     batches = tiny.batches(2)
     for kind, where in (("llama", None), ("gpt_neox", device), ("mixtral", None)):
@@ -342,6 +358,7 @@ def other_tasks(device, settings):
 
 SCENARIOS = [
     "the_reference_too",
+    "experts_go_in_batches",
     *("the_stand_in_itself", "formats", "no_step_waits", "planted_faults_are_found"),
     *("layers_match_the_cpu", "few_launches", "the_stages", "calibration_and_conversion"),
     *("saving_and_exports", "a_run_and_every_command", "other_tasks"),
