@@ -19,7 +19,7 @@ class Position:
 
     block: int
     depth: int
-    """The number of blocks."""
+    """The number of blocks. For value projections, both count only the blocks that have one."""
     heads_per_kv_head: int
 
 
@@ -71,6 +71,8 @@ class Mix:
     values: Upgrade | None = None
     down: Upgrade | None = None
     out: Upgrade | None = None
+    experts: str | None = None
+    """The format of routed experts, if it is not the usual one."""
 
     def format_for(self, role: str, position: Position) -> str:
         upgrades = {
@@ -121,6 +123,7 @@ MIXES = {
     "q5_k_m": Mix("q5_k", values=_Q6_K_IN_HALF, down=_Q6_K_IN_HALF),
     "q6_k": Mix("q6_k"),
     "q8_0": Mix("q8_0"),
+    "mxfp4_moe": Mix("q8_0", experts="mxfp4"),
 }
 _ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
 # These formats stand in where a row is no multiple of 256.
@@ -133,6 +136,17 @@ _FALLBACKS = {
     "iq4_xs": "iq4_nl",
 }
 _WIDER_OUT_FOR_EIGHT_EXPERTS = ("q2_k", "q3_k_s", "q3_k_m", "iq4_xs", "iq4_nl", "q4_k_s", "q4_k_m")
+_VALUE_ROLES = ("attention_v", "attention_qkv")
+# The roles of layers that no row of the family table names.
+_OTHER_ROLES = {
+    "self_attn.qkv_proj": "attention_qkv",
+    "linear_attn.in_proj_qkv": "attention_qkv",
+    "self_attn.out_proj": "attention_out",
+    "feed_forward.w2": "mlp_down",
+    "shared_mlp.output_linear": "mlp_down",
+    "shared_expert.down_proj": "mlp_down",
+    "shared_experts.down_proj": "mlp_down",
+}
 
 
 def mix_name(plan: object) -> str | None:
@@ -156,19 +170,26 @@ def mix_formats(name: str, model: Any) -> dict[str, str]:
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
     config = model.config.get_text_config()
+    sites = survey(model)
+    value_sites = [site.name for site in sites if not site.special and _role(site) in _VALUE_ROLES]
+    runs = column_runs(model)
     formats = {}
-    for site in survey(model):
+    for site in sites:
         if site.target is None or site.becomes(QConv2d):
             continue
-        if site.module is head or (site.module is embedding and embedding.weight is head.weight):
+        embeds_tokens = site.module is embedding or site.name.endswith(".embed_tokens_per_layer")
+        if site.module is head or (embeds_tokens and embedding.weight is head.weight):
             preferred = _head_format(name)
-        elif site.module is embedding:
+        elif embeds_tokens:
             preferred = MIXES[name].usual
-        elif site.special:
+        elif site.special or site.name.endswith(".per_layer_model_projection"):
             continue
         else:
-            preferred = _format_in_block(name, site, config)
-        fitting = _fitting_format(preferred, site.module)
+            preferred = _format_in_block(name, site, _position(site, config, value_sites), config)
+        lengths = row_lengths(site.module)
+        if site.name in runs:
+            lengths = {runs[site.name]}
+        fitting = _fitting_format(preferred, lengths)
         if fitting is not None:
             formats[site.name] = fitting
     return formats
@@ -183,6 +204,20 @@ def row_lengths(layer: nn.Module) -> set[int]:
     return {getattr(layer, name) for name in names if hasattr(layer, name)}
 
 
+def column_runs(model: nn.Module) -> dict[str, int]:
+    """Return the layers whose columns llama.cpp reorders, with how many of them stay together.
+
+    Those are the output projections of Qwen 3.5's linear attention, if value heads share key heads.
+    Trained codes can move only in whole blocks, so a block must not span two heads.
+    """
+    runs = {}
+    for name, module in model.named_modules():
+        layer: Any = module
+        if hasattr(layer, "in_proj_z") and 1 < getattr(layer, "num_k_heads", 0) < layer.num_v_heads:
+            runs[f"{name}.out_proj"] = layer.head_v_dim
+    return runs
+
+
 def _expert_shapes(layer: nn.Module) -> list[Any]:
     # A packed layer's parameters are empty, and it keeps their shapes with its codes.
     stored = [getattr(child, "stored", None) for child in layer.children()]
@@ -193,25 +228,26 @@ def _expert_shapes(layer: nn.Module) -> list[Any]:
 
 
 def _head_format(name: str) -> str:
-    if name == "q8_0":
+    if MIXES[name].usual == "q8_0":
         return "q8_0"
     return "q6_k"
 
 
-def _fitting_format(preferred: str, layer: nn.Module) -> str | None:
-    """Return `preferred` or its fallback, whichever first has blocks that divide every row."""
+def _fitting_format(preferred: str, lengths: set[int]) -> str | None:
+    """Return `preferred` or its fallback, whichever first has blocks that divide all `lengths`."""
     for descriptor in (preferred, _FALLBACKS.get(preferred, preferred)):
         block_length = QType(descriptor).format.block[1]
-        if all(length % block_length == 0 for length in row_lengths(layer)):
+        if all(length % block_length == 0 for length in lengths):
             return descriptor
     return None
 
 
-def _format_in_block(name: str, site: Site, config: object) -> str:
+def _format_in_block(name: str, site: Site, position: Position, config: object) -> str:
     """Return the mix's format for a layer, with llama.cpp's exceptions for Mixtral and 70B."""
     mix = MIXES[name]
     role = _role(site)
-    position = _position(site, config)
+    if mix.experts is not None and site.becomes(QExperts):
+        return mix.experts
     expert_counts = [getattr(config, key, None) for key in ("num_local_experts", "num_experts")]
     if 8 in expert_counts:
         if role in ("attention_k", "attention_v", "attention_qkv"):
@@ -228,9 +264,13 @@ def _format_in_block(name: str, site: Site, config: object) -> str:
     return descriptor
 
 
-def _position(site: Site, config: object) -> Position:
+def _position(site: Site, config: Any, value_sites: list[str]) -> Position:
+    if getattr(config, "is_heterogeneous", False):  # llama.cpp goes by the first block.
+        config = config.per_layer_config[0]
     heads = getattr(config, "num_attention_heads", 1)
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    if site.name in value_sites:
+        return Position(value_sites.index(site.name), len(value_sites), heads // kv_heads)
     indices = (int(part) for part in site.name.split(".") if part.isdigit())
     return Position(
         block=next(indices, 0),
@@ -242,13 +282,12 @@ def _position(site: Site, config: object) -> Position:
 def _role(site: Site) -> str:
     """Return the layer's role, or "" if it has none.
 
-    A family without a row is taken to name its layers as one with a row does, or as Phi-3 does.
+    A family without a row is taken to name its layers as one with a row does.
     """
     if site.role:
         return site.role
     roles = {path: role for family in FAMILIES for role, path in role_paths(family).items()}
-    roles["self_attn.qkv_proj"] = "attention_qkv"
-    for path, role in roles.items():
+    for path, role in (roles | _OTHER_ROLES).items():
         if site.name.endswith(f".{path}"):
             return role
     return ""

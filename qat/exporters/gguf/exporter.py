@@ -2,27 +2,26 @@
 
 import re
 import shlex
-import tempfile
+from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from qat.conversion.mixes import row_lengths
+from qat.conversion.mixes import column_runs, row_lengths
 from qat.exporters.base import Companion, Exporter, Tokenizer
-from qat.exporters.gguf import generation, metadata, ollama
+from qat.exporters.gguf import generation, metadata, ollama, rotary
 from qat.exporters.gguf.blocks import LAYOUTS, block_size
 from qat.exporters.gguf.ollama_template import lacks_template
 from qat.exporters.gguf.reading import check_values
 from qat.exporters.gguf.tensors import tensors_of
 from qat.exporters.gguf.vocabulary import text_tokenizer, vocabulary_of
 from qat.exporters.problems import Problem, layer_problems
-from qat.exporters.weights import base_name
+from qat.exporters.weights import base_name, weight_format
 from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
 from qat.qtypes import QType
-from qat.storage.saved import origin_of
 from qat.structure.sites import tower_modules
 
 if TYPE_CHECKING:
@@ -38,7 +37,7 @@ class Gguf(Exporter):
     vocabulary_bytes = 36
 
     def problems(self, model: "PreTrainedModel", tokenizer: Tokenizer) -> list[Problem]:
-        problems = layer_problems(model, _nearest, _obstacle)
+        problems = layer_problems(model, _nearest, _obstacle) or _order_problems(model)
         if problems:
             return problems
         try:  # Each part of the file refuses what it cannot describe.
@@ -51,34 +50,27 @@ class Gguf(Exporter):
 
     def write(self, model: "PreTrainedModel", path: Path, tokenizer: Tokenizer) -> tuple[int, int]:
         tensors = tensors_of(model)
-        writer = metadata.writer_for(tensors, path, tokenizer)
-        nbytes = count = 0
-        # The library would spool the tensors in the system's folder, which may be small or in RAM.
-        with tempfile.TemporaryFile(dir=path.parent) as spool:
-            writer.temp_file = spool  # type: ignore[assignment]
-            try:
-                for entry in tensors.encoded():
-                    writer.add_tensor(entry.name, entry.data.numpy(), raw_dtype=entry.kind)
-                    nbytes += entry.quantized_bytes
-                    count += entry.quantized_weights
-                writer.write_header_to_file()
-                writer.write_kv_data_to_file()
-                writer.write_tensors_to_file()
-            finally:
-                writer.close()
-        return nbytes, count
+        return tensors.write(metadata.writer_for(tensors, path, tokenizer), path.parent)
 
     def verify(self, model: "PreTrainedModel", path: Path) -> None:
-        check_values(model, path)
+        check_values(tensors_of(model), path)
 
-    def usage(self, model: nn.Module, name: str) -> dict[str, str]:
-        return {"llama.cpp": f"llama-cli -m {shlex.quote(f'./{name}')}"}
+    def usage(self, model: "PreTrainedModel", name: str) -> dict[str, str]:
+        command = f"llama-cli -m {shlex.quote(f'./{name}')}"
+        usage = {"llama.cpp": command}
+        if tensors_of(model).has_prediction_head():
+            usage["llama.cpp, drafting with the prediction head"] = (
+                f"{command} --spec-type draft-mtp"
+            )
+        return usage
 
     def limits(self, model: "PreTrainedModel", tokenizer: Tokenizer) -> list[str]:
+        tensors = tensors_of(model)
         limits = list(vocabulary_of(model, tokenizer).limits())
+        limits += rotary.limits(tensors.architecture, tensors.config)
         if tower_modules(model):
             limits.append("A gguf file holds the language model only, without what sees or hears.")
-        unused = origin_of(model).unused
+        unused = tensors.without_a_place()
         if unused:
             limits.append(
                 f"gguf has no place for {len(unused)} tensors that the model does not use, such as "
@@ -143,3 +135,17 @@ def _obstacle(layer: QuantizedLayer) -> str | None:
     if size > 64:
         way_out = "a mix such as --plan q4_k_m falls back there"
     return f"a width of {min(odd_widths)}, which {size} does not divide; {way_out}"
+
+
+def _order_problems(model: nn.Module) -> list[Problem]:
+    """Find the layers whose columns llama.cpp wants in an order that would cut their blocks."""
+    names = defaultdict(list)
+    for name, run in column_runs(model).items():
+        qtype = weight_format(model.get_submodule(name))
+        if qtype is not None and run % block_size(qtype):
+            reason = (
+                f"{qtype}, whose blocks of {block_size(qtype)} would be cut, since llama.cpp "
+                f"reorders its heads of {run} columns; a mix such as --plan q4_k_m falls back there"
+            )
+            names[reason].append(name)
+    return [Problem(reason, tuple(layers)) for reason, layers in names.items()]

@@ -14,7 +14,8 @@ from qat.conversion.mixes import MIXES, mix_formats
 from qat.exporters import seal
 from qat.exporters.base import Tokenizer
 from qat.exporters.difference import first_difference
-from qat.exporters.gguf import architectures, generation, rotary
+from qat.exporters.gguf import generation
+from qat.exporters.gguf.settings import add_settings
 from qat.exporters.gguf.tensors import Tensors, tensors_of
 from qat.exporters.gguf.vocabulary import PHI3_NAME, vocabulary_of
 from qat.exporters.source_card import public_name
@@ -34,13 +35,12 @@ def writer_for(tensors: Tensors, path: Path, tokenizer: Tokenizer) -> gguf.GGUFW
     model = tensors.model
     architecture = tensors.architecture
     vocabulary = vocabulary_of(model, tokenizer)
-    writer = gguf.GGUFWriter(path, architecture.name, use_temp_file=True)
+    writer = gguf.GGUFWriter(path, architecture.name)
     writer.add_string("qat.export", seal.UNSEALED)
     writer.add_name(vocabulary.model_name(_model_name(model, architecture.name)))
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_file_type(model).upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    architectures.add_settings(writer, architecture, tensors.config)
-    rotary.add_settings(writer, architecture, tensors.config)
+    add_settings(writer, tensors.settings())
     vocabulary.add_to(writer)
     generation.add_generation(writer, model, vocabulary.tokenizer)
     return writer

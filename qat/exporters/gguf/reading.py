@@ -8,7 +8,8 @@ import gguf
 import torch
 from torch import Tensor
 
-from qat.exporters.gguf.tensors import scale_name, tensors_of
+from qat.exporters.gguf.tensor_set import TensorSet, scale_name
+from qat.exporters.gguf.tensors import tensors_of
 from qat.exporters.weights import confirm
 
 if TYPE_CHECKING:
@@ -19,10 +20,10 @@ if TYPE_CHECKING:
 _ROUNDING_OF_A_TENSOR_SCALE = 4 * torch.finfo(torch.float32).eps
 
 
-def check_values(model: "PreTrainedModel", path: Path) -> None:
+def check_values(tensors: TensorSet, path: Path) -> None:
     """Raise unless the gguf library decodes the file to the values that the model computes with."""
     unchecked = _stored_tensors(path)
-    for name, trained, has_tensor_scale in tensors_of(model).trained():
+    for name, trained, has_tensor_scale in tensors.trained():
         values = _decoded(unchecked.pop(name))
         if has_tensor_scale:
             values = _scaled(values, _decoded(unchecked.pop(scale_name(name))), trained)

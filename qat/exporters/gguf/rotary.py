@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-from gguf import GGUFWriter, RopeScalingType
+from gguf import RopeScalingType
 from torch import Tensor
 
-from qat.exporters.gguf.architectures import Architecture, head_width
+from qat.exporters.gguf.families.base import Architecture, Settings
+from qat.exporters.gguf.layout import head_width
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig as Config
 
 # A file cannot set these.
 _FIXED_IN_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+_STANDSTILL = 1e30  # A frequency that is divided by this rotates nothing.
 
 
 def objections(architecture: Architecture, config: "Config") -> Iterator[str]:
@@ -32,37 +34,49 @@ def objections(architecture: Architecture, config: "Config") -> Iterator[str]:
     if windowed is not None:
         yield "llama.cpp would apply YaRN to the blocks with a sliding window too"
     for name, fixed in _FIXED_IN_YARN.items():
-        if rope.get(name) not in (None, fixed):
+        is_approximated = name == "truncate" and architecture.rounds_yarn_ramp
+        if rope.get(name) not in (None, fixed) and not is_approximated:
             yield f"YaRN's {name} is {rope[name]}, and llama.cpp needs {fixed}"
 
 
-def add_settings(writer: GGUFWriter, architecture: Architecture, config: "Config") -> None:
-    """Write the rotations' width, base frequency and scaling."""
+def limits(architecture: Architecture, config: "Config") -> Iterator[str]:
+    """Say where llama.cpp's rotations only come near to those of the config."""
+    if architecture.rounds_yarn_ramp and _parameters(config).get("truncate") is False:
+        yield (
+            "llama.cpp rounds the ends of YaRN's ramp to whole frequencies, and this model does "
+            "not. As in any GGUF file of its family, attention to distant tokens differs."
+        )
+
+
+def settings_of(architecture: Architecture, config: "Config") -> Settings:
+    """Return the rotations' width, base frequency and scaling."""
     if not architecture.rotary:
-        return
+        return {}
     rope = _parameters(config)
-    rotated_share = rope.get("partial_rotary_factor", 1)
-    writer.add_rope_dimension_count(int(head_width(config) * rotated_share))
-    writer.add_rope_freq_base(rope["rope_theta"])
+    kind = rope["rope_type"]
+    width = head_width(full_attention_config(config))
+    if kind != "proportional":  # That kind spans the head, and `factors` stops some frequencies.
+        width = int(width * rope.get("partial_rotary_factor", 1))
+    settings = {"rope_dimension_count": width, "rope_freq_base": rope["rope_theta"]}
     windowed = _windowed_parameters(config)
     if windowed is not None:
-        writer.add_rope_freq_base_swa(windowed["rope_theta"])
+        settings["rope_freq_base_swa"] = windowed["rope_theta"]
 
-    kind = rope["rope_type"]
     implied_attention_factor = 1.0
     if kind in ("linear", "yarn"):
         factor = rope["factor"]
         if not factor:
             factor = config.max_position_embeddings / rope["original_max_position_embeddings"]
-        writer.add_rope_scaling_type(RopeScalingType(kind))
-        writer.add_rope_scaling_factor(factor)
+        settings["rope_scaling_type"] = RopeScalingType(kind)
+        settings["rope_scaling_factor"] = factor
         # For YaRN, llama.cpp applies this unasked.
         implied_attention_factor += 0.1 * math.log(max(factor, 1))
     if kind in ("yarn", "longrope"):
-        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+        settings["rope_scaling_orig_ctx_len"] = rope["original_max_position_embeddings"]
         _, attention_factor = _as_transformers_computes(config, kind)
         if not math.isclose(attention_factor, implied_attention_factor):
-            writer.add_rope_scaling_attn_factors(attention_factor / implied_attention_factor)
+            settings["rope_scaling_attn_factors"] = attention_factor / implied_attention_factor
+    return settings
 
 
 def factors(architecture: Architecture, config: "Config") -> dict[str, Tensor]:
@@ -79,7 +93,19 @@ def factors(architecture: Architecture, config: "Config") -> dict[str, Tensor]:
         scaled, _ = _as_transformers_computes(config, "llama3")
         unscaled = rope["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled))
         return {"rope_freqs.weight": unscaled / scaled}
+    if rope.get("rope_type") == "proportional":
+        width = head_width(full_attention_config(config))
+        divisors = torch.full([width // 2], _STANDSTILL)
+        divisors[: int(rope.get("partial_rotary_factor", 1) * width // 2)] = rope.get("factor", 1)
+        return {"rope_freqs.weight": divisors}
     return {}
+
+
+def full_attention_config(config: "Config") -> "Config":
+    """Return the config of the blocks that attend to everything. In Gemma 4, theirs differs."""
+    if getattr(config, "is_heterogeneous", False):
+        return config.per_layer_config["full_attention"]
+    return config
 
 
 def _parameters(config: "Config") -> dict[str, Any]:

@@ -18,8 +18,9 @@ _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
-def _by_words(number: str) -> str:
-    return rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _by_words(number: str, letter: str = r"\p{L}") -> str:
+    letters = letter.strip("[]")
+    return rf"{_CONTRACTIONS}|{_LEAD}{letter}+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 def _by_case(number: str, ending: str = "") -> str:
@@ -32,6 +33,7 @@ def _by_case(number: str, ending: str = "") -> str:
 SPLITS = {
     _by_words(r"\p{N}{1,3}"): ("dbrx", "llama-bpe"),
     _by_words(r"\p{N}"): ("qwen2", "qwen2"),
+    _by_words(r"\p{N}", letter=r"[\p{L}\p{M}]"): ("qwen35", "qwen35"),
     _by_case(r"\p{N}"): ("tekken", "tekken"),
     _by_case(r"\p{N}{1,3}", ending=f"{_CONTRACTIONS}?"): ("gpt-4o", "gpt-4o"),
 }

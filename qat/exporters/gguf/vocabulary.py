@@ -18,6 +18,16 @@ if TYPE_CHECKING:
 PHI3_NAME = re.compile("phi-?3", re.IGNORECASE)
 """In a model of such a name, llama.cpp drops the spaces after most special tokens."""
 _PHI3_UNSTRIPPED = {"<unk>", "<s>", "<|endoftext|>"}
+# llama.cpp prints no special token, but must see Gemma 4's marks to find thoughts and tool calls.
+_PRINTED = {
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    '<|"|>',
+}
 
 
 def text_tokenizer(tokenizer: Tokenizer) -> "PreTrainedTokenizerBase":
@@ -67,6 +77,11 @@ class Vocabulary:
                 "llama.cpp adds a space after each special token, and this tokenizer does not "
                 "(legacy=False), so chats get other tokens there. To train on the tokens that "
                 'llama.cpp will give, set "legacy": true in tokenizer_config.json.'
+            )
+        if self._kind.pre_tokenizer in ("tekken", "gpt-4o"):
+            yield (
+                "llama.cpp ends a word at a combining mark, and this tokenizer does not, so "
+                "scripts such as Devanagari get other tokens there."
             )
         strips_after_too = self._strips_as_phi3()
         stripping = []
@@ -127,7 +142,7 @@ class Vocabulary:
         for token in self._added:
             # llama.cpp prints a user-defined token as it is, so SPACE would not become a space.
             holds_spaces = self._is_sentencepiece and SPACE in token["content"]
-            if token["special"]:
+            if token["special"] and token["content"] not in _PRINTED:
                 types[token["id"]] = TokenType.CONTROL
             elif not holds_spaces:
                 types[token["id"]] = TokenType.USER_DEFINED

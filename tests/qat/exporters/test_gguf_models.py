@@ -15,21 +15,35 @@ import qat
 import tiny
 from for_gguf import CONFIGS, exported, fields, needs_llama_cpp
 from qat import LayerSpec, Plan
-from qat.conversion.mixes import MIXES, mix_formats
+from qat.conversion.mixes import MIXES, column_runs, mix_formats
 from qat.conversion.modes import quantized_layers
 from qat.conversion.prepare import plan_of
 from qat.exporters import exporting
 from qat.exporters.gguf import llama_cpp
 from qat.exporters.gguf.blocks import LAYOUTS, as_blocks, kind_of
 from qat.exporters.gguf.exporter import Gguf
+from qat.exporters.gguf.tensors import tensors_of
 from tiny import close, same
 
 PLAIN = [desc for desc in LAYOUTS if desc != "nvfp4"]
 BIASES = {"attention_bias": True, "mlp_bias": True}
 # The others always have biases, or never; or they are refused with them.
-MODELS = [*((kind, {}) for kind in CONFIGS), ("llama", BIASES), ("granite", BIASES)]
-MODEL_IDS = [kind + "-biases" * bool(changes) for kind, changes in MODELS]
+GEMMA4_SMALL = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4_SMALL |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_SMALL |= {"hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": tiny.VOCABULARY}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+GEMMA4_EXPERTS |= {"moe_intermediate_size": 256, "final_logit_softcapping": 3.0}
+GEMMA4_EXPERTS |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+CASES = {kind: (kind, {}) for kind in CONFIGS} | {
+    "llama-biases": ("llama", BIASES),
+    "granite-biases": ("granite", BIASES),
+    "gemma4_text-shared-keys": ("gemma4_text", GEMMA4_SMALL),
+    "gemma4_text-experts": ("gemma4_text", GEMMA4_EXPERTS),
+}
+MODELS = list(CASES.values())
+MODEL_IDS = list(CASES)
 WHOLLY_NVFP4 = ["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"]
+WHOLLY_NVFP4 += ["qwen3_5_text", "qwen3_5_moe_text", "gemma4_text"]
 
 
 def error_in_llama_cpp(net, path):
@@ -137,6 +151,18 @@ VARIANTS = {
         },
     ),
     "narrow-heads": ("qwen2", {"head_dim": 32}),
+    "qwen3_5_text-unshared-keys": ("qwen3_5_text", {"linear_num_key_heads": 4}),
+    "qwen3_5_text-three-values": ("qwen3_5_text", {"linear_num_value_heads": 6}),
+    "qwen3_5_text-yarn": ("qwen3_5_text", YARN),
+    "granitemoehybrid-dense": (
+        "granitemoehybrid",
+        {"num_local_experts": 0, "position_embedding_type": "rope"},
+    ),
+    "granitemoehybrid-attention-only": (
+        "granitemoehybrid",
+        {"num_local_experts": 0, "position_embedding_type": "rope"}
+        | {"layer_types": ["full_attention"] * 2},
+    ),
 }
 
 
@@ -156,12 +182,14 @@ def test_llama_cpp_computes_the_float_model(kind, changes, tokenizer, tmp_path):
 def test_llama_cpp_computes_the_quantized_model(index, tokenizer, tmp_path):
     """The formats take turns over the layers. QAT_EVERY_FORMAT=1 also gives each a whole model."""
     kind, changes = MODELS[index]
-    layers = mix_formats("q8_0", for_gguf.model(kind, **changes))
+    net = for_gguf.model(kind, **changes)
+    layers = mix_formats("q8_0", net)
+    reordered = dict.fromkeys(column_runs(net), "q5_1")  # No super-block fits one of their heads.
     turns = dict(zip(layers, islice(cycle(PLAIN), index, None), strict=False))
     turns["lm_head"] = next(iter(turns.values()))
     whole = [dict.fromkeys(layers, desc) for desc in PLAIN if os.environ.get("QAT_EVERY_FORMAT")]
     for formats in (turns, *whole):
-        qat.prepare(net := for_gguf.model(kind, **changes), plan_of(formats))
+        qat.prepare(net := for_gguf.model(kind, **changes), plan_of(formats | reordered))
         assert_agrees(net, tmp_path, tokenizer)
 
 
@@ -170,9 +198,10 @@ def test_llama_cpp_computes_the_quantized_model(index, tokenizer, tmp_path):
 def test_nvfp4_runs_wherever_it_is_not_refused(kind, changes, tokenizer, tmp_path):
     qat.prepare(net := for_gguf.model(kind, **changes), LayerSpec("nvfp4"))
     if changes or kind not in WHOLLY_NVFP4:
-        with pytest.raises(ValueError, match=r"no tensor scale for \S+mlp"):
+        with pytest.raises(ValueError, match=r"no tensor scale for (?!\S+\.(self_)?attn\.)"):
             exporting.check(net, "gguf", tokenizer)
-        qat.prepare(net, Plan([("mlp", LayerSpec("iq4_nl"))]))
+        others = [name for name in quantized_layers(net) if "attn." not in name]
+        qat.prepare(net, plan_of(dict.fromkeys(others, "iq4_nl")))
     assert_agrees(net, tmp_path, tokenizer)
 
 
@@ -219,6 +248,16 @@ def test_llama_cpp_s_own_error_is_passed_on(tmp_path):
         ("llama", {"intermediate_size": 96}, LayerSpec("q4_k"), "down_proj: a width of 96.*q4_k_m"),
         ("mixtral", {"intermediate_size": 96}, LayerSpec("q4_k"), "experts: a width of 96"),
         ("llama", {}, LayerSpec("int4g32", rotation=16), "rotation=16.*would work is weight=q4_0"),
+        ("qwen3_5_text", {}, LayerSpec("q4_k"), "out_proj: q4_k, whose blocks of 256 would be cut"),
+        ("qwen3_5_text", {"linear_value_head_dim": 32}, "q8_0", "linear_value_head_dim is 32"),
+        ("qwen3_5_text", {"layer_types": ["full_attention", "linear_attention"]}, "q8_0", "evenly"),
+        ("qwen3_5_text", rope("default", mrope_section=[4, 2, 2]), "q8_0", "mrope_section"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "q8_0", "not causal"),
+        ("gemma4_text", GEMMA4_SMALL | {"num_kv_shared_layers": 1}, "q8_0", "last two blocks"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "q8_0", "swiglu_limit is 5.0"),
+        ("glm4_moe", {"n_group": 2}, "q8_0", "n_group is 2"),
+        ("lfm2", {"conv_bias": True}, "q8_0", "conv_bias is True"),
+        ("granitemoehybrid", {"time_step_limit": (0.0, 1.0)}, "q8_0", "time_step_limit"),
         ("llama", {"vocab_size": 100}, "q8_0", "embedding 100 rows"),
     ],
 )
@@ -228,6 +267,26 @@ def test_what_llama_cpp_cannot_run_is_refused_from_shapes(kind, changes, plan, m
     qat.prepare(net, plan)
     with pytest.raises(ValueError, match=message):
         exporting.check(net, "gguf", tokenizer)
+
+
+def test_gpt_oss_is_warned_of_where_llama_cpp_rounds_yarn(tokenizer, caplog):
+    for truncate in (True, False):
+        net = for_gguf.model("gpt_oss", rope_parameters=for_gguf.YARN | {"truncate": truncate})
+        qat.prepare(net, "mxfp4_moe")
+        exporting.check(net, "gguf", tokenizer)
+        assert ("YaRN's ramp" in caplog.text) == (not truncate)
+    formats = {name: str(layer.spec.weight) for name, layer in quantized_layers(net).items()}
+    assert formats["model.layers.0.mlp.experts"] == "mxfp4"
+    assert formats["model.layers.0.self_attn.q_proj"] == formats["lm_head"] == "q8_0"
+
+
+def test_reordered_value_heads_keep_their_trained_codes(tokenizer, tmp_path):
+    qat.prepare(net := for_gguf.model("qwen3_5_text"), "q4_k_m")
+    layer = net.model.layers[0].linear_attn.out_proj
+    assert layer.spec.weight.desc == "q5_0"
+    written = {t.name: t for t in gguf.GGUFReader(exported(net, tmp_path, tokenizer)).tensors}
+    by_head = as_blocks(layer.pack("weight")[0]).view(256, 4, -1)
+    same(torch.tensor(written["blk.0.ssm_out.weight"].data), by_head[:, [0, 2, 1, 3]].flatten(1))
 
 
 def test_without_llama_cpps_sliding_window_the_context_stops_at_it(tokenizer, tmp_path):
@@ -259,6 +318,8 @@ def test_mixes_as_llama_quantize_has_made_them():
         ("qwen3", {"num_hidden_layers": 17, "num_key_value_heads": 1}),
         ("llama", {"num_hidden_layers": 9, "hidden_size": 96, "head_dim": 24}),
         ("phi3", {"num_hidden_layers": 5}),
+        ("qwen3_5_text", {"linear_num_key_heads": 4}),
+        ("lfm2", {"num_hidden_layers": 6, "layer_types": ["conv", "full_attention"] * 3}),
     ],
 )
 def test_every_mix_is_llama_quantizes(kind, changes, tokenizer, text_file, tmp_path):
@@ -266,14 +327,15 @@ def test_every_mix_is_llama_quantizes(kind, changes, tokenizer, text_file, tmp_p
     Gguf().write(net, source, tokenizer)
     sizes = "-c", 32, "--chunks", 1, "-t", 1
     llama_cpp.run("llama-imatrix", "-m", source, "-f", text_file, "-o", matrix, *sizes)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], net.config.num_hidden_layers)
+    tensors = tensors_of(net)
     for mix in MIXES:
         command = ["llama-quantize", "--dry-run", "--imatrix", matrix, source, mix]
         printed = subprocess.run(command, capture_output=True, check=True).stderr
-        theirs = re.findall(r"\] +(\S+)\.weight .*-> .*\((\w+)\)", printed.decode(errors="replace"))
-        ours = {names.get_name(name): desc for name, desc in mix_formats(mix, net).items()}
+        theirs = re.findall(r"\] +(\S+\.weight) .*-> .*\((\w+)\)", printed.decode(errors="replace"))
+        formats = mix_formats(mix, net)
+        ours = {tensors.names(f"{name}.weight")[0]: desc for name, desc in formats.items()}
         if net.config.tie_word_embeddings:
-            del ours["output"]
+            del ours["output.weight"]
         assert ours == {name: desc.lower() for name, desc in theirs}, mix
 
 

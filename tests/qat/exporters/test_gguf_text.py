@@ -23,7 +23,8 @@ TEXTS = [
     "camelCase HTTPServer a/b//\n\n\tif x:\r\n        return  'é' \\n 你好 🙂  ",
     "<|user|>The heron<|end|> mended\n<|user|>\nZoë<|end|><|end|> <tool>x",
 ]
-_LESSONS = [*tiny.sentences(100), *TEXTS[:2] * 20]
+COMBINING = "हिन्दी में"
+_LESSONS = [*tiny.sentences(100), *[*TEXTS[:2], COMBINING] * 20]
 _MARKS = ["<|endoftext|>", "<|user|>", "<|end|>"]
 
 
@@ -91,9 +92,14 @@ def small(**generation):
 def test_llama_tokenize_gives_our_tokens(kind, tmp_path, caplog):
     tokenizer = marked(TOKENIZERS[kind]())
     path = exported(small(), tmp_path, tokenizer)
-    assert "llama.cpp" not in caplog.text
+    texts = TEXTS
+    if kind in ("tekken", "gpt-4o"):
+        assert "ends a word at a combining mark" in caplog.text
+    else:
+        assert "llama.cpp" not in caplog.text
+        texts = [*TEXTS, COMBINING]
     assert fields(path)["tokenizer.ggml.pre"] in (kind, "default")
-    for text in TEXTS:
+    for text in texts:
         # There transformers takes a space after a special token for the one that it would add.
         text = text.replace("> ", ">") if kind in ("llama", "with-eos") else text
         assert llama_cpp.tokens(path, text) == tokenizer(text).input_ids
@@ -119,8 +125,10 @@ def test_tokenizers_that_llama_cpp_follows_only_in_part_are_warned_of(caplog):
 
 def test_patterns_are_those_of_real_tokenizers():
     from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+    from transformers.models.qwen3_5 import tokenization_qwen3_5
 
     assert SPLITS[PRETOKENIZE_REGEX][0] == "qwen2"
+    assert SPLITS[tokenization_qwen3_5.PRETOKENIZE_REGEX][0] == "qwen35"
 
 
 def test_an_unknown_tokenizer_stops_a_run_before_it_begins(run_settings, tmp_path):

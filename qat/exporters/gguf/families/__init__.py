@@ -1,0 +1,1 @@
+"""What llama.cpp computes for each family of models, declared in the terms of `base`."""
