@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from qat.qtypes.elements import E2M1, E4M3, HIF8, Element, minifloat, scale_float
-from qat.qtypes.rules import SCALE_TYPES, AbsMax, Nvfp4, PowerOfTwo
+from qat.qtypes.rules import SCALE_TYPES, AbsMax, GroupedAffine, Nvfp4, PowerOfTwo
 from qat.qtypes.table import (
     ALIASES,
     DEFINITIONS,
@@ -251,7 +251,7 @@ def _parse_table_name(name: str) -> tuple[str, Format]:
     fmt = FORMATS[base]
     if group_size is None:
         return base, fmt
-    if not fmt.rule.is_free:
+    if not (fmt.rule.is_free or isinstance(fmt.rule, GroupedAffine)):
         raise ValueError(f"{base} takes no group size. Did you mean {base!r}?")
     checked_block_size(group_size)
     in_groups = replace(fmt, span="block", block=(1, group_size), scale_type="bf16")

@@ -391,6 +391,10 @@ class Affine(_FloatScale):
         return Scaling(factors, offsets=(Stream(parts["offsets"]),))
 
 
+class GroupedAffine(Affine):
+    """The same rule in MLX's formats, whose descriptors may choose the size of a group."""
+
+
 class AbsMean(AbsMax):
     """The scale is the block's mean magnitude, as in BitNet."""
 

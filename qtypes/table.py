@@ -112,6 +112,10 @@ def _affine(bits: int, block: int = 32, scale_type: str = "fp32") -> Format:
     )
 
 
+def _grouped_affine(bits: int) -> Format:
+    return replace(_affine(bits, block=64, scale_type="bf16"), rule=rules.GroupedAffine())
+
+
 FORMATS: dict[str, Format] = {
     "mxfp4": microscaled(el.E2M1),
     "mxfp6e2m3": microscaled(el.minifloat(2, 3)),
@@ -130,6 +134,7 @@ FORMATS: dict[str, Format] = {
     **{f"int{n}": _per_row(el.integer(n), 2 ** (n - 1) - 0.5) for n in range(2, 9)},
     # These store signed codes, with a zero point on the same grid.
     **{f"uint{n}": _per_row(el.integer(n), 2**n - 1, rules.MinMax()) for n in range(2, 9)},
+    **{f"affine{n}": _grouped_affine(n) for n in (2, 3, 4, 5, 6, 8)},
     "int1": _per_row(el.from_levels((-1, 1)), 1, rules.AbsMean()),
     "int8sym": _per_row(el.integer(8, symmetric=True), 127),
     "ternary": _per_row(el.integer(2, symmetric=True), 1, rules.AbsMean()),

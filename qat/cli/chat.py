@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from pydantic import PositiveInt
 
@@ -17,8 +18,11 @@ if TYPE_CHECKING:
 
     from qat.runs.finished import Finished
     from qat.tasks.conversation import Conversation
+    from qat.verification.chats import LlamaConversation
 
+AnyConversation: TypeAlias = "Conversation | LlamaConversation"
 _NEW = "/new"
+_NO_LANGUAGE_MODEL = "qat chat is for causal language models"
 
 
 class ChatSettings(ModelSettings):
@@ -26,7 +30,9 @@ class ChatSettings(ModelSettings):
     starts afresh, and Ctrl-D ends."""
 
     model: Location
-    """A run's folder, or a saved or packed model."""
+    """A run's folder, a saved model, or an export."""
+    trained: Location | None = None
+    """For an export: the run or the saved model that it was made from, if that has moved."""
     which: Literal["quantized", "float", "both"] = "quantized"
     """Which model answers. After --finetune, the float model is the tuned one."""
     reference: Location | None = None
@@ -47,6 +53,23 @@ def run(arguments: Sequence[str]) -> None:
     set_up_process()
     import torch
 
+    from qat.utils.staging import unwinding_on_sigterm
+    from qat.verification.opening import is_export
+
+    with unwinding_on_sigterm(), ExitStack() as stack:  # A runtime's server goes with us.
+        if is_export(settings.model):
+            conversations = _with_export(settings, stack)
+        elif settings.trained is not None:
+            raise ValueError(f"--trained goes with an export, and {settings.model} is none")
+        else:
+            conversations = _with_saved(settings, stack)
+        torch.manual_seed(settings.seed)
+        for line in _user_lines():
+            _answer(line, conversations)
+
+
+def _with_saved(settings: ChatSettings, stack: ExitStack) -> dict[str, AnyConversation]:
+    """Begin a conversation with each chosen model of a run. They are ready until `stack` ends."""
     from qat.conversion.modes import evaluating
     from qat.pipeline.managed import placement_for_reading
     from qat.runs.finished import Finished
@@ -55,26 +78,73 @@ def run(arguments: Sequence[str]) -> None:
 
     saved = Finished(settings, settings.reference)
     if not isinstance(saved.task, CausalLM):
-        raise ValueError("qat chat is for causal language models")
-    conversations = {
-        name: Conversation(
-            model=model,
-            tokenizer=saved.processor,
-            system=settings.system,
-            max_tokens=settings.max_tokens,
-            temperature=settings.temperature,
-        )
-        for name, model in _chosen_models(settings, saved).items()
-    }
-    memory_of_each = saved.placement.layout.memory // len(conversations)
+        raise ValueError(_NO_LANGUAGE_MODEL)
+    models = _chosen_models(settings, saved)
+    options = settings.system, settings.max_tokens, settings.temperature
+    memory_of_each = saved.placement.layout.memory // len(models)
     placement = placement_for_reading(saved.placement.device, memory_of_each)
-    with ExitStack() as stack:
-        for conversation in conversations.values():
-            stack.enter_context(placement.whole(conversation.model))
-            stack.enter_context(evaluating(conversation.model))
-        torch.manual_seed(settings.seed)
-        for line in _user_lines():
-            _answer(line, conversations)
+    conversations: dict[str, AnyConversation] = {}
+    for name, model in models.items():
+        conversations[name] = Conversation(model, saved.processor, *options)
+        stack.enter_context(placement.whole(model))
+        stack.enter_context(evaluating(model))
+    return conversations
+
+
+def _with_export(settings: ChatSettings, stack: ExitStack) -> dict[str, AnyConversation]:
+    """Begin a conversation with an export. Its run gives the float model, if that is asked for."""
+    from qat.verification.opening import confirm_weights, trained_folder
+
+    def with_trained(which: str) -> dict[str, AnyConversation]:
+        trained = trained_folder(Path(settings.model), settings.trained)
+        if which != "float":
+            confirm_weights(settings, trained)
+        changes = {"model": str(trained), "which": which}
+        return _with_saved(settings.model_copy(update=changes), stack)
+
+    if settings.which == "float":
+        return with_trained("float")
+    quantized = _in_runtime(settings, stack)
+    if quantized is None:
+        return with_trained(settings.which)
+    if settings.which == "both":
+        return with_trained("float") | {"quantized": quantized}
+    return {"quantized": quantized}
+
+
+def _in_runtime(settings: ChatSettings, stack: ExitStack) -> "AnyConversation | None":
+    """Begin a conversation in the export's own runtime, if there is one here that can hold it."""
+    from qat.data.templates import use_chat_template
+    from qat.exporters.exporting import exporter_for
+    from qat.storage.processors import load_processor
+    from qat.tasks.causal_lm import CausalLM
+    from qat.tasks.choosing import task_of
+    from qat.tasks.conversation import Conversation
+    from qat.verification import chats
+    from qat.verification.opening import in_runtime
+    from qat.verification.served import Served
+
+    path = Path(settings.model)
+    options = settings.system, settings.max_tokens, settings.temperature
+    if path.is_file() and chats.has_llama_server():
+        if settings.tokenizer or settings.chat_template:
+            raise ValueError("a GGUF file has its own tokenizer and template; name no others")
+        exporter_for("gguf")  # This refuses a missing library.
+        address = stack.enter_context(chats.llama_server(path))
+        return chats.LlamaConversation(address, chats.has_chat_template(path), *options)
+
+    model = in_runtime(settings)
+    if model is None:
+        return None
+    if not getattr(model, "writes_text", isinstance(task_of(model), CausalLM)):
+        raise ValueError(_NO_LANGUAGE_MODEL)
+    place = settings.tokenizer or settings.model
+    tokenizer = load_processor(place, "AutoTokenizer", settings.trust_remote_code)
+    if settings.chat_template is not None:
+        use_chat_template(tokenizer, settings.chat_template)
+    if isinstance(model, Served):
+        return chats.ServedConversation(model, tokenizer, *options)
+    return Conversation(model, tokenizer, *options)
 
 
 def _chosen_models(settings: ChatSettings, saved: "Finished") -> dict[str, "PreTrainedModel"]:
@@ -106,7 +176,7 @@ def _user_lines() -> Iterator[str]:
                 yield line
 
 
-def _answer(line: str, conversations: Mapping[str, "Conversation"]) -> None:
+def _answer(line: str, conversations: Mapping[str, AnyConversation]) -> None:
     """Print each model's reply. In a terminal, a failed or interrupted turn is only dropped."""
     for name, conversation in conversations.items():
         if line == _NEW:

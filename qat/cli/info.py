@@ -23,6 +23,9 @@ _PACKAGES = (
     "triton",
     "compressed-tensors",
     "gguf",
+    "onnxscript",
+    "onnxruntime",
+    "mlx-lm",
 )
 _CHECK_SIZE_ON_CPU = 1024
 _CHECK_SIZE = 8192

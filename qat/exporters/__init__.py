@@ -17,4 +17,6 @@ EXPORTERS: Registry["Exporter"] = Registry(
     ("compressed-tensors", "qat.exporters.compressed:CompressedTensors"),
     ("vllm", "qat.exporters.compressed:Vllm"),
     ("gguf", "qat.exporters.gguf.exporter:Gguf"),
+    ("onnx", "qat.exporters.onnx.exporter:Onnx"),
+    ("mlx", "qat.exporters.mlx.exporter:Mlx"),
 )

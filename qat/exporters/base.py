@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from qat.conversion.modes import quantized_layers, sharing_copy
+from qat.conversion.prepare import prepare
 from qat.exporters.problems import Problem
 from qat.layers import LayerSpec
 from qat.storage.side_files import side_files
@@ -44,6 +46,8 @@ class Exporter(ABC):
     """Whether the runtime measures the tensor scales of activations, or needs them frozen."""
     vocabulary_bytes: ClassVar[int] = 72
     """What the tokenizer takes for each token, roughly."""
+    weight_formats: ClassVar[tuple[str, ...]] = ("int4g32", "q4_k", "iq4_nl", "int8", "q8_0")
+    """What `default_weights` chooses from, the best first. It need not hold them all."""
 
     @abstractmethod
     def problems(self, model: nn.Module, tokenizer: Tokenizer) -> list[Problem]:
@@ -70,6 +74,23 @@ class Exporter(ABC):
     def as_served(self, spec: LayerSpec) -> LayerSpec:
         """Return the same formats with the runtime's scale rules and scale types."""
         return spec
+
+    def default_weights(self, model: nn.Module) -> str:
+        """Return the best weight format that the runtime holds at all of a float model's widths.
+
+        The model may be a meta model, and stays as it is. If no format fits every layer, the one
+        that fits the most is returned, so that `problems` can name the layers to exclude.
+        """
+        refused = {}
+        for descriptor in self.weight_formats:
+            spec = self.as_served(LayerSpec(descriptor))
+            trial = sharing_copy(model)
+            prepare(trial, spec)
+            problems = self.problems(nn.ModuleList(quantized_layers(trial).values()), None)
+            refused[str(spec.weight)] = sum(len(problem.layers) for problem in problems)
+            if not refused[str(spec.weight)]:
+                break
+        return min(refused, key=refused.__getitem__)
 
     def joined(self, model: nn.Module) -> list[tuple[str, ...]]:
         """Name the sets of layers that the runtime runs as one matrix, with one tensor scale."""

@@ -13,8 +13,10 @@ from qat.utils.files import check_version, read_settings, write_json
 
 RECORD = "qat_export.json"
 
-WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-"""The weights, in one file or in shards with their index."""
+WEIGHT_FILES = re.compile(
+    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(encoder_|decoder_)?model\.onnx(\.data)?"
+)
+"""The weights: in one file, in shards with their index, or in ONNX graphs with their data."""
 RUNTIME_FILES = re.compile(
     rf"{WEIGHT_FILES.pattern}|{TOKENIZER.pattern}|{PROCESSOR.pattern}"
     r"|(qat|config|generation_config|adapter_config)\.json"

@@ -57,8 +57,8 @@ def unheld_layers(target: str, model: nn.Module) -> list[Problem]:
     return [problem for problem in exporter_for(target).problems(model, None) if problem.layers]
 
 
-def find_trained_model(export: Path, named: str | None) -> Path:
-    """Return the folder of the model that an export was made from. `named` is the user's word."""
+def find_trained_model(export: Path, named: str | None, flag: str = "--model") -> Path:
+    """Return the folder of the model that an export was made from. `flag` gives `named`."""
     candidates: list[PathLike]
     if named is not None:
         candidates = [named]
@@ -70,7 +70,20 @@ def find_trained_model(export: Path, named: str | None) -> Path:
         folder = model_folder(candidate).resolve()
         if folder != export.resolve():  # A packed export cannot vouch for itself.
             return folder
-    raise ValueError(f"name the model that {export} was made from with --model")
+    raise ValueError(f"name the model that {export} was made from with {flag}")
+
+
+def recorded_target(path: Path) -> str | None:
+    """Name the target of a GGUF file, or of a folder that records one.
+
+    Another tool's checkpoint has no record, even in the same layout.
+    """
+    if path.is_file():
+        return next(iter(_possible_targets(path)), None)
+    record = read_record(path)
+    if record is None:
+        return None
+    return record.target
 
 
 def open_tokenizer(trained: Path, export: Path, settings: VerifySettings) -> Tokenizer:

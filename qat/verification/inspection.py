@@ -18,7 +18,9 @@ from qat.exporters import comparison
 from qat.exporters.base import Tokenizer
 from qat.exporters.drafts import write_draft
 from qat.exporters.exporting import exporter_for
+from qat.exporters.record import read_record
 from qat.storage.processors import load_processor
+from qat.storage.side_files import write_side_files
 from qat.utils.scratch import scratch_near
 from qat.utils.staging import workspace
 from qat.verification.finding import unheld_layers
@@ -43,17 +45,23 @@ def inspect(
 ) -> Findings:
     """Compare the export at `path` with `model` and its `tokenizer`."""
     path = path.resolve()
-    findings = Findings(weights=_first(_decoding_differences(path, target, model)))
+    findings = Findings(weights=weight_differences(path, target, model))
     if target == "gguf":
         assert tokenizer is not None
         _inspect_gguf(path, model, tokenizer, findings)
         return findings
     if tokenizer is None:
-        findings.absent.append("tokenizer")
+        if model.main_input_name == "input_ids":
+            findings.absent.append("tokenizer")
     else:
         findings.settings += _first(_tokenizer_differences(path, tokenizer, trust_remote_code))
     _inspect_folder(path, target, model, tokenizer, findings)
     return findings
+
+
+def weight_differences(path: Path, target: str, model: "PreTrainedModel") -> list[str]:
+    """Return the first difference between an export's decoded weights and those of `model`."""
+    return _first(_decoding_differences(path, target, model))
 
 
 def _inspect_gguf(
@@ -82,7 +90,9 @@ def _inspect_folder(
         findings.settings.append("its settings are not those of the trained model")
         return
     with _second_export(path, target, model, tokenizer) as fresh:
-        if not findings.weights:
+        if not findings.weights and target == "onnx":
+            findings.weights = _first(_graph_differences(path))
+        elif not findings.weights:
             findings.weights = _first(comparison.tensor_differences(path, fresh))
         findings.settings += _first(comparison.config_differences(path, fresh, model))
         findings.settings += _first(comparison.generation_differences(path, fresh, model))
@@ -101,8 +111,20 @@ def _second_export(
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(scratch_near(scratch))
         fresh = scratch / path.name
-        write_draft(model, exporter_for(target), fresh, tokenizer, source=None)
+        if target == "onnx":  # Each version of torch traces another graph, so none is compared.
+            write_side_files(model, tokenizer, fresh)
+        else:
+            write_draft(model, exporter_for(target), fresh, tokenizer, source=None)
         yield fresh
+
+
+def _graph_differences(path: Path) -> Iterator[str]:
+    """Name the ONNX graphs that are no longer as they were written."""
+    record = read_record(path)
+    assert record is not None
+    for name in record.files:
+        if name.endswith(".onnx") and not record.is_intact(path, name):
+            yield f"{name} has changed since it was exported"
 
 
 def _decoding_differences(path: Path, target: str, model: "PreTrainedModel") -> Iterator[str]:

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, cast
@@ -26,9 +26,11 @@ from qat.exporters.weights import rounded_layers
 from qat.qtypes import QType, fake_quantize
 from qat.storage.errors import explaining
 from qat.storage.processors import load_processor
+from qat.utils.batches import Inputs
 from qat.utils.devices import autocast
 from qat.verification.sample import Sample
 from qat.verification.scores import Scores, log_probs
+from qat.verification.served import MlxModel, OnnxModel, Served
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -55,6 +57,8 @@ class Answer:
     probe_ids: list[int] | None
     """Its tokens for the sample's probe."""
     in_fp32: bool = False
+    media: Inputs = field(default_factory=dict)
+    """The image or the sound that it was given."""
 
 
 @dataclass(frozen=True)
@@ -75,27 +79,42 @@ class Runtime(ABC):
         """Say how to get the runtime, if it is not installed."""
         return None
 
+    def probe_ids(self, path: Path, sample: Sample) -> list[int] | None:
+        """Return the tokens that a folder's tokenizer gives for the sample's probe."""
+        if sample.probe is None:
+            return None
+        tokenizer = load_processor(str(path), "AutoTokenizer", self.trust_remote_code)
+        ids: list[int] = tokenizer(sample.probe).input_ids
+        return ids
+
     def input_format(self, weight: QType) -> str | None:
         """Name the format that its kernels round a layer's inputs to, unasked."""
         return None
 
     @torch.no_grad()
-    def limit(self, trained: "PreTrainedModel", ids: list[int], expected: Tensor) -> float:
+    def limit(
+        self,
+        trained: "PreTrainedModel",
+        ids: list[int],
+        expected: Tensor,
+        media: Inputs | None = None,
+    ) -> float:
         """Return the KL that it may have: a multiple of what its precision alone would cause.
 
         To find that, the trained model runs with products and hidden states in bf16, and with its
         inputs rounded as by the runtime's kernels. `expected` is its result without those.
         """
         with ExitStack() as hooks, autocast(self.device, "bf16"):
-            embedding = trained.get_input_embeddings()
-            hooks.enter_context(embedding.register_forward_hook(_output_in_bf16))
+            if not media:
+                embedding = trained.get_input_embeddings()
+                hooks.enter_context(embedding.register_forward_hook(_output_in_bf16))
             for layer in rounded_layers(trained).values():
                 assert layer.spec.weight is not None
                 qtype = self.input_format(layer.spec.weight)
                 if qtype is not None and not isinstance(layer, nn.Embedding):
                     hook = partial(_round_input, qtype)
                     hooks.enter_context(layer.register_forward_pre_hook(hook))
-            noise = Scores(log_probs(trained, ids, self.device)).kl(expected)
+            noise = Scores(log_probs(trained, ids, self.device, media)).kl(expected)
         return max(_MARGIN_OVER_NOISE * noise, LEAST_LIMIT)
 
 
@@ -114,12 +133,58 @@ class Transformers(Runtime):
             )
             if report["missing_keys"]:
                 raise OSError(f"it lacks {min(report['missing_keys'])}")
-            scores = Scores(log_probs(model.to(self.device), sample.ids, self.device))
-        probe_ids = None
-        if sample.probe is not None:
-            tokenizer = load_processor(str(path), "AutoTokenizer", self.trust_remote_code)
-            probe_ids = tokenizer(sample.probe).input_ids
-        return Answer(sample.ids, scores, probe_ids, in_fp32=model.dtype == torch.float32)
+            scores = Scores(log_probs(model.to(self.device), sample.ids, self.device, sample.media))
+        in_fp32 = model.dtype == torch.float32
+        return Answer(sample.ids, scores, self.probe_ids(path, sample), in_fp32, sample.media)
+
+
+class _ServingRuntime(Runtime):
+    """A runtime that opens an export as a `Served` module, in this process."""
+
+    served_class: ClassVar[type[Served]]
+    library: ClassVar[str]
+
+    @torch.no_grad()
+    def run(self, path: Path, trained: "PreTrainedModel", sample: Sample) -> Answer:
+        with explaining(str(path), "export"):
+            served = self.served_class(path, trained.config)
+            if served.writes_text:  # The later tokens try the cache too.
+                feed = served.start()
+                pieces = torch.tensor(sample.ids[:-1]).tensor_split([-2, -1])
+                logits = torch.cat([feed(piece.tolist()) for piece in pieces if len(piece)])
+                scores = Scores(logits.log_softmax(-1))
+            else:
+                scores = Scores(log_probs(served, sample.ids, torch.device("cpu"), sample.media))
+        probe_ids = self.probe_ids(path, sample)
+        return Answer(sample.ids, scores, probe_ids, self.is_exact(trained), sample.media)
+
+    def is_exact(self, trained: "PreTrainedModel") -> bool:
+        """Tell whether only the order of fp32 sums parts the runtime from the trained model."""
+        return False
+
+    def absence(self) -> str | None:
+        if importlib.util.find_spec(self.library) is None:
+            return f"pip install {self.library.replace('_', '-')}"
+        return None
+
+
+class OnnxRuntime(_ServingRuntime):
+    """ONNX Runtime's CPU provider, with its default optimizations."""
+
+    name = library = "onnxruntime"
+    served_class = OnnxModel
+
+    def is_exact(self, trained: "PreTrainedModel") -> bool:
+        # The least difference in an activation can flip its code.
+        return all(layer.spec.input is None for layer in rounded_layers(trained).values())
+
+
+class MlxLm(_ServingRuntime):
+    """mlx-lm, on MLX's default device."""
+
+    name = "mlx-lm"
+    library = "mlx_lm"
+    served_class = MlxModel
 
 
 class Vllm(Runtime):
@@ -220,7 +285,11 @@ class LlamaCpp(Runtime):
         return "q8_0"
 
 
-RUNTIMES: dict[str, type[Runtime]] = {cls.name: cls for cls in (LlamaCpp, Vllm, Transformers)}
+RUNTIMES: dict[str, type[Runtime]] = {
+    cls.name: cls for cls in (LlamaCpp, Vllm, Transformers, OnnxRuntime, MlxLm)
+}
+
+_ONLY_RUNTIME: dict[str, type[Runtime]] = {"gguf": LlamaCpp, "onnx": OnnxRuntime, "mlx": MlxLm}
 
 
 def choose_runtimes(
@@ -278,8 +347,8 @@ def vllm_environment() -> dict[str, str]:
 def _objections_by_runtime(target: str, trained: "PreTrainedModel") -> dict[str, str | None]:
     """Name the runtimes that open a target, each with any reason why it would compute otherwise."""
     exporter = exporter_for(target)  # This refuses a target whose library is missing.
-    if target == "gguf":
-        return {"llama.cpp": None}
+    if target in _ONLY_RUNTIME:
+        return {_ONLY_RUNTIME[target].name: None}
     if target in ("compressed-tensors", "vllm"):
         return cast("CompressedTensors", exporter).runtime_objections(trained)
     return {"transformers": None}

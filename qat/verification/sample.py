@@ -1,12 +1,13 @@
 """The text that `qat verify` gives to the trained model and to each runtime."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
 from qat.exporters.base import Tokenizer
+from qat.utils.batches import Inputs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -29,6 +30,7 @@ below it live until spring.
 """
 _MOST_CHARACTERS_IN_A_TOKEN = 16
 _MOST_SPECIAL_TOKENS = 8
+_TOKENS_AFTER_MEDIA = 16
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,16 @@ class Sample:
     """The text of `ids`."""
     probe: str | None = None
     """The same text followed by special tokens. It is only tokenized."""
+    media: Inputs = field(default_factory=dict)
+    """Noise in the shape of an image or a sound, for a model that takes one."""
 
 
 def make_sample(
     model: "PreTrainedModel", tokenizer: Tokenizer, file: str | None, most_tokens: int
 ) -> Sample:
     """Take as much of `file`, or of our own text, as `most_tokens` and the context allow."""
+    if model.main_input_name != "input_ids":
+        return _media_sample(model)
     config = model.config.get_text_config()
     length = min(most_tokens, getattr(config, "max_position_embeddings", 2**31) - 2)
     if tokenizer is None:
@@ -63,6 +69,20 @@ def make_sample(
     special = tokenizer.all_special_tokens[:_MOST_SPECIAL_TOKENS]
     probe = text + "".join(f"{token}One {token} two\n" for token in special)
     return Sample(ids, text, probe)
+
+
+def _media_sample(model: "PreTrainedModel") -> Sample:
+    """Make up an image or a sound, with a few tokens if the model also has a decoder."""
+    from qat.exporters.onnx.graphs import example_source
+
+    seeded = torch.Generator().manual_seed(0)
+    shape = example_source(model)[model.main_input_name].shape
+    media = {model.main_input_name: torch.randn(1, *shape[1:], generator=seeded)}
+    ids = []
+    if model.config.is_encoder_decoder:
+        vocabulary = model.get_output_embeddings().out_features
+        ids = torch.randint(vocabulary, (_TOKENS_AFTER_MEDIA,), generator=seeded).tolist()
+    return Sample(ids, media=media)
 
 
 def _beginning(path: Path, characters: int) -> str:

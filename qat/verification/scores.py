@@ -4,10 +4,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from qat.utils.batches import Inputs, as_dict
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+_COMPARED_OUTPUTS = ("logits", "start_logits", "last_hidden_state")
 
 
 @dataclass(frozen=True)
@@ -45,10 +50,21 @@ class Scores:
         return float((likeliest[:, 0] == trained.argmax(-1)).float().mean())
 
 
-def log_probs(model: "PreTrainedModel", ids: list[int], device: torch.device) -> Tensor:
-    """Return a model's log-probabilities after each token but the last, on the CPU."""
-    inputs = {"input_ids": torch.tensor([ids], device=device)}
+def log_probs(
+    model: "PreTrainedModel", ids: list[int], device: torch.device, media: Inputs | None = None
+) -> Tensor:
+    """Return a model's log-probabilities after each token but the last, on the CPU.
+
+    A classifier has one row. For a model without logits, its hidden states take their place.
+    """
+    tokens = torch.tensor([ids], device=device)
+    inputs = as_dict(media or tokens, device)
     if model.config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = inputs["input_ids"]
-    logits: Tensor = model(**inputs).logits
-    return logits[0, :-1].float().log_softmax(-1).cpu()
+        inputs["decoder_input_ids"] = tokens
+    output = model(**inputs)
+    logits: Tensor = next(output[name] for name in _COMPARED_OUTPUTS if name in output)
+    if logits.shape[-1] == 1:  # A lone score counts as a choice between yes and no.
+        logits = F.pad(logits, (1, 0))
+    if ids and logits.ndim == 3:
+        logits = logits[:, :-1]
+    return logits.flatten(0, -2).float().log_softmax(-1).cpu()

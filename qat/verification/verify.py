@@ -85,22 +85,16 @@ def _cases(settings: VerifySettings, device: torch.device) -> list[_Case]:
     for export, targets in finding.find_exports(Path(settings.path)).items():
         folder = finding.find_trained_model(export, settings.model)
         if folder not in models:
-            models[folder] = _open_trained(folder, settings.trust_remote_code)
+            models[folder] = open_saved(folder, None, True, settings.trust_remote_code)
         trained = models[folder]
-        tokenizer = finding.open_tokenizer(folder, export, settings)
-        sample = make_sample(trained, tokenizer, settings.text, settings.tokens)
         target = finding.likeliest_target(export, targets, trained)
+        tokenizer = None
+        if trained.main_input_name == "input_ids":
+            tokenizer = finding.open_tokenizer(folder, export, settings)
+        sample = make_sample(trained, tokenizer, settings.text, settings.tokens)
         runtimes = choose_runtimes(export, target, trained, settings, device)
         cases.append(_Case(export, target, trained, tokenizer, sample, runtimes))
     return cases
-
-
-def _open_trained(folder: Path, trust_remote_code: bool) -> "PreTrainedModel":
-    model: PreTrainedModel = open_saved(folder, None, True, trust_remote_code)
-    if model.main_input_name != "input_ids" or model.get_output_embeddings() is None:
-        kind = type(model).__name__
-        raise ValueError(f"qat verify is for models that read and predict tokens, not {kind}")
-    return model
 
 
 def _run_and_compare(case: _Case, runtime: Runtime, max_kl: float | None) -> Verdict:
@@ -112,7 +106,7 @@ def _run_and_compare(case: _Case, runtime: Runtime, max_kl: float | None) -> Ver
         answer = runtime.run(case.export, case.trained, case.sample)
     except ValueError as error:
         return replace(verdict, mismatch=f"it does not run: {error}")
-    if max(answer.ids) >= case.trained.get_input_embeddings().num_embeddings:
+    if not answer.media and max(answer.ids) >= case.trained.get_input_embeddings().num_embeddings:
         return replace(verdict, mismatch=_OTHER_VOCABULARY)
 
     expected, limit = _expectation(case.trained, runtime, answer, max_kl)
@@ -148,12 +142,12 @@ def _expectation(
     """Return the trained model's log-probabilities for what the runtime read, and the limit."""
     device = runtime.device
     with placement_for_reading(device).whole(trained):
-        expected = log_probs(trained, answer.ids, device)
+        expected = log_probs(trained, answer.ids, device, answer.media)
         if max_kl is not None:
             return expected, max_kl
         if answer.in_fp32:
             return expected, LEAST_LIMIT
-        return expected, runtime.limit(trained, answer.ids, expected)
+        return expected, runtime.limit(trained, answer.ids, expected, answer.media)
 
 
 def _token_difference(

@@ -28,7 +28,7 @@ DESCRIPTORS = [
         "q4_k:sr",
     ),
     *("int1", "int1g32", "nf3", "nvfp4:e5m3", "int4g16:e4m3", "int4g32:e8m0", "ternary:tensor"),
-    *("e2m1K5k2B4b8c", "e0m3K8k1B8b2Coff38"),
+    *("e2m1K5k2B4b8c", "e0m3K8k1B8b2Coff38", "affine4", "affine3g32"),
 ]
 SEARCHED = [
     *("int4g32", "int5g20:fp16", "uint4g32", "int8", "ternary", "nf4", "mxfp4", "nvfp4", "hif4"),
