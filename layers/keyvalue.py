@@ -6,13 +6,15 @@ in generation, each token once.
 """
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from qat.layers.ranges import Observer, load_ranges
 from qat.qtypes import QType
-from qat.qtypes.ops import quantize, straight_through
+from qat.qtypes.ops import check_operand, quantize, straight_through
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past")
 
@@ -37,6 +39,17 @@ class KeyValueQuantizer(Observer):
 
     def extra_repr(self) -> str:
         return str(self.qtype)
+
+
+def round_before_window(
+    x: Tensor, round_values: Callable[[Tensor], Tensor], dim: int, window: int
+) -> Tensor:
+    """Apply `round_values` to all but the last `window` positions along `dim`."""
+    check_operand(x, dim)
+    if type(window) is not int or window < 0:
+        raise ValueError(f"a window is a number of positions, at least 0, not {window!r}")
+    old, recent = x.tensor_split([max(x.shape[dim] - window, 0)], dim)
+    return torch.cat((round_values(old), recent), dim)
 
 
 def cache_argument(module: nn.Module) -> str | None:

@@ -40,7 +40,7 @@ def write_ranking(path: PathLike, ranking: Iterable[tuple[str, float]], **about:
     write_json(path, {"format": RANKING, "version": VERSION, **about, "errors": dict(ranking)})
 
 
-def read_ratios(source: Mapping[str, float | str] | PathLike) -> dict[str, float | str]:
+def read_ratios(source: Mapping[str, Any] | PathLike) -> dict[str, float | str]:
     """Return each layer's checked sparsity ratio or pattern, from a mapping or a file."""
     ratios = {}
     for name, ratio in _values_by_layer(source, SPARSITY, "ratios").items():
@@ -59,7 +59,9 @@ def read_sparsity(path: PathLike) -> dict[str, LayerSpec]:
     return specs
 
 
-def read_ranking(source: Iterable[tuple[str, float]] | PathLike) -> list[tuple[str, float]]:
+def read_ranking(
+    source: Iterable[tuple[str, float]] | Mapping[str, Any] | PathLike,
+) -> list[tuple[str, float]]:
     """Return checked (layer, error) pairs with the smallest error first, from pairs or a file."""
     ranking = []
     for name, error in _values_by_layer(source, RANKING, "errors").items():
@@ -76,12 +78,10 @@ def shapes_of(model: nn.Module) -> str:
 
 
 def check_model(source: object, model: nn.Module) -> None:
-    """Refuse `source` if it is a file that records another model."""
-    if not isinstance(source, str | os.PathLike):
-        return
+    """Refuse `source` if it is a file, or a file's contents, that records another model."""
     contents = _versioned_contents(source)
     if "shapes" in contents and contents["shapes"] != shapes_of(model):
-        raise ValueError(f"{source} was made for another model, {contents.get('model')}")
+        raise ValueError(f"{_label(source)} was made for another model, {contents.get('model')}")
 
 
 def check_names(names: Iterable[str], layers: Mapping[str, object]) -> None:
@@ -108,11 +108,11 @@ def _checked_spec(source: object, layer_name: str, **fields: Any) -> LayerSpec:
         raise ValueError(f"{_label(source)}: {layer_name}: {error}") from None
 
 
-def _versioned_contents(path: PathLike) -> dict[str, Any]:
-    """Return all that is in a file of ours, or nothing if it is one of `quant_cy`'s."""
-    if str(path).endswith(".pt"):
-        return {}
-    contents = read_settings(path)
+def _versioned_contents(source: Any) -> dict[str, Any]:
+    """Return all that is in a file of ours, which may be loaded already. Others give nothing."""
+    contents = source
+    if isinstance(source, str | os.PathLike) and not str(source).endswith(".pt"):
+        contents = read_settings(source)
     if not _is_versioned(contents):
         return {}
     return contents
@@ -123,9 +123,9 @@ def _values_by_layer(source: Any, kind: str, key: str) -> dict[str, Any]:
     values = source
     if isinstance(source, str | os.PathLike):
         values = _read_file(source)
-        if _is_versioned(values):
-            check_version(values, kind, VERSION, source)
-            values = values.get(key)
+    if _is_versioned(values):
+        check_version(values, kind, VERSION, _label(source))
+        values = values.get(key)
     try:
         return dict(values)
     except (TypeError, ValueError):
@@ -133,7 +133,7 @@ def _values_by_layer(source: Any, kind: str, key: str) -> dict[str, Any]:
 
 
 def _is_versioned(contents: object) -> bool:
-    return isinstance(contents, dict) and "format" in contents
+    return isinstance(contents, dict) and isinstance(contents.get("format"), str)
 
 
 def _read_file(path: PathLike) -> Any:

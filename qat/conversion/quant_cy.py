@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -20,6 +21,7 @@ from qat.layers import LayerSpec, QConv2d, QLinear, QSLinear, SLinear
 from qat.layers.base import QuantizedLayer
 from qat.layers.embedding import QEmbedding
 from qat.layers.experts import QExperts
+from qat.layers.keyvalue import round_before_window
 from qat.layers.linear import QConv1D
 from qat.layers.multihead import QMultiheadAttention
 from qat.qtypes import QType, fake_quantize
@@ -31,7 +33,8 @@ logger = logging.getLogger(__name__)
 
 _LINEAR = (nn.Linear, QConv1D, QMultiheadAttention, QExperts)
 
-Ratios = Mapping[str, float | str] | PathLike | None
+T = TypeVar("T")
+Ratios = Mapping[str, Any] | PathLike | None
 
 
 def quant_func(
@@ -70,6 +73,30 @@ def quant_dequant_float(
     return quant_func(x, Q, force_py, force_fp32).detach()
 
 
+def quant_slide_window(
+    x: Tensor,
+    Q: QType | str,
+    force_py: bool = False,
+    force_fp32: bool = False,
+    qdim: int = -2,
+    win_size: int = 128,
+) -> Tensor:
+    """`quant_func` for all but the last `win_size` positions along `qdim`, which stay as they are.
+
+    Args:
+        x: A floating-point tensor.
+        Q: The format. Its blocks run along the axis of `Q.dim`, by default the last.
+        force_py: Use plain torch in place of the kernels. The values are the same.
+        force_fp32: Changes nothing, since the arithmetic is always fp32.
+        qdim: The axis of the positions.
+        win_size: How many positions stay in float. They reach no scale.
+
+    Returns:
+        A tensor like `x`.
+    """
+    return round_before_window(x, lambda old: quant_func(old, Q, force_py), qdim, win_size)
+
+
 def replace_linear(
     module: nn.Module,
     w_Q: QType | str,
@@ -92,16 +119,9 @@ def replace_linear(
     Raises:
         ValueError: A format is unknown, a pattern matches nothing, or there is no linear layer.
     """
-    patterns = as_patterns(exclude_layers)
-    sites = survey(module)
-    check_patterns(patterns, sites)
-    excluded = {}
-    for site in sites:
-        for pattern in patterns:
-            if site_matches(pattern, site):
-                excluded[site.name] = f"excluded by {pattern!r}"
-    names = [name for name in _layer_names(module, _LINEAR) if name not in excluded]
-    _convert(module, dict.fromkeys(names, w_Q), in_Q, quant_grad)
+    excluded = _exclusions(module, exclude_layers)
+    formats = dict.fromkeys(_layer_names(module, _LINEAR), w_Q)
+    _convert(module, _without(formats, excluded), in_Q, quant_grad)
     return report(module, excluded)
 
 
@@ -135,6 +155,7 @@ def replace_sparse_quant_linear(
     in_Q: QType | str | None = None,
     quant_grad: bool | QType | str = True,
     calibration_dict: Ratios = None,
+    exclude_layers: Iterable[str] = (),
 ) -> Report:
     """`replace_linear`, with sparse inputs.
 
@@ -143,7 +164,9 @@ def replace_sparse_quant_linear(
         w_Q: The weights' format.
         in_Q: The inputs' format. By default the weights', unless the layer was given its own.
         quant_grad: The format of the output's gradient. True takes the inputs', and False none.
-        calibration_dict: A ratio or a pattern for each layer's name, or a file of them.
+        calibration_dict: A ratio or a pattern for each layer's name; or the file of
+            `qat calibrate sparsity`, or its loaded contents.
+        exclude_layers: Patterns of layers to leave as they are.
 
     Returns:
         What became of each layer.
@@ -151,17 +174,22 @@ def replace_sparse_quant_linear(
     Raises:
         ValueError: A format or a layer's name is unknown, or the file is another model's.
     """
-    ratios = _ratios(module, calibration_dict)
+    excluded = _exclusions(module, exclude_layers)
+    ratios = _without(_ratios(module, calibration_dict), excluded)
     _convert(module, dict.fromkeys(ratios, w_Q), in_Q, quant_grad, ratios, QSLinear)
-    return report(module, {})
+    return report(module, excluded)
 
 
-def replace_sparse_linear(module: nn.Module, calibration_dict: Ratios = None) -> Report:
+def replace_sparse_linear(
+    module: nn.Module, calibration_dict: Ratios = None, exclude_layers: Iterable[str] = ()
+) -> Report:
     """Make every linear layer sparse, and quantize none. Layers without a ratio stay dense.
 
     Args:
         module: The model, which is changed in place.
-        calibration_dict: A ratio or a pattern for each layer's name, or a file of them.
+        calibration_dict: A ratio or a pattern for each layer's name; or the file of
+            `qat calibrate sparsity`, or its loaded contents.
+        exclude_layers: Patterns of layers to leave as they are.
 
     Returns:
         What became of each layer.
@@ -169,9 +197,10 @@ def replace_sparse_linear(module: nn.Module, calibration_dict: Ratios = None) ->
     Raises:
         ValueError: A ratio is out of range, a name is unknown, or the file is another model's.
     """
-    ratios = _ratios(module, calibration_dict)
+    excluded = _exclusions(module, exclude_layers)
+    ratios = _without(_ratios(module, calibration_dict), excluded)
     swap(module, {name: LayerSpec(sparsity=ratio) for name, ratio in ratios.items()}, SLinear)
-    return report(module, {})
+    return report(module, excluded)
 
 
 def replace_linear_mixfp(
@@ -181,7 +210,8 @@ def replace_linear_mixfp(
     ratio: float = 0.0,
     quant_grad: bool | QType | str = True,
     *,
-    errors: Iterable[tuple[str, float]] | PathLike | None = None,
+    errors: Iterable[tuple[str, float]] | Mapping[str, Any] | PathLike | None = None,
+    exclude_layers: Iterable[str] = (),
 ) -> Report:
     """`replace_linear`, with a wider format for the most sensitive layers.
 
@@ -191,8 +221,9 @@ def replace_linear_mixfp(
         high_Q: That of the most sensitive ones.
         ratio: Their share of the ranked layers, rounded down.
         quant_grad: The format of the output's gradient. True takes the inputs', and False none.
-        errors: What `calibrate_mixfp` returns, or its file; by default
-            `mix_fp/mixfp_err_{w_Q}.json`.
+        errors: What `calibrate_mixfp` returns; or its file, or that file's loaded contents. By
+            default `mix_fp/mixfp_err_{w_Q}.json`.
+        exclude_layers: Patterns of layers to leave in float. They leave the ranking too.
 
     Returns:
         What became of each layer.
@@ -204,6 +235,7 @@ def replace_linear_mixfp(
     high_Q = QType(high_Q)
     if not 0 <= ratio <= 1:
         raise ValueError(f"ratio must lie between 0 and 1, not {ratio}")
+    excluded = _exclusions(module, exclude_layers)
     formats = dict.fromkeys(_layer_names(module, _LINEAR), w_Q)
     if errors is None and ratio > 0:
         errors = _default_ranking(w_Q)
@@ -211,11 +243,12 @@ def replace_linear_mixfp(
         ranking = read_ranking(errors)
         check_model(errors, module)
         check_names([name for name, _ in ranking], formats)
+        ranking = [(name, error) for name, error in ranking if name not in excluded]
         narrow_count = len(ranking) - int(ratio * len(ranking))
         for name, _ in ranking[narrow_count:]:
             formats[name] = high_Q
-    _convert(module, formats, None, quant_grad)
-    return report(module, {})
+    _convert(module, _without(formats, excluded), None, quant_grad)
+    return report(module, excluded)
 
 
 def assign_qparams(module: nn.Module, w_Q: QType | str, in_Q: QType | str | None = None) -> None:
@@ -239,6 +272,23 @@ def assign_qparams(module: nn.Module, w_Q: QType | str, in_Q: QType | str | None
         layer.assign_qparams(w_Q)
         if in_Q is not None and not isinstance(layer, QEmbedding):
             layer.assign_input_qparams(in_Q)
+
+
+def _exclusions(module: nn.Module, exclude_layers: Iterable[str]) -> dict[str, str]:
+    """Return the reason for each layer that a pattern excludes. Each must match some layer."""
+    patterns = as_patterns(exclude_layers)
+    sites = survey(module)
+    check_patterns(patterns, sites)
+    excluded = {}
+    for site in sites:
+        for pattern in patterns:
+            if site_matches(pattern, site):
+                excluded[site.name] = f"excluded by {pattern!r}"
+    return excluded
+
+
+def _without(by_layer: Mapping[str, T], excluded: Mapping[str, str]) -> dict[str, T]:
+    return {name: value for name, value in by_layer.items() if name not in excluded}
 
 
 def _layer_names(module: nn.Module, kinds: tuple[type, ...]) -> list[str]:

@@ -1,12 +1,15 @@
 """The functions that keep quant_cy's signatures."""
 
+import copy
+import json
+
 import pytest
 import torch
 from torch import nn
 
 import qat
 from qat import LayerSpec
-from qat.conversion.calibration_files import write_ranking
+from qat.conversion.calibration_files import shapes_of, write_ranking, write_sparsity
 
 
 @pytest.fixture
@@ -113,3 +116,43 @@ def test_gradients_that_follow_float_inputs_are_shown_as_float(net, caplog):
     report = qat.replace_linear(net, "hif4", in_Q="none", quant_grad=True)
     assert "weight=hif4, input=none, grad=none" in str(report)
     assert "No gradient is quantized" in caplog.text
+
+
+@pytest.mark.parametrize("qdim, window", [(-2, 3), (1, 0), (-2, 40), (-1, 20)])
+def test_a_sliding_window_stays_in_float_and_reaches_no_scale(qdim, window):
+    x = torch.randn(2, 10, 64, generator=torch.Generator().manual_seed(0))
+    old = max(x.shape[qdim] - window, 0)
+    x.narrow(qdim, old, x.shape[qdim] - old).mul_(100)
+    x.requires_grad_()
+    rounded = qat.quant_slide_window(x, "nvfp4", qdim=qdim, win_size=window)
+    expected = x.detach().clone()
+    expected.narrow(qdim, 0, old).copy_(qat.quant_dequant_float(x.narrow(qdim, 0, old), "nvfp4"))
+    assert torch.equal(rounded, expected)
+    (rounded * x.detach()).sum().backward()
+    assert torch.equal(x.grad, x)
+    with pytest.raises(ValueError, match="at least 0"):
+        qat.quant_slide_window(x, "nvfp4", win_size=-1)
+
+
+def test_the_loaded_contents_of_our_files_serve_as_the_files_do(net, tmp_path):
+    write_sparsity(tmp_path / "s.json", {"1": 0.5}, None, model="m", shapes=shapes_of(net))
+    contents = json.loads((tmp_path / "s.json").read_text())
+    with pytest.raises(ValueError, match="another model"):
+        qat.replace_sparse_linear(net, contents | {"shapes": "0"})
+    with pytest.raises(ValueError, match="not a qat-ranking"):
+        qat.replace_linear_mixfp(net, "mxfp4", "mxfp8", 0.5, errors=contents)
+    qat.replace_sparse_linear(net, contents)
+    assert [layer.sparse_ratio for layer in net] == [0, 0.5, 0, 0]
+
+
+def test_the_sparse_and_mixfp_swaps_take_exclusions(net):
+    sparse, both = copy.deepcopy(net), copy.deepcopy(net)
+    ratios = {"0": 0.5, "3": 0.5}
+    qat.replace_sparse_linear(sparse, ratios, exclude_layers=["3"])
+    qat.replace_sparse_quant_linear(both, "hif4", calibration_dict=ratios, exclude_layers=["3"])
+    assert sparse[0].sparse_ratio == both[0].sparse_ratio == 0.5
+    errors = [(str(index), index) for index in range(4)]
+    report = qat.replace_linear_mixfp(net, "int4", "int8", 0.4, errors=errors, exclude_layers=["3"])
+    assert [str(layer.spec.weight) for layer in net[:3]] == ["int4", "int4", "int8"]
+    assert type(net[3]) is type(sparse[3]) is type(both[3]) is nn.Linear
+    assert report.left == {"3": "excluded by '3'"}
