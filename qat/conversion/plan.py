@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from qat.conversion.changes import Change
 from qat.conversion.mixes import MIXES, mix_name
 from qat.conversion.presets import PRESETS
 from qat.layers import LayerSpec
@@ -16,7 +17,7 @@ from qat.qtypes.descriptor import definitions
 from qat.utils.files import PathLike, check_version, read_settings, write_json
 
 FORMAT = "qat-plan"
-VERSION = 2  # version 1 has no "formats"
+VERSION = 3  # version 2 has no "schedule", and version 1 no "formats" either
 _SUFFIXES = (".yaml", ".yml", ".json")
 
 Rule = tuple[str, LayerSpec | None]
@@ -31,14 +32,24 @@ class Plan:
     but nothing of `model.layers.10`. A part may hold `*`, `?` and `[0-3]`; a part that is just `*`
     stands for one or more parts. A leading `^` anchors the pattern to the start of the name.
     `@attention_out` and the like name a role in a known model family.
+
+    A `schedule` lists changes during training, such as `{"at": 0.9, "set": {"grad": "none"}}`.
     """
 
     rules: tuple[Rule, ...]
+    schedule: tuple[Change, ...]
 
-    def __init__(self, rules: Iterable[tuple[str, LayerSpec | QType | str | None]]) -> None:
+    def __init__(
+        self,
+        rules: Iterable[tuple[str, LayerSpec | QType | str | None]],
+        schedule: Iterable[Change | Mapping[str, Any]] = (),
+    ) -> None:
         if isinstance(rules, Mapping):
             rules = rules.items()
+        if isinstance(schedule, Mapping | str) or not isinstance(schedule, Iterable):
+            raise ValueError(f"a schedule is a list of changes, not {schedule!r}")
         object.__setattr__(self, "rules", tuple(_checked_rule(rule) for rule in rules))
+        object.__setattr__(self, "schedule", tuple(_checked_change(entry) for entry in schedule))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the plan as plain data, with the definitions of the user's own formats."""
@@ -50,8 +61,15 @@ class Plan:
             else:
                 rules.append({"match": pattern, "spec": spec.to_dict()})
                 qtypes.extend(spec.qtypes)
-        formats = definitions(qtypes)
-        return {"format": FORMAT, "version": VERSION, "formats": formats, "rules": rules}
+        for change in self.schedule:
+            qtypes.extend(change.qtypes)
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "formats": definitions(qtypes),
+            "rules": rules,
+            "schedule": [change.to_dict() for change in self.schedule],
+        }
 
     @classmethod
     def from_dict(cls, contents: object) -> "Plan":
@@ -59,11 +77,14 @@ class Plan:
         if not isinstance(contents, dict) or not isinstance(contents.get("rules"), list):
             raise ValueError("a plan needs a list called 'rules'")
         check_version({"format": FORMAT, "version": 1, **contents}, FORMAT, VERSION, "this")
-        unknown = contents.keys() - {"format", "version", "formats", "rules"}
+        unknown = contents.keys() - {"format", "version", "formats", "rules", "schedule"}
         if unknown:
-            raise ValueError(f"a plan has no setting {unknown.pop()!r}, only 'rules' and 'formats'")
+            raise ValueError(
+                f"a plan has no setting {unknown.pop()!r}, only 'rules', 'schedule' and 'formats'"
+            )
         register_all(contents.get("formats", {}))
-        return cls([_rule_from_dict(rule) for rule in contents["rules"]])
+        rules = [_rule_from_dict(rule) for rule in contents["rules"]]
+        return cls(rules, contents.get("schedule", ()))
 
     def save(self, path: PathLike) -> None:
         """Write the plan as JSON, which `prepare` and `--plan` read."""
@@ -110,7 +131,8 @@ def resolve(plan: Plan | LayerSpec | QType | PathLike) -> Plan | LayerSpec:
 
 
 def _plan_or_spec(contents: object) -> Plan | LayerSpec:
-    if not isinstance(contents, dict) or contents.keys() & {"rules", "format", "version"}:
+    keys_of_a_plan = {"rules", "schedule", "format", "version"}
+    if not isinstance(contents, dict) or contents.keys() & keys_of_a_plan:
         return Plan.from_dict(contents)
     register_all(contents.pop("formats", {}))
     return LayerSpec.from_dict(contents)
@@ -132,6 +154,12 @@ def _checked_rule(rule: object) -> Rule:
             f"rule {pattern!r} needs a LayerSpec, a preset, a format or None: {spec!r}"
         )
     return pattern, spec
+
+
+def _checked_change(entry: object) -> Change:
+    if isinstance(entry, Change):
+        return entry
+    return Change.from_dict(entry)
 
 
 def _rule_from_dict(rule: object) -> tuple[str, LayerSpec | str | None]:

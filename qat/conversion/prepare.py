@@ -1,6 +1,7 @@
 """`prepare`: decides by a plan which spec each layer of a model gets, and converts the layers."""
 
 import difflib
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from glob import escape
 
@@ -17,6 +18,8 @@ from qat.qtypes import QType
 from qat.structure import families
 from qat.structure.sites import TOWER, Site, attention_modules, survey
 from qat.utils.files import PathLike
+
+logger = logging.getLogger(__name__)
 
 
 def prepare(
@@ -61,6 +64,8 @@ def prepare(
     reconfigure(model, specs, share_scales)
     for attention, spec in attention_specs.items():
         quantize_keys_and_values(attention, spec.kv)
+    if isinstance(plan, Plan) and plan.schedule:
+        logger.warning("The model has the plan's first formats. A qat.Schedule makes its changes.")
     return report(model, decisions)
 
 

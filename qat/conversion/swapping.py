@@ -45,9 +45,13 @@ def swap(
 
 def share_weight_scale(model: nn.Module, names: Sequence[str]) -> None:
     """Give one weight tensor scale to those of the named layers whose format has such a scale."""
+    share_scale_among([model.get_submodule(name) for name in names])
+
+
+def share_scale_among(layers: Sequence[nn.Module]) -> None:
+    """Give one weight tensor scale to those of the layers whose format has such a scale."""
     peers = []
-    for name in names:
-        layer = model.get_submodule(name)
+    for layer in layers:
         layer = getattr(layer, "base_layer", layer)  # PEFT may have wrapped it
         if not isinstance(layer, Projection) or layer.spec.weight is None:
             continue

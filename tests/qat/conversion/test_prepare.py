@@ -86,7 +86,7 @@ def test_a_format_stands_for_weights_in_that_format():
 def test_plans_survive_files(tmp_path):
     plan = Plan([("lm_head", None), ("*", LayerSpec("nvfp4", sparsity="2:4", dw_input="none"))])
     plan.save(tmp_path / "plan.json")
-    assert plan.to_dict()["version"] == 2
+    assert plan.to_dict()["version"] == 3
     (tmp_path / "plan.yaml").write_text(
         "rules:\n- {match: lm_head, spec: null}\n"
         "- {match: '*', spec: {weight: nvfp4, sparsity: 2:4, dw_input: none}}"
