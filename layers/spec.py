@@ -101,6 +101,11 @@ class LayerSpec:
         return bool(self.sparsity or self.threshold or self.rotation)
 
     @property
+    def rounds_in_backward(self) -> bool:
+        """Whether a backward product has formats of its own, as those of plain QAT do not."""
+        return any(getattr(self, operand) for operand in ("grad", *_BACKWARD_OVERRIDES))
+
+    @property
     def qtypes(self) -> list[QType]:
         """The formats of all the operands that have one."""
         formats = [getattr(self, operand) for operand in _OPERANDS]

@@ -6,11 +6,13 @@ from .conversion.prepare import prepare as prepare
 from .conversion.quant_cy import assign_qparams as assign_qparams
 from .conversion.quant_cy import quant_dequant_float as quant_dequant_float
 from .conversion.quant_cy import quant_func as quant_func
+from .conversion.quant_cy import quant_slide_window as quant_slide_window
 from .conversion.quant_cy import replace_conv2d as replace_conv2d
 from .conversion.quant_cy import replace_linear as replace_linear
 from .conversion.quant_cy import replace_linear_mixfp as replace_linear_mixfp
 from .conversion.quant_cy import replace_sparse_linear as replace_sparse_linear
 from .conversion.quant_cy import replace_sparse_quant_linear as replace_sparse_quant_linear
+from .conversion.schedule import Schedule as Schedule
 from .exporters.exporting import export as export
 from .fusion.policies import fuse as fuse
 from .fusion.policies import register_policy as register_policy
@@ -34,11 +36,13 @@ from .methods.search import search_plan as search_plan
 from .methods.sparsity import calibrate_sparsity as calibrate_sparsity
 from .methods.sparsity import calibrate_thresholds as calibrate_thresholds
 from .methods.spreading import spread_latents as spread_latents
+from .numerics.monitoring import monitor as monitor
 from .qtypes import PackedTensor as PackedTensor
 from .qtypes import QType as QType
 from .qtypes import fake_quantize as fake_quantize
 from .qtypes import pack as pack
 from .qtypes import register_format as register_format
+from .reports.side_by_side import report_numerics as report_numerics
 from .runs.run import train as train
 from .storage.chatglm import load_chatglm as load_chatglm
 from .storage.saved import load as load

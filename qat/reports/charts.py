@@ -1,13 +1,20 @@
-"""Draws charts as SVG, to put in a page. Each has a logarithmic y axis."""
+"""Draws charts as SVG, to put in a page."""
 
 import io
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
+Line = tuple[np.ndarray, np.ndarray]
+"""The x and the y of a line's points."""
+
+WIDTH = 7.5  # inches
 _COLOUR = "#c8401a"
 _HELD_OUT_COLOUR = "#1a5fc8"
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
@@ -31,33 +38,87 @@ def scatter(points: Sequence[tuple[float, float, str]], x_label: str, y_label: s
 
 
 def curve(
-    values: Sequence[float], x_label: str, y_label: str, held_out: Sequence[Sequence[float]] = ()
+    values: Sequence[float],
+    y_label: str,
+    held_out: Sequence[Sequence[float]] = (),
+    step_tokens: int | None = None,
 ) -> str:
     """Return a chart of each step's value, or "" if the y axis can show none of them.
 
-    `held_out` holds pairs of a step and a value, for a second line.
+    `held_out` holds pairs of a step and a value, for a second line. The x axis counts tokens if
+    those of a step are known, and otherwise steps.
     """
     if not any(value > 0 for value in values):
         return ""
+    unit = step_tokens or 1
 
     def draw(axes: "Axes") -> None:
-        axes.plot(range(1, len(values) + 1), values, color=_COLOUR, gid="curve")
+        axes.plot(np.arange(1, len(values) + 1) * unit, values, color=_COLOUR, gid="curve")
         if held_out:
-            steps, held_out_values = zip(*held_out, strict=True)
-            axes.plot(steps, held_out_values, "o-", color=_HELD_OUT_COLOUR, label="held out")
+            steps, held_out_values = np.array(held_out).T
+            axes.plot(steps * unit, held_out_values, "o-", color=_HELD_OUT_COLOUR, label="held out")
             axes.legend()
+
+    return _svg(draw, progress_label(bool(step_tokens)), y_label)
+
+
+def overlay(lines: Mapping[str, Line], x_label: str, y_label: str, y_scale: str = "log") -> str:
+    """Return a chart with a line for each label, or "" if none of them has a point."""
+    if not any(len(x) for x, _ in lines.values()):
+        return ""
+
+    def draw(axes: "Axes") -> None:
+        axes.set_yscale(y_scale)
+        handles = [
+            axes.plot(*line, **line_style(index))[0] for index, line in enumerate(lines.values())
+        ]
+        add_legend(axes, handles, list(lines))
 
     return _svg(draw, x_label, y_label)
 
 
-def _svg(draw: Callable[["Axes"], None], x_label: str, y_label: str) -> str:
+def add_legend(owner: Any, handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
+    """Give axes or a figure a legend, whose labels stay as they are typed."""
+    legend = owner.legend(handles, ["label"] * len(labels), **options)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
+
+
+def progress_label(counts_tokens: bool) -> str:
+    """Return the title of an x axis that follows training."""
+    if counts_tokens:
+        return "training tokens"
+    return "step"
+
+
+def line_style(index: int) -> dict[str, Any]:
+    """Return the look of the line with this index, which is the same in all of a page's charts."""
+    dashes = ("-", "--", ":")
+    return {"color": f"C{index % 10}", "linestyle": dashes[index // 10 % 3], "linewidth": 1.3}
+
+
+def figure_svg(draw: Callable[["Figure"], None], height: float) -> str:
+    """Return the figure that `draw` fills, as wide as a page and `height` inches high."""
     import matplotlib
     from matplotlib.figure import Figure
 
     file = io.StringIO()
     with matplotlib.rc_context(_STYLE):
-        figure = Figure((7.5, 3.4), layout="constrained")
-        draw(figure.add_subplot(xlabel=x_label, ylabel=y_label, yscale="log"))
+        figure = Figure((WIDTH, height))
+        draw(figure)
         figure.savefig(file, format="svg", metadata=_NO_METADATA)
     document = file.getvalue()
     return document[document.index("<svg") :]  # A page has no use for the XML prolog.
+
+
+def _svg(draw: Callable[["Axes"], None], x_label: str, y_label: str) -> str:
+    def draw_figure(figure: "Figure") -> None:
+        from matplotlib.ticker import EngFormatter
+
+        figure.set_layout_engine("constrained")
+        axes = figure.add_subplot(xlabel=x_label, ylabel=y_label, yscale="log")
+        if x_label == progress_label(counts_tokens=True):
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        draw(axes)
+
+    return figure_svg(draw_figure, 3.4)

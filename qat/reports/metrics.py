@@ -93,6 +93,8 @@ class Measurements(TypedDict):
     """The loss of each optimizer step."""
     held_out: list[list[float]]
     """Pairs of a step and the held-out loss there."""
+    step_tokens: NotRequired[int]
+    """The tokens of one optimizer step. Runs of earlier releases lack it."""
     tuning: TuningCurves | None
     float: Figures  # It comes last, since it hides the type of that name from the lines below it.
 
@@ -151,3 +153,10 @@ def is_scored_on_own_text(metrics: RunMetrics) -> bool:
     """Return whether the run had no data, so that its main figures are on the model's own text."""
     about = metrics.get("about", {})
     return not (about.get("data") or about.get("eval_data"))
+
+
+def loss_name(metrics: RunMetrics) -> str:
+    """Return what the run's `losses` are: a KL if it only distilled."""
+    if metrics.get("about", {}).get("learns", True):
+        return "loss"
+    return "KL"

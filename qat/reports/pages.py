@@ -2,15 +2,20 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import jinja2
 
 from qat.methods.sensitivity import Sensitivity
+from qat.numerics.gradients import GradientError
+from qat.numerics.tables import RUN_FILE, read_table
 from qat.reports import charts
 from qat.reports.comparison import Outcome
-from qat.reports.metrics import About, RunMetrics
+from qat.reports.metrics import About, RunMetrics, loss_name
+from qat.reports.numerics import numerics_section
+from qat.reports.reporting import optional
 from qat.reports.tables import comparison_table, run_table
 from qat.reports.verdict import verdict
 from qat.tasks.evaluation import distance
@@ -31,12 +36,13 @@ def write_comparison_page(
         _, value = distance(vars(outcome.metrics))
         points.append((outcome.megabytes, value or 0, outcome.label))
     figure, _ = distance(vars(outcomes[0].metrics))
-    _write(
+    write_page(
         path,
         "comparison.html",
         title=f"Formats for {model}",
         table=comparison_table(outcomes),
         chart=charts.scatter(points, "size (MB)", f"{figure} to float"),
+        gradient_maps=_gradient_maps(outcomes),
         **_heat_maps(sensitivity, [outcome.label for outcome in outcomes[1:]]),
     )
 
@@ -44,18 +50,27 @@ def write_comparison_page(
 def write_run_page(
     path: PathLike, model: str, metrics: RunMetrics, sensitivity: Sensitivity | None
 ) -> None:
-    """Write a run's `report.html`."""
+    """Write a run's `report.html`, with the numerics that lie beside it if it was monitored."""
+    step_tokens = metrics.get("step_tokens")
     curves = {}
     column_names = {}
     tuning = metrics["tuning"]
     if tuning:
-        curves["Tuning"] = charts.curve(tuning["losses"], "step", "loss", tuning["held_out"])
+        curves["Tuning"] = charts.curve(tuning["losses"], "loss", tuning["held_out"], step_tokens)
         column_names["float"] = "tuned float"
-    curves["Training"] = charts.curve(metrics["losses"], "step", "loss", metrics["held_out"])
+    curves["Training"] = charts.curve(
+        metrics["losses"], loss_name(metrics), metrics["held_out"], step_tokens
+    )
+    numerics = None
+    numerics_path = Path(path).with_name(RUN_FILE)
+    if numerics_path.is_file():
+        numerics = optional(
+            "the numerics", lambda: numerics_section({"": read_table(numerics_path)})
+        )
     heat_maps = {}
     if sensitivity:
         heat_maps = _heat_maps(sensitivity, ["Plain rounding, before any stage"])
-    _write(
+    write_page(
         path,
         "run.html",
         title=f"Training {model}",
@@ -64,6 +79,7 @@ def write_run_page(
         generations=metrics["generations"],
         names=column_names,
         notes=verdict(metrics),
+        numerics=numerics,
         about=_about_rows(metrics["about"]),
         **heat_maps,
     )
@@ -135,19 +151,42 @@ def _block_index(name: str) -> int:
 
 def _heat_maps(sensitivity: Sensitivity, labels: Sequence[str]) -> dict[str, object]:
     """Return the template's heat maps: of the KL under each label's format, and of the outliers."""
-    # All formats share one scale of colours, which spans at most four orders of magnitude.
-    all_costs = [float(cost) for costs in sensitivity.costs.values() for cost in costs]
-    highest = max(all_costs)
-    lowest = max(min(all_costs), highest * 1e-4, 1e-30)
     by_format = {}
     for index, label in enumerate(labels):
-        values = {name: float(costs[index]) for name, costs in sensitivity.costs.items()}
-        by_format[label] = _HeatMap(values, lowest, highest)
+        by_format[label] = {name: float(costs[index]) for name, costs in sensitivity.costs.items()}
     outliers = _HeatMap(sensitivity.outliers, 1, max(sensitivity.outliers.values()))
-    return {"sensitivities": by_format, "outliers": outliers}
+    return {"sensitivities": _on_one_scale(by_format), "outliers": outliers}
 
 
-def _write(path: PathLike, template: str, **values: object) -> None:
+def _gradient_maps(outcomes: Sequence[Outcome]) -> dict[str, dict[str, _HeatMap]]:
+    """Return, for each figure of the gradients, a map for each format in which it is not zero."""
+    figures: dict[str, Callable[[GradientError], float]] = {
+        "1 - cosine": lambda error: 1 - error.cosine,
+        "Bias": lambda error: error.bias,
+        "Variance": lambda error: error.variance,
+    }
+    maps = {}
+    for title, figure in figures.items():
+        by_format = {}
+        for outcome in outcomes:
+            values = {name: figure(error) for name, error in outcome.gradients.items()}
+            if any(value > 0 for value in values.values()):
+                by_format[outcome.label] = values
+        if by_format:
+            maps[title] = _on_one_scale(by_format)
+    return maps
+
+
+def _on_one_scale(by_format: Mapping[str, Mapping[str, float]]) -> dict[str, _HeatMap]:
+    """Return maps that share a scale of colours, which spans at most four orders of magnitude."""
+    all_values = [value for values in by_format.values() for value in values.values()]
+    highest = max(all_values)
+    lowest = max(min(all_values), highest * 1e-4, 1e-30)
+    return {label: _HeatMap(values, lowest, highest) for label, values in by_format.items()}
+
+
+def write_page(path: PathLike, template: str, **values: object) -> None:
+    """Fill a template, whose every value is escaped unless it says otherwise, and write it."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("qat.reports"), autoescape=True, trim_blocks=True
     )

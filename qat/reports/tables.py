@@ -20,6 +20,9 @@ _COLUMNS = {
     "top1": ("top-1 agreement", ".1%"),
     "accuracy": ("accuracy", ".1%"),
     "cosine_distance": ("cosine distance to float", ".5f"),
+    "gradient_cosine": ("gradient cosine", ".4f"),
+    "gradient_bias": ("bias", ".3f"),
+    "gradient_variance": ("variance", ".4f"),
 }
 
 
@@ -78,7 +81,7 @@ def run_table(metrics: RunMetrics) -> Table:
 
 def comparison_table(outcomes: Sequence[Outcome]) -> Table:
     """Return a row for each format, with its size before its figures."""
-    header, rows = metrics_table({outcome.label: vars(outcome.metrics) for outcome in outcomes})
+    header, rows = metrics_table({outcome.label: outcome.figures() for outcome in outcomes})
     for row, outcome in zip(rows, outcomes, strict=True):
         row.insert(1, f"{outcome.bits:.3g}")
         row.insert(2, f"{outcome.megabytes:.1f}")

@@ -1,0 +1,39 @@
+"""A monitored step whose rows several processes divide."""
+
+import torch
+import torch.distributed as dist
+
+import qat
+import tiny
+from qat.training.tensor_parallel import layout_of_block, split_block
+
+SPEC = qat.LayerSpec("int4g32", "mxfp8", dx_grad="mxfp4")
+
+
+def monitored_rows(rows, path, split=None):
+    """Backpropagate each row as a micro-batch, and save the log."""
+    net = tiny.model()
+    qat.prepare(net, SPEC)
+    if split is not None:
+        split(net)
+    with qat.monitor(net, sample_size=None) as log:
+        for row in rows:
+            qat.lm_loss(net, row[None]).backward()
+    log.save(path)
+
+
+def divided(folder):
+    from torch.distributed.device_mesh import init_device_mesh
+
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    monitored_rows(tiny.ids(4)[rank::2], folder / f"rows-{rank}.parquet")
+    mesh = init_device_mesh("cpu", (2,))
+
+    def split(net):
+        for block in net.model.layers:
+            split_block(block, layout_of_block(net, block), mesh)
+
+    torch.manual_seed(0)
+    monitored_rows(tiny.ids(4), folder / f"layers-{rank}.parquet", split)
+    dist.destroy_process_group()
