@@ -56,7 +56,7 @@ CONFIGS = {
     | {"num_hidden_layers": 2, "n_routed_experts": 4, "num_experts_per_tok": 2}
     | {"moe_intermediate_size": 256, "routed_scaling_factor": 1.5, "use_qk_norm": True},
     "lfm2": _LFM2,
-    "lfm2_moe": _LFM2 | _EXPERTS | {"num_dense_layers": 1},
+    "lfm2_moe": _LFM2 | _EXPERTS | {"num_dense_layers": 1, "tie_word_embeddings": False},
     "granitemoehybrid": _BASE
     | _MULTIPLIERS
     | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}

@@ -13,7 +13,6 @@ from qat.conversion.mixes import column_runs, row_lengths
 from qat.exporters.base import Companion, Exporter, Tokenizer
 from qat.exporters.gguf import generation, metadata, ollama, rotary
 from qat.exporters.gguf.blocks import LAYOUTS, block_size
-from qat.exporters.gguf.ollama_template import lacks_template
 from qat.exporters.gguf.reading import check_values
 from qat.exporters.gguf.tensors import tensors_of
 from qat.exporters.gguf.vocabulary import text_tokenizer, vocabulary_of
@@ -76,19 +75,16 @@ class Gguf(Exporter):
                 f"gguf has no place for {len(unused)} tensors that the model does not use, such as "
                 f"{min(unused)}."
             )
-        if lacks_template(text_tokenizer(tokenizer)):
+        if ollama.needs_new_ollama(model, text_tokenizer(tokenizer)):
             limits.append(
-                "The chat template has no form in Ollama's language, so the Modelfile has none. "
-                "Chat with llama.cpp, which runs the template itself."
+                "Ollama must be 0.30 or later. An older one may load this model and answer wrongly."
             )
         return limits
 
-    def companions(self, model: nn.Module, path: Path, tokenizer: Tokenizer) -> list[Companion]:
+    def companions(self, model: "PreTrainedModel", path: Path, tokenizer: Tokenizer) -> list[Companion]:
         tokenizer = text_tokenizer(tokenizer)
         name = ollama.modelfile_name(model, path, tokenizer)
-        usage = {}
-        if not lacks_template(tokenizer):
-            usage["Ollama"] = f"ollama create my-model -f {shlex.quote(name)}\nollama run my-model"
+        usage = {"Ollama": f"ollama create my-model -f {shlex.quote(name)}\nollama run my-model"}
         return [Companion(name, ollama.modelfile(model, path, tokenizer), usage)]
 
     def float_bytes(self, parameter: Tensor, source: torch.dtype, unchanged: bool) -> int:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from qat.exporters import seal
 from qat.exporters.destination import numbered, spare_name
 from qat.exporters.gguf.generation import end_tokens, sampling
-from qat.exporters.gguf.ollama_template import chat_template
+from qat.exporters.gguf.ollama_template import chat_template, lacks_template
+from qat.exporters.gguf.tensors import tensors_of
 from qat.exporters.source_card import read_text
 
 if TYPE_CHECKING:
@@ -24,6 +25,15 @@ _INSTRUCTION = re.compile(
 _NO_EFFECT = re.compile(r"license|requires|parameter (num_(ctx|batch|gpu|thread)|use_mmap)")
 # Earlier releases began a Modelfile so, and gave it no checksum.
 _UNSEALED_COMMENT = "# Written by qat, and replaced with the model.\n"
+
+
+def needs_new_ollama(model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> bool:
+    """Tell whether the Modelfile is for Ollama 0.30 and later, which run the file's own template.
+
+    Other Modelfiles have the template in Ollama's language. That serves older versions, and it
+    stops any version from replacing the file's template by a similar one of its own.
+    """
+    return tensors_of(model).architecture.needs_new_ollama or lacks_template(tokenizer)
 
 
 def modelfile(model: "PreTrainedModel", path: Path, tokenizer: "PreTrainedTokenizerBase") -> str:
@@ -96,7 +106,7 @@ def _instructions(
     else:
         lines = [f'FROM """./{path.name}"""']
     template = chat_template(tokenizer, date)
-    if template is not None:
+    if template is not None and not needs_new_ollama(model, tokenizer):
         lines.append(f'TEMPLATE """{template}"""')
     for text in _stop_texts(model, tokenizer):
         if re.search(r'["\r\n]', text) is None:

@@ -10,6 +10,7 @@ import pytest
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
+import for_gguf
 import qat
 import tiny
 from for_gguf import exported, fields, needs_llama_cpp
@@ -203,12 +204,28 @@ def test_every_stop_reaches_the_modelfile(tmp_path):
     assert all(stop in (tmp_path / "Modelfile").read_text() for stop in stops)
 
 
-def test_the_card_offers_ollama_only_with_the_chat_template(tmp_path):
+def test_a_template_that_go_cannot_hold_needs_a_new_ollama(tmp_path):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = "{% for m in messages %}{{ loop.index }}. {{ m.content }}{% endfor %}"
     exported(small(), tmp_path, tokenizer)
-    card = (tmp_path / "m.gguf.md").read_text()
-    assert "ollama run" not in card and "no form in Ollama's language" in card
+    assert "Ollama must be 0.30" in (tmp_path / "m.gguf.md").read_text()
+    assert "TEMPLATE" not in (tmp_path / "Modelfile").read_text()
+
+
+def test_a_family_that_needs_a_new_ollama_keeps_its_own_template(tokenizer, tmp_path, caplog):
+    qat.prepare(net := for_gguf.model("ministral3"), "q8_0")
+    exported(net, tmp_path, tokenizer)
+    assert "Ollama must be 0.30" in caplog.text
+    assert "TEMPLATE" not in (tmp_path / "Modelfile").read_text()
+
+
+def test_gemma_4s_marks_of_thoughts_and_tools_are_printed(tmp_path):
+    tokenizer = sentencepiece(transformers.GemmaTokenizer)
+    marks = ["<|channel>", '<|"|>', "<turn|>"]
+    tokenizer.add_tokens(marks, special_tokens=True)
+    types = fields(exported(small(), tmp_path, tokenizer))["tokenizer.ggml.token_type"]
+    kinds = [gguf.TokenType(types[index]).name for index in tokenizer.convert_tokens_to_ids(marks)]
+    assert kinds == ["USER_DEFINED", "USER_DEFINED", "CONTROL"]
 
 
 @needs_llama_cpp

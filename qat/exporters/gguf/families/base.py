@@ -50,6 +50,8 @@ class Architecture:
     """Whether the head may differ from the embedding."""
     drafts: bool = False
     """Whether it can draft tokens with the checkpoint's prediction head."""
+    needs_new_ollama: bool = False
+    """Whether Ollama runs it rightly only from 0.30 on, where it took up llama.cpp's server."""
 
 
 @dataclass(frozen=True)

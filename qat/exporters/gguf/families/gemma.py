@@ -180,6 +180,7 @@ GEMMA4 = Architecture(
     activations=GELU,
     rotary=("proportional",),
     scaled_roles=ATTENTION + MLP,  # The router's scales take the place of the experts'.
+    needs_new_ollama=True,
 )
 GEMMA3_TOWER = Projector(
     "gemma3",

@@ -24,4 +24,5 @@ GLM4_MOE = Architecture(
     Layout({"e_score_correction_bias": "exp_probs_b.bias"}),
     extra_settings=_moe_settings,
     assumed_config=lambda config: {"n_group": 1},
+    needs_new_ollama=True,
 )

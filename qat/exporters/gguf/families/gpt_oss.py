@@ -39,4 +39,5 @@ GPT_OSS = Architecture(
     },
     rounds_yarn_ramp=True,
     window_period=2,
+    needs_new_ollama=True,
 )

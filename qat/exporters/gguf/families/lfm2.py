@@ -50,7 +50,7 @@ def _converted(config: "Config", role: str, values: Tensor) -> Tensor:
 
 LFM2 = Architecture(
     "lfm2",
-    Layout({"expert_bias": "exp_probs_b.bias"}, converted=_converted),
+    Layout({"expert_bias": "exp_probs_b.bias", "lm_head": "output"}, converted=_converted),
     extra_settings=_dense_settings,
     assumed_config=lambda config: {"conv_bias": False},
     square_attention=True,

@@ -31,6 +31,7 @@ MINISTRAL3 = Architecture(
     "mistral3",
     Layout(arranged=pair_neighbours),
     extra_settings=_query_scaling,
+    needs_new_ollama=True,
 )
 PIXTRAL = Projector(
     "pixtral",

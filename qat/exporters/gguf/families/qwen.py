@@ -140,6 +140,7 @@ QWEN3_5 = Architecture(
     extra_objections=_qwen35_objections,
     scaled_roles=WHOLE_BLOCK + _DELTA_NET + _SHARED_EXPERT,
     drafts=True,
+    needs_new_ollama=True,
 )
 QWEN3_5_MOE = replace(QWEN3_5, name="qwen35moe", extra_settings=_qwen35_moe_settings)
 QWEN3_5_TOWER = Projector(
