@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -81,7 +82,9 @@ class Gguf(Exporter):
             )
         return limits
 
-    def companions(self, model: "PreTrainedModel", path: Path, tokenizer: Tokenizer) -> list[Companion]:
+    def companions(
+        self, model: "PreTrainedModel", path: Path, tokenizer: Tokenizer
+    ) -> list[Companion]:
         tokenizer = text_tokenizer(tokenizer)
         name = ollama.modelfile_name(model, path, tokenizer)
         usage = {"Ollama": f"ollama create my-model -f {shlex.quote(name)}\nollama run my-model"}
@@ -97,7 +100,8 @@ class Gguf(Exporter):
     def other_bytes(self, model: "PreTrainedModel", tokenizer: Tokenizer) -> int:
         """Bound the overhead of the file itself, without its card and its Modelfile."""
         tensors = tensors_of(model)
-        with metadata.header_file(tensors, tokenizer) as header:
+        make_writer = partial(metadata.writer_for, tensors, tokenizer=tokenizer)
+        with metadata.header_file(make_writer) as header:
             return header.stat().st_size + tensors.most_overhead()
 
 

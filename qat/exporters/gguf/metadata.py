@@ -3,8 +3,9 @@
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,11 +48,11 @@ def writer_for(tensors: Tensors, path: Path, tokenizer: Tokenizer) -> gguf.GGUFW
 
 
 @contextmanager
-def header_file(tensors: Tensors, tokenizer: Tokenizer) -> Iterator[Path]:
-    """Write a temporary file that has the metadata and no tensors."""
+def header_file(make_writer: Callable[[Path], gguf.GGUFWriter]) -> Iterator[Path]:
+    """Write a temporary file that has a writer's metadata and no tensors."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "header.gguf")
-        writer = writer_for(tensors, path, tokenizer)
+        writer = make_writer(path)
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
@@ -62,7 +63,12 @@ def header_file(tensors: Tensors, tokenizer: Tokenizer) -> Iterator[Path]:
 
 def differences(model: "PreTrainedModel", path: Path, tokenizer: Tokenizer) -> Iterator[str]:
     """Compare the file's metadata with what an export of `model` would have."""
-    with header_file(tensors_of(model), tokenizer) as header:
+    yield from differences_from(partial(writer_for, tensors_of(model), tokenizer=tokenizer), path)
+
+
+def differences_from(make_writer: Callable[[Path], gguf.GGUFWriter], path: Path) -> Iterator[str]:
+    """Compare the file's metadata with a writer's."""
+    with header_file(make_writer) as header:
         expected = _read(header)
     difference = first_difference(_read(path), expected)
     if difference is not None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from qat.exporters import seal
 from qat.exporters.base import Tokenizer
 from qat.exporters.destination import numbered, spare_name
-from qat.exporters.gguf import settings
+from qat.exporters.gguf import metadata, settings
 from qat.exporters.gguf.architectures import PROJECTORS
 from qat.exporters.gguf.families.base import GELU, Settings
 from qat.exporters.gguf.reading import check_values
@@ -59,13 +59,28 @@ class ProjectorTensors(TensorSet):
 
     def write_file(self, path: Path) -> None:
         """Write the file, and raise unless it reads back as the model's tower."""
+        self.write(self._writer(path), path.parent)
+        check_values(self, path)
+
+    def differences(self, path: Path) -> Iterator[str]:
+        """Say where the mmproj file at `path` is not this tower."""
+        try:
+            check_values(self, path)
+        except KeyError as error:
+            yield f"{path.name} lacks {error}"
+        except ValueError as error:
+            yield f"{path.name}: {error}"
+        for difference in metadata.differences_from(self._writer, path):
+            yield f"{path.name}: {difference}"
+
+    def _writer(self, path: Path) -> gguf.GGUFWriter:
+        """Make a writer that has all the metadata, and no tensors yet."""
         writer = gguf.GGUFWriter(path, "clip")
         writer.add_string("qat.export", seal.UNSEALED)
         writer.add_type(gguf.GGUFType.MMPROJ)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         settings.add_settings(writer, self._settings())
-        self.write(writer, path.parent)
-        check_values(self, path)
+        return writer
 
     def _objections(self) -> Iterator[str]:
         config = self.model.config
@@ -133,6 +148,14 @@ class ProjectorTensors(TensorSet):
         if weight_format(embedding) is not None:
             table = embedding.rounded(dtype=torch.float32)
         yield "v.token_embd.img_break", table[index].detach().cpu().float()
+
+
+def tower_of(model: "PreTrainedModel", tokenizer: Tokenizer) -> ProjectorTensors | None:
+    """Return the model's vision tower, or None if it has none that llama.cpp can compute."""
+    try:
+        return ProjectorTensors(model, tokenizer)
+    except ValueError:
+        return None
 
 
 def projector_name(path: Path) -> str:
