@@ -55,6 +55,13 @@ class Gguf(Exporter):
     def verify(self, model: "PreTrainedModel", path: Path) -> None:
         check_values(tensors_of(model), path)
 
+    def default_weights(self, model: nn.Module) -> str:
+        descriptor = super().default_weights(model)
+        size = block_size(QType(descriptor))
+        if any(run % size for run in column_runs(model).values()):
+            return "iq4_nl"
+        return descriptor
+
     def usage(self, model: "PreTrainedModel", name: str) -> dict[str, str]:
         command = f"llama-cli -m {shlex.quote(f'./{name}')}"
         usage = {"llama.cpp": command}

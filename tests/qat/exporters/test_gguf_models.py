@@ -289,6 +289,11 @@ def test_reordered_value_heads_keep_their_trained_codes(tokenizer, tmp_path):
     same(torch.tensor(written["blk.0.ssm_out.weight"].data), by_head[:, [0, 2, 1, 3]].flatten(1))
 
 
+def test_the_default_format_fits_the_heads_that_are_reordered():
+    assert Gguf().default_weights(for_gguf.model("qwen3_5_text")) == "iq4_nl"
+    assert Gguf().default_weights(for_gguf.model("qwen3_5_text", linear_num_key_heads=4)) == "q4_k"
+
+
 def test_without_llama_cpps_sliding_window_the_context_stops_at_it(tokenizer, tmp_path):
     qat.prepare(net := for_gguf.model("mistral", sliding_window=24), LayerSpec("q4_0"))
     assert fields(exported(net, tmp_path, tokenizer))["llama.context_length"] == 24
