@@ -166,7 +166,12 @@ def projector_name(path: Path) -> str:
 def projector_of(path: Path) -> Path | None:
     """Find the mmproj file beside a GGUF file. The export's own goes before any other."""
     files = [path.with_name(name) for name in _names(path) if path.with_name(name).is_file()]
-    return min(files, key=lambda file: not seal.is_intact(file), default=None)
+    return max(files, key=_how_surely_exported, default=None)
+
+
+def _how_surely_exported(file: Path) -> tuple[bool, bool]:
+    """Rank an export's file first, then one that was changed since, and a user's own last."""
+    return seal.is_intact(file), seal.stated_checksum(file) is not None
 
 
 def _names(path: Path) -> list[str]:
