@@ -1,12 +1,16 @@
 """The output head and its loss, computed in chunks of tokens so that all the logits never exist."""
 
+import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+logger = logging.getLogger(__name__)
 
 IGNORED = -100  # the label of a token that does not count
 UNLABELLED = -1  # the label of one that is compared with a reference, and has no right answer
@@ -19,6 +23,12 @@ _DEVICE_CHUNK = 2**26
 _TOKEN_MULTIPLE = 16  # of the tokens in a chunk
 # On a CPU, the softmax takes a chunk in slivers of this many logits, which stay in the cache.
 _CPU_SLIVER = 2**19
+# On these devices, `torch.compile` makes one kernel of a chunk's loss and gradient, if the chunk
+# has enough logits to be worth the seconds that compiling takes.
+_COMPILED_DEVICES = ("cuda",)
+_LEAST_COMPILED = 2**22
+
+_compiler_failed = False
 
 
 class Logits(NamedTuple):
@@ -124,6 +134,30 @@ def divergence(log_p: Tensor, log_q: Tensor, p: Tensor) -> Tensor:
     return log_p.sub_(log_q).mul_(p).sum(-1)
 
 
+def losses_and_gradient(
+    chunk: Logits, target: Tensor | Logits, counted: Tensor | None, gradient: Tensor | None
+) -> Tensor:
+    """Return each token's loss, and write the gradient of their sum to `gradient` if it is given.
+
+    The head must have been applied to `chunk` and to `target`. On a CPU, `gradient` may be the
+    chunk's own tensor.
+    """
+    global _compiler_failed
+    if _should_compile(chunk.hidden):
+        try:
+            return _compiled()(chunk, target, counted, gradient)
+        except torch._dynamo.exc.TorchDynamoException as error:  # as where Triton is missing
+            _compiler_failed = True
+            reason = " ".join(str(error).split())[:200]
+            logger.warning("The loss cannot be compiled, and so takes more passes: %s", reason)
+
+    losses = []
+    for rows in chunk.slivers():
+        parts = (_rows_of(tensor, rows) for tensor in (target, counted, gradient))
+        losses.append(_losses_and_gradient(chunk.rows(rows), *parts))
+    return torch.cat(losses)
+
+
 class _ChunkedLoss(torch.autograd.Function):
     """Finds the gradients in the forward pass, while each chunk's logits are at hand."""
 
@@ -148,31 +182,24 @@ class _ChunkedLoss(torch.autograd.Function):
         chunks = head.chunks()
         targets = _in_chunks(target, chunks)
         for rows, chunk, chunk_target in zip(chunks, head.project(chunks), targets, strict=True):
-            # The gradient overwrites the logits, unless those are the caller's own tensor.
-            d_logits = chunk.hidden
+            d_logits = None
             if weight is None:
-                d_logits = torch.empty_like(chunk.hidden)
-
-            for sliver in chunk.slivers():
-                logits = chunk.rows(sliver).compute()
-                losses, gradient = _losses_and_gradient(logits, chunk_target, sliver)
-                if counted is not None:
-                    ignored = ~counted[rows][sliver]
-                    losses.masked_fill_(ignored, 0)
-                    gradient.masked_fill_(ignored[:, None], 0)
-                total += losses.sum()
-                if any(needs_grad):
-                    if softcap is not None:
-                        gradient = gradient * (1 - (logits / softcap) ** 2)  # tanh's derivative
-                    d_logits[sliver] = gradient
+                d_logits = _rows_of(d_hidden, rows)
+            elif any(needs_grad):
+                d_logits = chunk.hidden  # The gradient overwrites the logits.
+                if _should_compile(
+                    d_logits
+                ):  # A compiler would copy what it both reads and writes.
+                    d_logits = torch.empty_like(d_logits)
+            losses = losses_and_gradient(chunk, chunk_target, _rows_of(counted, rows), d_logits)
+            total += losses.sum()
+            if d_logits is None or head.weight is None:
+                continue
 
             if d_bias is not None:
                 d_bias += d_logits.sum(0, dtype=sum_dtype)
             if d_hidden is not None:
-                if head.weight is None:
-                    d_hidden[rows] = d_logits
-                else:
-                    d_hidden[rows] = d_logits @ head.weight
+                d_hidden[rows] = d_logits @ head.weight
             if d_weight is not None:
                 _add_product(d_weight, d_logits.T, head.hidden[rows])
 
@@ -197,21 +224,69 @@ class _ChunkedLoss(torch.autograd.Function):
 
 
 def _losses_and_gradient(
-    logits: Tensor, target: Tensor | Logits, rows: slice
-) -> tuple[Tensor, Tensor]:
-    """Return each token's loss against these `rows` of `target`, and the gradient of the logits.
+    chunk: Logits, target: Tensor | Logits, counted: Tensor | None, gradient: Tensor | None
+) -> Tensor:
+    """Compute `losses_and_gradient` for all the rows at once, in at least fp32.
 
     For both losses the gradient is q - p, where p is the target's distribution or a one-hot label.
     """
-    log_q = logits.log_softmax(-1)
+    logits = chunk.compute()
+    q = logits.softmax(-1)
     if isinstance(target, Logits):
-        log_p = target.rows(rows).compute().log_softmax(-1)
-        p = log_p.exp()
-        losses = divergence(log_p, log_q, p)
-        return losses, log_q.exp_().sub_(p)
-    ids = target[rows, None]
-    losses = -log_q.gather(-1, ids)[:, 0]
-    return losses, log_q.exp_().scatter_add_(-1, ids, log_q.new_full(ids.shape, -1))
+        target_logits = target.compute()
+        p = target_logits.softmax(-1)
+        losses = _divergence_of_logits(target_logits, logits, p, q)
+        q.sub_(p)
+    else:
+        ids = target[:, None]
+        # The largest logit has the largest q, which cannot underflow, and so gives the normaliser.
+        losses = (logits.amax(-1) - logits.gather(-1, ids)[:, 0]) - q.amax(-1).log()
+        if torch.compiler.is_compiling():  # It would store q in order to scatter into it.
+            q = torch.where(torch.arange(q.shape[-1], device=q.device) == ids, q - 1, q)
+        else:
+            q.scatter_add_(-1, ids, q.new_full(ids.shape, -1))
+
+    if gradient is not None:
+        if chunk.softcap is not None:
+            q.mul_(1 - (logits / chunk.softcap) ** 2)  # tanh's derivative
+        if counted is not None:
+            q.masked_fill_(~counted[:, None], 0)
+        gradient.copy_(q)
+    if counted is not None:
+        losses = losses.where(counted, 0)
+    return losses
+
+
+def _divergence_of_logits(p_logits: Tensor, q_logits: Tensor, p: Tensor, q: Tensor) -> Tensor:
+    """Return KL(p ‖ q) of each row, given the logits and their softmaxes."""
+    if torch.compiler.is_compiling():  # This form needs no sweep beyond the softmaxes' two.
+        return divergence(p_logits.log_softmax(-1), q_logits.log_softmax(-1), p)
+    # log p - log q is the difference of the logits, plus a shift that each row's largest values
+    # give. That spares an exponential of every value, which takes a CPU the most time.
+    shift = (q_logits.amax(-1) - p_logits.amax(-1)) + (p.amax(-1) / q.amax(-1)).log()
+    # Where p's logit is -inf, the product is 0 * inf. A NaN among the logits shows in the shift.
+    losses = (p_logits - q_logits).mul_(p).nansum(-1) + shift
+    return losses.clamp(max=-_LOWEST_LOG_PROBABILITY)
+
+
+@cache
+def _compiled() -> Callable[..., Tensor]:
+    return torch.compile(_losses_and_gradient)
+
+
+def _should_compile(logits: Tensor) -> bool:
+    if torch.compiler.is_compiling() or _compiler_failed:
+        return False
+    return logits.device.type in _COMPILED_DEVICES and logits.numel() >= _LEAST_COMPILED
+
+
+def _rows_of(values: Any, rows: slice) -> Any:
+    """Return some rows of a tensor or of `Logits`, or None for None."""
+    if values is None:
+        return None
+    if isinstance(values, Logits):
+        return values.rows(rows)
+    return values[rows]
 
 
 def _in_chunks(target: Tensor | Logits, chunks: Sequence[slice]) -> Iterator[Tensor | Logits]:

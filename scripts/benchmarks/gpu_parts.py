@@ -28,7 +28,7 @@ from gpu_models import REAL, TINY, Scale, Workload
 
 import qat
 from qat.data.sampling import sampled_text
-from qat.layers.loss import Logits, summed_loss
+from qat.layers.loss import Logits, losses_and_gradient
 from qat.qtypes.fitting import PANEL, round_panel, search_ranges
 from qat.qtypes.ops import keep_mask
 from qat.reports.verdict import NOT_LEARNED
@@ -122,10 +122,10 @@ def time_kernels(report: Report, scale: Scale) -> None:
         report.ratio("quantize int4g32, one token", times["call"] / times["copy"], note=note)
     label = "distillation loss and gradient, over a copy"
     with report.attempt(label):
-        logits = x.new_empty(scale.seq_len, scale.full_vocabulary).normal_().requires_grad_()
+        logits = x.new_empty(scale.seq_len // 4, scale.full_vocabulary).normal_()
         teacher = Logits(torch.randn_like(logits))
-        loss = partial(summed_loss, Logits(logits), teacher)  # It finds the gradient as well.
-        report.ratio(label, over_copy(loss, logits.detach()))
+        loss = partial(losses_and_gradient, Logits(logits), teacher, None, torch.empty_like(logits))
+        report.ratio(label, over_copy(loss, logits), note="2.5 for four reads and a write")
 
 
 def _simulate(model: Any, spec: qat.LayerSpec | str, trainable: str | None = None) -> None:
