@@ -139,8 +139,8 @@ def losses_and_gradient(
 ) -> Tensor:
     """Return each token's loss, and write the gradient of their sum to `gradient` if it is given.
 
-    The head must have been applied to `chunk` and to `target`. On a CPU, `gradient` may be the
-    chunk's own tensor.
+    The head must have been applied to `chunk` and to `target`. Unless the chunk is one to
+    compile, `gradient` may be the chunk's own tensor.
     """
     global _compiler_failed
     if _should_compile(chunk.hidden):

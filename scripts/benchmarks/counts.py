@@ -8,13 +8,14 @@ is none. `loss` counts the operations on whole bf16 logits in eager, and times t
 
 import argparse
 import sys
+import time
+import timeit
 from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from common import in_turns
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from qat.layers import loss
@@ -86,7 +87,10 @@ def count_loss() -> None:
             "log_softmax": partial(with_log_softmax, logits, target, gradient),
             "eager": partial(loss.losses_and_gradient, *arguments),
         }
-        times = in_turns(work, rounds=101)
+        times = dict.fromkeys(work, 0.0)
+        for _ in range(20):
+            for way, run in work.items():
+                times[way] += timeit.timeit(run, number=10, timer=time.process_time)
         for way, run in work.items():
             with Passes(logits.numel()) as passes:
                 run()
