@@ -51,6 +51,11 @@ class Plan:
         object.__setattr__(self, "rules", tuple(_checked_rule(rule) for rule in rules))
         object.__setattr__(self, "schedule", tuple(_checked_change(entry) for entry in schedule))
 
+    @property
+    def changes_forward(self) -> bool:
+        """Whether the schedule changes what the model computes, and not only its gradients."""
+        return any(change.is_of_forward for change in self.schedule)
+
     def to_dict(self) -> dict[str, Any]:
         """Return the plan as plain data, with the definitions of the user's own formats."""
         rules: list[dict[str, Any]] = []
@@ -128,6 +133,18 @@ def resolve(plan: Plan | LayerSpec | QType | PathLike) -> Plan | LayerSpec:
         return _plan_or_spec(contents)
     except ValueError as error:
         raise ValueError(f"{plan}: {error}") from None
+
+
+def split_schedule(
+    plan: Plan | LayerSpec | PathLike,
+) -> tuple[Plan | LayerSpec | PathLike, Plan | None]:
+    """Return what `prepare` is to take, and what a `Schedule` is to take if the plan has one."""
+    if mix_name(plan) is not None:
+        return plan, None
+    resolved = resolve(plan)
+    if isinstance(resolved, Plan) and resolved.schedule:
+        return Plan(resolved.rules), resolved
+    return resolved, None
 
 
 def _plan_or_spec(contents: object) -> Plan | LayerSpec:

@@ -62,13 +62,18 @@ def curve(
     return _svg(draw, progress_label(bool(step_tokens)), y_label)
 
 
-def overlay(lines: Mapping[str, Line], x_label: str, y_label: str, y_scale: str = "log") -> str:
-    """Return a chart with a line for each label, or "" if none of them has a point."""
-    if not any(len(x) for x, _ in lines.values()):
+def overlay(lines: Mapping[str, Line], x_label: str, y_label: str) -> str:
+    """Return a chart with a line for each label, or "" if none of them has a point.
+
+    The y axis is logarithmic if the values are positive and span more than a factor of ten.
+    """
+    values = np.concatenate([y for _, y in lines.values()])
+    if not len(values):
         return ""
 
     def draw(axes: "Axes") -> None:
-        axes.set_yscale(y_scale)
+        if not 0 < 10 * values.min() < values.max():
+            axes.set_yscale("linear")
         handles = [
             axes.plot(*line, **line_style(index))[0] for index, line in enumerate(lines.values())
         ]
@@ -113,12 +118,14 @@ def figure_svg(draw: Callable[["Figure"], None], height: float) -> str:
 
 def _svg(draw: Callable[["Axes"], None], x_label: str, y_label: str) -> str:
     def draw_figure(figure: "Figure") -> None:
-        from matplotlib.ticker import EngFormatter
+        from matplotlib.ticker import EngFormatter, MaxNLocator
 
         figure.set_layout_engine("constrained")
         axes = figure.add_subplot(xlabel=x_label, ylabel=y_label, yscale="log")
         if x_label == progress_label(counts_tokens=True):
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        elif x_label == progress_label(counts_tokens=False):
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         draw(axes)
 
     return figure_svg(draw_figure, 3.4)

@@ -117,7 +117,7 @@ def write_side_by_side_page(
             gaps[label] = (x[:0], values[:0])
             if len(values) == len(expected):
                 gaps[label] = (x, values - expected)
-        curves[f"Gap to {baseline}"] = charts.overlay(gaps, x_label, y_label, y_scale="linear")
+        curves[f"Gap to {baseline}"] = charts.overlay(gaps, x_label, y_label)
     curves[f"Held-out {y_label}"] = charts.overlay(held_out, x_label, y_label)
     tables = {label: trace.numerics for label, trace in traces.items()}
     write_page(

@@ -30,12 +30,14 @@ def read_trace(path: Path) -> Trace:
     if not path.is_dir():
         return Trace(read_table(path))
     folder = RunFolder(path)
-    if folder.read() is None:
-        raise ValueError(f"{path} is not the folder of a run of qat train")
     numerics = None
     if (path / RUN_FILE).is_file():
         numerics = read_table(path / RUN_FILE)
     metrics = folder.read_metrics()
+    if metrics is not None and "trained" not in metrics:
+        metrics = None  # It is another program's file of that name.
+    if metrics is None and numerics is None and folder.read() is None:
+        raise ValueError(f"{path} is not the folder of a run")
     if metrics is None and numerics is None:
         raise ValueError(f"{path} has not finished, and has no numerics; --resume it")
     if metrics is None:
