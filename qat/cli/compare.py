@@ -61,7 +61,7 @@ def run(arguments: Sequence[str]) -> None:
 def _compare_formats(settings: CompareSettings, page: Path) -> dict[str, Any]:
     from qat.reports.comparison import GradientOptions, compare, comparison_record
     from qat.reports.pages import write_comparison_page
-    from qat.reports.tables import comparison_table
+    from qat.reports.tables import comparison_table, gradients_table
     from qat.runs.reading import open_for_reading
     from qat.utils.scratch import scratch_near
 
@@ -75,6 +75,9 @@ def _compare_formats(settings: CompareSettings, page: Path) -> dict[str, Any]:
             reader.source, reader.placement, reader.split(), specs, options
         )
     print(table(*comparison_table(outcomes)))
+    header, rows = gradients_table(outcomes)
+    if rows:
+        print(f"\n{table(header, rows)}")
     write_comparison_page(page, settings.model, outcomes, sensitivity)
     return comparison_record(settings.model, outcomes, sensitivity)
 

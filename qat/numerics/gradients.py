@@ -8,13 +8,17 @@ With f the float gradient and g the quantized one, which is random under stochas
 
 The expectations are over the rounding's noise. The bias is corrected for the few draws, whose mean
 still holds some of that noise.
+
+The forward pass's rounding often hides that of the backward pass. So `backward_cosine` compares g
+with the gradient after the same forward pass, when backward rounds nothing anew.
 """
 
 import math
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -39,6 +43,7 @@ class GradientError:
     cosine: float
     bias: float
     variance: float
+    backward_cosine: float
 
 
 def float_gradients(model: nn.Module, losses: Losses) -> dict[str, Tensor]:
@@ -61,7 +66,12 @@ def gradient_errors(
     qtypes = [qtype for layer in named_quantizers(model).values() for qtype in layer.spec.qtypes]
     if not any(qtype.format.stochastic for qtype in qtypes):
         draws = 1
-    moments = {name: _Moments(gradient) for name, gradient in expected.items() if gradient.any()}
+    with _float_backward(model):
+        unrounded = _sampled_gradients(model, losses)
+    moments = {}
+    for name, gradient in expected.items():
+        if gradient.any():
+            moments[name] = _Moments(gradient, unrounded.get(name, gradient))
     for _ in range(draws):
         gradients = _sampled_gradients(model, losses)
         for name, layer_moments in moments.items():
@@ -72,18 +82,21 @@ def gradient_errors(
 class _Moments:
     """Welford's running mean and spread of one layer's gradient, in units of the float norm."""
 
-    def __init__(self, expected: Tensor) -> None:
-        self._expected = expected
+    def __init__(self, expected: Tensor, with_float_backward: Tensor) -> None:
         self._norm = expected.double().norm()
+        self._expected = expected / self._norm
+        self._with_float_backward = with_float_backward / self._norm
         self._mean = torch.zeros_like(expected)
         self._spread = 0.0
         self._cosines: list[float] = []
+        self._backward_cosines: list[float] = []
 
     def add(self, gradient: Tensor | None) -> None:
         if gradient is None:  # Rounding has changed the routing, and the layer did not run.
             gradient = torch.zeros_like(self._expected)
         gradient = gradient / self._norm
-        self._cosines.append(float(F.cosine_similarity(gradient, self._expected / self._norm, 0)))
+        self._cosines.append(_cosine(gradient, self._expected))
+        self._backward_cosines.append(_cosine(gradient, self._with_float_backward))
         change = gradient - self._mean
         self._mean += change / len(self._cosines)
         self._spread += float(change @ (gradient - self._mean))
@@ -91,9 +104,28 @@ class _Moments:
     def error(self) -> GradientError:
         draws = len(self._cosines)
         variance = self._spread / max(draws - 1, 1)
-        squared_bias = float((self._mean - self._expected / self._norm).square().sum())
+        squared_bias = float((self._mean - self._expected).square().sum())
         bias = math.sqrt(max(squared_bias - variance / draws, 0))
-        return GradientError(sum(self._cosines) / draws, bias, variance)
+        return GradientError(fmean(self._cosines), bias, variance, fmean(self._backward_cosines))
+
+
+def _cosine(a: Tensor, b: Tensor) -> float:
+    return float(F.cosine_similarity(a.double(), b.double(), 0))
+
+
+@contextmanager
+def _float_backward(model: nn.Module) -> Iterator[None]:
+    """Until leaving, each operand that backward would round by itself stays in float."""
+    with ExitStack() as stack:
+        for quantizer in named_quantizers(model).values():
+            spec = quantizer.spec
+            stack.callback(setattr, quantizer, "spec", spec)
+            formats: dict[str, Any] = dict.fromkeys(("grad", "dx_grad", "dw_grad"))
+            for operand in ("dx_weight", "dw_input"):
+                if getattr(spec, operand) is not None:
+                    formats[operand] = "none"
+            quantizer.spec = replace(spec, **formats)
+        yield
 
 
 def _sampled_gradients(model: nn.Module, losses: Losses) -> dict[str, Tensor]:
@@ -102,7 +134,6 @@ def _sampled_gradients(model: nn.Module, losses: Losses) -> dict[str, Tensor]:
     Each call gets an alias of its weight to differentiate, so no parameter's gradient is touched.
     """
     sums: dict[str, Tensor] = {}
-    aliases: list[Tensor] = []
 
     def collect(name: str, alias: Tensor) -> None:
         assert alias.grad is not None
@@ -114,13 +145,14 @@ def _sampled_gradients(model: nn.Module, losses: Losses) -> dict[str, Tensor]:
         x, weight, *others = args
         alias = weight.detach().requires_grad_()
         alias.register_post_accumulate_grad_hook(partial(collect, name))
-        aliases.append(alias)
         return x, alias, *others
 
-    with ExitStack() as hooks, eval_mode(model), torch.enable_grad():
+    with ExitStack() as stack, eval_mode(model), torch.enable_grad():
+        for parameter in model.parameters():
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_(False)
         for name, quantizer in named_quantizers(model).items():
-            hooks.enter_context(quantizer.register_forward_pre_hook(partial(with_alias, name)))
+            stack.enter_context(quantizer.register_forward_pre_hook(partial(with_alias, name)))
         for loss in losses():
-            loss.backward(inputs=aliases)
-            aliases.clear()
+            loss.backward()
     return {name: sums[name] for name in named_quantizers(model) if name in sums}

@@ -24,13 +24,17 @@ _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "qat", "axes.grid": True, "gri
 
 def scatter(points: Sequence[tuple[float, float, str]], x_label: str, y_label: str) -> str:
     """Return a chart of labelled points, or "" if the y axis can show none of them."""
-    visible = [(x, y, label) for x, y, label in points if 0 < y < math.inf]
+    visible: dict[tuple[float, float], list[str]] = {}
+    for x, y, label in points:
+        if 0 < y < math.inf:
+            visible.setdefault((x, y), []).append(label)
     if not visible:
         return ""
 
     def draw(axes: "Axes") -> None:
         axes.margins(0.15)
-        for x, y, label in visible:
+        for (x, y), labels in visible.items():
+            label = "\n".join(labels)
             axes.plot(x, y, "o", color=_COLOUR)
             axes.annotate(label, (x, y), (6, -3), textcoords="offset points", parse_math=False)
 

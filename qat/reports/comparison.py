@@ -47,7 +47,7 @@ class Outcome:
         """Return the metrics, and the median over the layers of each figure of the gradients."""
         figures = dict(vars(self.metrics))
         if self.gradients:
-            for name in ("cosine", "bias", "variance"):
+            for name in ("cosine", "bias", "variance", "backward_cosine"):
                 by_layer = [getattr(error, name) for error in self.gradients.values()]
                 figures[f"gradient_{name}"] = statistics.median(by_layer)
         return figures

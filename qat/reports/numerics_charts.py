@@ -187,6 +187,7 @@ def _histograms(
                 x, y = np.array(sorted(transform(histograms[operand]).items())).T
                 axes.plot(x, y / y.sum(), marker=".", markersize=4, **line_style(index))
         axes.set_ylim(bottom=0)
+        axes.locator_params("x", nbins=5)
 
     return _panels(operands, draw, list(tables), x_label)
 

@@ -16,7 +16,7 @@ from qat.reports.comparison import Outcome
 from qat.reports.metrics import About, RunMetrics, loss_name
 from qat.reports.numerics import numerics_section
 from qat.reports.reporting import optional
-from qat.reports.tables import comparison_table, run_table
+from qat.reports.tables import comparison_table, gradients_table, run_table
 from qat.reports.verdict import verdict
 from qat.tasks.evaluation import distance
 from qat.utils.files import PathLike
@@ -42,6 +42,7 @@ def write_comparison_page(
         title=f"Formats for {model}",
         table=comparison_table(outcomes),
         chart=charts.scatter(points, "size (MB)", f"{figure} to float"),
+        gradients=gradients_table(outcomes),
         gradient_maps=_gradient_maps(outcomes),
         **_heat_maps(sensitivity, [outcome.label for outcome in outcomes[1:]]),
     )
@@ -164,6 +165,7 @@ def _gradient_maps(outcomes: Sequence[Outcome]) -> dict[str, dict[str, _HeatMap]
         "1 - cosine": lambda error: 1 - error.cosine,
         "Bias": lambda error: error.bias,
         "Variance": lambda error: error.variance,
+        "1 - cosine, backward alone": lambda error: round(1 - error.backward_cosine, 9),
     }
     maps = {}
     for title, figure in figures.items():

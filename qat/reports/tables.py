@@ -20,9 +20,12 @@ _COLUMNS = {
     "top1": ("top-1 agreement", ".1%"),
     "accuracy": ("accuracy", ".1%"),
     "cosine_distance": ("cosine distance to float", ".5f"),
-    "gradient_cosine": ("gradient cosine", ".4f"),
-    "gradient_bias": ("bias", ".3f"),
-    "gradient_variance": ("variance", ".4f"),
+}
+_GRADIENT_COLUMNS = {
+    "gradient_cosine": "gradient cosine",
+    "gradient_bias": "bias",
+    "gradient_variance": "variance",
+    "gradient_backward_cosine": "cosine, backward alone",
 }
 
 
@@ -81,11 +84,21 @@ def run_table(metrics: RunMetrics) -> Table:
 
 def comparison_table(outcomes: Sequence[Outcome]) -> Table:
     """Return a row for each format, with its size before its figures."""
-    header, rows = metrics_table({outcome.label: outcome.figures() for outcome in outcomes})
+    header, rows = metrics_table({outcome.label: vars(outcome.metrics) for outcome in outcomes})
     for row, outcome in zip(rows, outcomes, strict=True):
         row.insert(1, f"{outcome.bits:.3g}")
         row.insert(2, f"{outcome.megabytes:.1f}")
     return ["format", "bits", "MB", *header[1:]], rows
+
+
+def gradients_table(outcomes: Sequence[Outcome]) -> Table:
+    """Return a row for the median layer of each format whose gradients were compared."""
+    rows = []
+    for outcome in outcomes:
+        if outcome.gradients:
+            cells = [_cell(outcome.figures(), key, ".4f") for key in _GRADIENT_COLUMNS]
+            rows.append([outcome.label, *cells])
+    return ["format", *_GRADIENT_COLUMNS.values()], rows
 
 
 def _cell(figures: Mapping[str, Any], key: str, style: str) -> str:

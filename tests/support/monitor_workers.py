@@ -3,7 +3,9 @@
 import torch
 import torch.distributed as dist
 
+import on_device
 import qat
+import stand_in
 import tiny
 from qat.training.tensor_parallel import layout_of_block, split_block
 
@@ -37,3 +39,21 @@ def divided(folder):
     torch.manual_seed(0)
     monitored_rows(tiny.ids(4), folder / f"layers-{rank}.parquet", split)
     dist.destroy_process_group()
+
+
+def on_a_second_device():
+    """Only the end of a measured step may wait for the device, and no float64 may get there."""
+    stand_in.has_float64 = False
+    device = stand_in.install()
+    stand_in.use_kernels(False)
+    net, ids = tiny.model().to(device), tiny.ids().to(device)
+    qat.prepare(net, "nvfp4-training")
+    with qat.monitor(net, every=2) as log:
+        for step in range(4):
+            with on_device.waits(device) as in_passes:
+                qat.lm_loss(net, ids).backward()
+            with on_device.waits(device) as at_the_end:
+                log.step()
+            assert step == 0 or in_passes == [], in_passes  # The first step fills caches.
+            assert bool(at_the_end) == (step % 2 == 0)
+    assert log.to_pandas().snr_db.between(14, 24).all() and len(log.table) == 2 * 14 * 6

@@ -9,13 +9,19 @@ import torch.nn.functional as F
 import qat
 import tiny
 from qat.config.base import as_flags
+from qat.conversion.modes import quantized_layers
 from qat.numerics.gradients import float_gradients, gradient_errors
+from qat.pipeline.managed import Managed
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
 def test_gradient_errors_equal_a_plain_computation(kind):
     plain, net = tiny.model(kind), tiny.model(kind)
     qat.prepare(net, qat.LayerSpec("int8", "int8", "mxfp4:sr"))
+    # The first layers then compute no dX, as in the comparison, and so draw the same noise.
+    net.requires_grad_(False)
+    for layer in quantized_layers(net).values():
+        layer.requires_grad_()
 
     def losses(model=net):
         return (qat.lm_loss(model, batch) for batch in tiny.batches(2, 8))
@@ -24,7 +30,7 @@ def test_gradient_errors_equal_a_plain_computation(kind):
         model.zero_grad()
         for loss in losses(model):
             loss.backward()
-        named = model.named_parameters()
+        named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
         return {name.removesuffix(".weight"): p.grad.flatten().clone() for name, p in named}
 
     torch.manual_seed(1)
@@ -43,7 +49,7 @@ def test_gradient_errors_equal_a_plain_computation(kind):
         assert error.bias**2 == pytest.approx(max(squared_bias, 0), abs=1e-5)
 
 
-def test_compare_tells_gradient_formats_apart(run_settings, tmp_path, capsys):
+def test_compare_tells_gradient_formats_apart(run_settings, tmp_path, capsys, monkeypatch):
     keys = ("model", "data", "seq_len", "calibration_tokens", "eval_windows")
     formats = "hif4/hif4,hif4-training,none/none/mxfp4,none/none/mxfp4:rceil:sr"
     command = ["compare", *as_flags({key: run_settings[key] for key in keys}), "--formats"]
@@ -54,16 +60,22 @@ def test_compare_tells_gradient_formats_apart(run_settings, tmp_path, capsys):
         "formats"
     ]
     assert forward["kl"] == training["kl"]
-    assert forward["gradient_cosine"] > training["gradient_cosine"] > 0.5
+    assert forward["gradient_cosine"] != training["gradient_cosine"]
+    assert forward["gradient_backward_cosine"] == pytest.approx(1)
+    assert 0.999 > training["gradient_backward_cosine"] > training["gradient_cosine"] > 0.5
+    assert nearest["gradient_backward_cosine"] == pytest.approx(nearest["gradient_cosine"])
     assert random["gradient_variance"] > nearest["gradient_variance"] == 0
     assert random["gradient_bias"] < nearest["gradient_bias"] / 2
-    assert set(random["layers"]["model.layers.0.mlp.up_proj"]) == {
-        "cosine",
-        "bias",
-        "variance",
-        "kl",
-    }
-    assert "Gradients by layer" in (tmp_path / "page.html").read_text()
+    assert {"cosine", "bias", "variance", "kl"} < set(
+        random["layers"]["model.layers.0.mlp.up_proj"]
+    )
+    assert "<h2>Gradients</h2>" in (tmp_path / "page.html").read_text()
+
+    # A model that is loaded a block at a time runs each block again in backward.
+    monkeypatch.setattr(Managed, "upcasts_whole", lambda *_: False)
+    assert qat.main([*command, "hif4-training", *output, "--overwrite"]) == 0
+    _, streamed = json.loads((tmp_path / "page.json").read_text())["formats"]
+    assert streamed["gradient_cosine"] == pytest.approx(training["gradient_cosine"], abs=1e-3)
 
     (tmp_path / "page.json").write_text("{}")
     assert qat.main([*command, "int8", *output, "--overwrite"]) == 1

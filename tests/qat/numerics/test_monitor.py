@@ -281,3 +281,7 @@ def test_processes_that_divide_the_rows_or_the_layers_sum_to_the_whole(tmp_path)
         split = pd.read_parquet(tmp_path / f"layers-{rank}.parquet")
         columns = ["layer", "operand", "count", "snr_db", "largest"]
         pd.testing.assert_frame_equal(split[columns], whole[columns], rtol=0.05)
+
+
+def test_only_the_end_of_a_measured_step_waits_for_the_device():
+    launching.run(1, monitor_workers.on_a_second_device)
