@@ -3,11 +3,16 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypedDict
+from typing import TYPE_CHECKING, Self, TypedDict
+
+from pydantic import model_validator
 
 from qat.cli.parsing import parse, set_up_process
-from qat.config.base import Location, Target
+from qat.config.base import Location, Target, flag_of
 from qat.config.settings import DeviceSettings
+
+if TYPE_CHECKING:
+    from qat.exporters.exporting import Exported
 
 logger = logging.getLogger(__name__)
 
@@ -17,8 +22,8 @@ class ExportSettings(DeviceSettings):
 
     model: Location
     """A run's folder, or a saved or packed model."""
-    output: Location
-    """The folder to write, or for gguf the file."""
+    output: Location | None = None
+    """The folder to write, or for gguf the file. Without it, --push-to-hub uploads an export."""
     format: Target = "packed"
     """packed is for qat, compressed-tensors for transformers, vllm for vLLM, gguf for llama.cpp."""
     tokenizer: Location | None = None
@@ -27,6 +32,22 @@ class ExportSettings(DeviceSettings):
     """Run code that comes with the model."""
     overwrite: bool = False
     """Replace an earlier export. Files that it did not write, or that were changed, stay."""
+    push_to_hub: str | None = None
+    """Upload the export to this repository on the Hugging Face Hub, as NAME or OWNER/NAME."""
+    public: bool = False
+    """Let that repository be public. Otherwise it must be private, or is created so."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.push_to_hub is None:
+            if self.output is None:
+                raise ValueError("--output: give the folder to write, or for gguf the file")
+            if self.public:
+                raise ValueError("--public goes with --push-to-hub")
+        for name in ("format", "tokenizer", "overwrite"):
+            if self.output is None and name in self.model_fields_set:
+                raise ValueError(f"{flag_of(name)} needs --output, since it is for a new export")
+        return self
 
 
 class _CardFacts(TypedDict, total=False):
@@ -40,9 +61,32 @@ class _CardFacts(TypedDict, total=False):
 
 
 def run(arguments: Sequence[str]) -> None:
-    """Write and verify the export, and print its size."""
+    """Write and verify the export, print its size, and upload it if that is asked for."""
     settings = parse(ExportSettings, "export", arguments, positional="model")
     set_up_process()
+    if settings.push_to_hub is not None:
+        _upload(settings, settings.push_to_hub)
+    elif settings.output is not None:
+        print(_export(settings, settings.output))
+
+
+def _upload(settings: ExportSettings, name: str) -> None:
+    """Upload a new export, or without an output, the one that is given as the model."""
+    from qat.exporters.exporting import exporter_for
+    from qat.exporters.hub import Repository
+
+    if settings.output is None:
+        path = Path(settings.model)
+        repository = Repository.checked(name, settings.public, path.is_dir())
+    else:
+        path = Path(settings.output)
+        is_folder = exporter_for(settings.format).file_name is None
+        repository = Repository.checked(name, settings.public, is_folder)
+        print(_export(settings, settings.output))
+    print(f"Uploaded it to {repository.push(path)}")
+
+
+def _export(settings: ExportSettings, output: str) -> "Exported":
     from qat.exporters.exporting import export, exporter_for
     from qat.pipeline.managed import placement_for_reading
     from qat.storage.processors import load_processor
@@ -58,9 +102,9 @@ def run(arguments: Sequence[str]) -> None:
     card_facts = _card_facts(folder)
     model = open_saved(folder, None, mapped=True, trust_remote_code=settings.trust_remote_code)
     logger.info("Working on %s.", device_name(device))
-    exported = export(
+    return export(
         model,
-        settings.output,
+        output,
         settings.format,
         tokenizer=tokenizer,
         overwrite=settings.overwrite,
@@ -68,7 +112,6 @@ def run(arguments: Sequence[str]) -> None:
         placement=placement_for_reading(device),
         **card_facts,
     )
-    print(exported)
 
 
 def _card_facts(model_folder: Path) -> _CardFacts:
