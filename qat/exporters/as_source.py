@@ -7,6 +7,7 @@ example, that the checkpoint holds one by one.
 import copy
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from qat.exporters.weights import float_state
 from qat.storage.origin import Origin, renamer
+from qat.structure.sites import tower_modules
 from qat.utils.scratch import Scratch
 from qat.utils.tensors import untied
 
@@ -21,16 +23,19 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 USUAL_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-_MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
-_STACK_OF_EACH_PROJECTION = ("gate_up_proj", "gate_up_proj", "down_proj")
+# The ways in which checkpoints name the projections of one expert, by the stack that holds them.
+_USUAL = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_MIXTRAL = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
+_UNGATED = {"up_proj": ("up_proj",), "down_proj": ("down_proj",)}
+_TOWER = re.compile(r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio))\.")
 
 
 class StoredExperts(NamedTuple):
     """How a checkpoint names a block's experts: `PREFIX.NUMBER.PROJECTION`."""
 
     prefix: str
-    projections: tuple[str, str, str]
-    """The names of the gate, up and down projections."""
+    projections: Mapping[str, tuple[str, ...]]
+    """For each of the model's stacks, the projections that share the rows of its matrices."""
 
 
 class SourceNames:
@@ -84,18 +89,30 @@ class SourceNames:
             return stored
         return name
 
-    def experts(self, name: str) -> StoredExperts | None:
+    def experts(self, name: str) -> StoredExperts:
+        """Name these experts one by one: as transformers knows them, or else as is usual."""
+        return self.known_experts(name) or StoredExperts(self.module(name), _USUAL)
+
+    def known_experts(self, name: str) -> StoredExperts | None:
         """Find how a checkpoint holds these experts one by one, if transformers knows of any."""
         block, _, last = name.rpartition(".")
-        stacks = [(f"{name}.{stack}", True) for stack in _STACK_OF_EACH_PROJECTION]
         in_source = f"{self.module(block)}.{last}"
         on_the_hub = self._on_the_hub(f"{name}.0").removesuffix(".0")
         for prefix in (in_source, on_the_hub):
-            for projections in (USUAL_PROJECTIONS, _MIXTRAL_PROJECTIONS):
-                loaded = [self._loaded_as(f"{prefix}.0.{part}.weight") for part in projections]
-                if loaded == stacks:
-                    return StoredExperts(prefix, projections)
+            for projections in (_USUAL, _MIXTRAL, _UNGATED):
+                stored = StoredExperts(prefix, projections)
+                if self._loads_as_stacks(stored, name):
+                    return stored
         return None
+
+    def _loads_as_stacks(self, stored: StoredExperts, name: str) -> bool:
+        """Tell whether transformers stacks experts of these names into the module `name`."""
+        for stack, projections in stored.projections.items():
+            for projection in projections:
+                loaded = self._loaded_as(f"{stored.prefix}.0.{projection}.weight")
+                if loaded != (f"{name}.{stack}", True):
+                    return False
+        return True
 
     def _on_the_hub(self, name: str) -> str:
         from transformers.core_model_loading import rename_source_key
@@ -112,7 +129,7 @@ def float_tensors(
     With `hub_layout`, what transformers rebuilds as it loads is taken apart again. vLLM needs that.
     Beside codes, transformers cannot stack float experts a second time.
     """
-    tensors = dict(names.origin.unused)
+    tensors = carried_tensors(model, names.origin)
     rebuilt_by_block: dict[str, dict[str, Tensor]] = defaultdict(dict)
     state, _ = untied(float_state(model))
     for name, tensor in state.items():
@@ -127,6 +144,17 @@ def float_tensors(
         for name, tensor in _taken_apart(model, rebuilt).items():
             tensors[name] = scratch.keep(tensor.clone())
     return tensors
+
+
+def carried_tensors(model: "PreTrainedModel", origin: Origin) -> dict[str, Tensor]:
+    """Return the source's tensors that the model's class does not load, and an export hands on.
+
+    A language model that was opened without its towers has a config without them too, and vLLM
+    refuses tensors that the config has no place for.
+    """
+    if tower_modules(model):
+        return dict(origin.unused)
+    return {name: tensor for name, tensor in origin.unused.items() if not _TOWER.match(name)}
 
 
 def changed_dtype(source: torch.dtype) -> torch.dtype:

@@ -1,21 +1,25 @@
 """The exporters of compressed-tensors: one layout, for stock transformers or for vLLM.
 
 `compressed_rules` and `vllm` say what each runtime can hold. `compressed_schemes` stores one
-matrix, and `compressed_config` describes the whole.
+matrix, and `compressed_config` describes the whole. The experts of gpt-oss have a layout of their
+own, in `gpt_oss`.
 """
 
+import logging
+import math
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from qat.conversion.manifest import describe
-from qat.exporters import compressed_rules, vllm
-from qat.exporters.as_source import SourceNames, changed_dtype, float_tensors
+from qat.exporters import compressed_guards, compressed_rules, gpt_oss, vllm, vllm_limits
+from qat.exporters.as_source import SourceNames, carried_tensors, changed_dtype, float_tensors
 from qat.exporters.base import HELD_BYTES, Exporter, Tokenizer
 from qat.exporters.compressed_config import quantization_config, rotation_name
 from qat.exporters.compressed_schemes import encode, input_tensors, scheme_of, static_scale
@@ -41,6 +45,8 @@ from qat.utils.shards import read_shards, write_shards
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+logger = logging.getLogger(__name__)
+
 
 class CompressedTensors(Exporter):
     """Writes a folder that transformers opens with the compressed-tensors library."""
@@ -49,6 +55,8 @@ class CompressedTensors(Exporter):
     """Whether the float tensors that transformers rebuilds as it loads are taken apart again."""
 
     def problems(self, model: "PreTrainedModel", tokenizer: Tokenizer) -> list[Problem]:
+        if gpt_oss.has_quantized_experts(model):
+            return _problems_of_gpt_oss(model)
         problems = layer_problems(
             model, compressed_rules.nearest, compressed_rules.obstacle, compressed_rules.KV_FORMATS
         )
@@ -58,44 +66,32 @@ class CompressedTensors(Exporter):
         self, model: "PreTrainedModel", folder: Path, tokenizer: Tokenizer
     ) -> tuple[int, int]:
         names = SourceNames(model, origin_of(model))
+        if len(carried_tensors(model, names.origin)) < len(names.origin.unused):
+            logger.warning("The model was opened without its towers, so the export has none.")
         scratch = Scratch(HELD_BYTES)
         state = self._tensors_without_codes(model, names, scratch)
-        nbytes = count = 0
-        for layer, name, linears_by_matrix in _quantized_parameters(model, names):
-            for matrix, linears in zip(layer.pack(name), linears_by_matrix, strict=True):
-                count += torch.Size(matrix.shape).numel()
-                encoded = encode(matrix, layer.spec.input, pieces=len(linears))
-                for linear, tensors in zip(linears, encoded, strict=True):
-                    for key, tensor in tensors.items():
-                        nbytes += tensor.nbytes
-                        state[f"{linear}.{key}"] = scratch.keep(_unshared(tensor))
+        nbytes = 0
+        for name, tensor in _coded_tensors(model, names):
+            nbytes += tensor.nbytes
+            state[name] = scratch.keep(_unshared(tensor))
 
         config_changes = {
             "architectures": [describe(model)["class"]],
             "dtype": torch.bfloat16,
-            "quantization_config": quantization_config(model, names),
+            "quantization_config": _quantization_config(model, names),
         }
         if model.can_generate():
             config_changes["tie_word_embeddings"] = head_is_tied(model)
         folder.mkdir()
         write_shards(folder, state)
         write_side_files(model, tokenizer, folder, config_changes)
-        return nbytes, count
+        return nbytes, _weight_count(model)
 
     def verify(self, model: "PreTrainedModel", folder: Path) -> None:
         """Decode each layer with the library's own code, and compare the other tensors too."""
         names = SourceNames(model, origin_of(model))
         stored = read_shards(folder)
-        by_module = _by_module(stored)
-        for layer, name, linears_by_matrix in _quantized_parameters(model, names):
-            assert layer.spec.weight is not None
-            scheme = scheme_of(layer.spec.weight, layer.spec.input)
-            trained = layer.rounded(name, torch.bfloat16)
-            if not isinstance(layer, QExperts):
-                trained = trained[None]
-            for matrix, linears in zip(trained, linears_by_matrix, strict=True):
-                pieces = [decode(by_module[linear], scheme, scheme.format) for linear in linears]
-                confirm(linears[0], torch.cat([piece.bfloat16() for piece in pieces]), matrix)
+        _confirm_weights(model, names, stored)
         for name, tensor in self._tensors_without_codes(model, names, Scratch(HELD_BYTES)).items():
             if name not in names.origin.unused:
                 confirm(name, stored[name], tensor)
@@ -115,13 +111,17 @@ class CompressedTensors(Exporter):
         return lines
 
     def limits(self, model: "PreTrainedModel", tokenizer: Tokenizer) -> list[str]:
+        if gpt_oss.has_quantized_experts(model):
+            return ["On Blackwell, a server may round the inputs of the experts to MXFP8."]
         limits = _limits_of_weights(model)
         reason = self.runtime_objections(model)["vllm"]
-        if reason is not None:
+        if reason is None:
+            limits += vllm_limits.limits(model)
+        else:
             limits.append(
                 f"This is for transformers alone; to serve it, export to 'vllm'. There, {reason}."
             )
-        return limits
+        return limits + compressed_guards.limits(model)
 
     def float_bytes(self, parameter: Tensor, source: torch.dtype, unchanged: bool) -> int:
         if unchanged:
@@ -153,7 +153,10 @@ class Vllm(CompressedTensors):
     hub_layout = True
 
     def problems(self, model: "PreTrainedModel", tokenizer: Tokenizer) -> list[Problem]:
-        problems = layer_problems(model, vllm.nearest, vllm.obstacle, compressed_rules.KV_FORMATS)
+        if gpt_oss.has_quantized_experts(model):
+            return _problems_of_gpt_oss(model)
+        obstacle = partial(vllm.obstacle, model)
+        problems = layer_problems(model, vllm.nearest, obstacle, compressed_rules.KV_FORMATS)
         return problems or model_problems(vllm.objection(model))
 
     def as_served(self, spec: LayerSpec) -> LayerSpec:
@@ -161,15 +164,6 @@ class Vllm(CompressedTensors):
 
     def joined(self, model: nn.Module) -> list[tuple[str, ...]]:
         return vllm.joined_sets(model)
-
-    def limits(self, model: "PreTrainedModel", tokenizer: Tokenizer) -> list[str]:
-        limits = _limits_of_weights(model)
-        for spec in dict.fromkeys(layer.spec for layer in rounded_layers(model).values()):
-            if spec.input is None and str(spec.weight).startswith("mx"):
-                limits.append(f"On Blackwell, vLLM also rounds the inputs of {spec.weight} layers.")
-            if vllm.fuses_rotation(spec):
-                limits.append("On Blackwell, vLLM does not run rotated nvfp4 with float inputs.")
-        return list(dict.fromkeys(limits))
 
 
 class _Parameter(NamedTuple):
@@ -187,11 +181,66 @@ def _quantized_parameters(model: nn.Module, names: SourceNames) -> Iterator[_Par
             yield _Parameter(layer, "weight", [[names.layer(name)]])
             continue
         stored = names.experts(name)
-        assert stored is not None
-        gate, up, down = stored.projections
         experts = [f"{stored.prefix}.{n}" for n in range(weight_shape(layer, "down_proj")[0])]
-        yield _Parameter(layer, "gate_up_proj", [[f"{e}.{gate}", f"{e}.{up}"] for e in experts])
-        yield _Parameter(layer, "down_proj", [[f"{e}.{down}"] for e in experts])
+        for stack, projections in stored.projections.items():
+            linears = [[f"{expert}.{part}" for part in projections] for expert in experts]
+            yield _Parameter(layer, stack, linears)
+
+
+def _coded_tensors(model: nn.Module, names: SourceNames) -> Iterator[tuple[str, Tensor]]:
+    """Yield the codes and scales of the quantized weights, with their stored names."""
+    if gpt_oss.has_quantized_experts(model):
+        for name, layer in rounded_layers(model).items():
+            for stack in layer.weight_names():
+                for key, tensor in gpt_oss.encode(layer, stack).items():
+                    yield f"{names.module(name)}.{key}", tensor
+        return
+    for layer, name, linears_by_matrix in _quantized_parameters(model, names):
+        for matrix, linears in zip(layer.pack(name), linears_by_matrix, strict=True):
+            encoded = encode(matrix, layer.spec.input, pieces=len(linears))
+            for linear, tensors in zip(linears, encoded, strict=True):
+                for key, tensor in tensors.items():
+                    yield f"{linear}.{key}", tensor
+
+
+def _confirm_weights(model: nn.Module, names: SourceNames, stored: dict[str, Tensor]) -> None:
+    """Raise unless the stored codes and scales decode to the trained weights."""
+    by_module = _by_module(stored)
+    if gpt_oss.has_quantized_experts(model):
+        for name, layer in rounded_layers(model).items():
+            for stack in layer.weight_names():
+                decoded = gpt_oss.decode(by_module[names.module(name)], stack)
+                confirm(f"{name}.{stack}", decoded.cpu(), layer.rounded(stack, torch.bfloat16))
+        return
+    for layer, name, linears_by_matrix in _quantized_parameters(model, names):
+        assert layer.spec.weight is not None
+        scheme = scheme_of(layer.spec.weight, layer.spec.input)
+        trained = layer.rounded(name, torch.bfloat16)
+        if not isinstance(layer, QExperts):
+            trained = trained[None]
+        for matrix, linears in zip(trained, linears_by_matrix, strict=True):
+            pieces = [decode(by_module[linear], scheme, scheme.format) for linear in linears]
+            confirm(linears[0], torch.cat([piece.bfloat16() for piece in pieces]), matrix)
+
+
+def _weight_count(model: nn.Module) -> int:
+    """Count the quantized weights."""
+    count = 0
+    for layer in rounded_layers(model).values():
+        count += sum(math.prod(weight_shape(layer, name)) for name in layer.weight_names())
+    return count
+
+
+def _quantization_config(model: "PreTrainedModel", names: SourceNames) -> dict[str, Any]:
+    if gpt_oss.has_quantized_experts(model):
+        return gpt_oss.quantization_config()
+    return quantization_config(model, names)
+
+
+def _problems_of_gpt_oss(model: "PreTrainedModel") -> list[Problem]:
+    """List what the layout of gpt-oss cannot hold. Both runtimes read it alike."""
+    problems = layer_problems(model, vllm.nearest, gpt_oss.obstacle, compressed_rules.KV_FORMATS)
+    return problems or model_problems(gpt_oss.objection(model))
 
 
 def _input_tensors(model: nn.Module, names: SourceNames) -> dict[str, Tensor]:

@@ -6,6 +6,8 @@ vLLM those of the checkpoint, so a layer that has two is listed under both.
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import compressed_tensors
@@ -13,8 +15,10 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig
 from compressed_tensors.transform import TransformArgs, TransformConfig, TransformScheme
 from torch import nn
 
-from qat.exporters.as_source import USUAL_PROJECTIONS, SourceNames, StoredExperts
+from qat.exporters.as_source import USUAL_PROJECTIONS, SourceNames, carried_tensors
+from qat.exporters.compressed_guards import guards
 from qat.exporters.compressed_schemes import arguments, scheme_of
+from qat.exporters.vllm import has_keys_as_values
 from qat.exporters.weights import key_value_quantizers, rounded_layers
 from qat.layers.experts import QExperts
 from qat.qtypes import QType
@@ -38,7 +42,7 @@ def quantization_config(model: "PreTrainedModel", names: SourceNames) -> dict[st
     rotations = _rotations(model, targets)
     if rotations:
         settings["transform_config"] = TransformConfig(config_groups=rotations).model_dump()
-    return settings | {"version": compressed_tensors.__version__}
+    return settings | guards(model) | {"version": compressed_tensors.__version__}
 
 
 def rotation_name(size: int) -> str:
@@ -49,27 +53,29 @@ def rotation_name(size: int) -> str:
 def _targets_by_layer(model: "PreTrainedModel", names: SourceNames) -> dict[str, list[str]]:
     targets = {}
     for name, layer in rounded_layers(model).items():
-        targets[name] = _targets(name, layer, names)
+        targets[name] = _targets(model, name, names)
         if layer is model.get_output_embeddings():  # In vLLM it may stand under a prefix.
             targets[name].append(rf"re:(.*\.)?{re.escape(name.rpartition('.')[2])}$")
+        if isinstance(layer, nn.Embedding):  # In vLLM's Llama it has no name.
+            targets[name].append("Embedding")
     return targets
 
 
 def _schemes(model: "PreTrainedModel", targets: dict[str, list[str]]) -> list[QuantizationScheme]:
     """Make a scheme for each pair of formats. If there is only one, it targets every Linear."""
     schemes: dict[tuple[QType, QType | None], QuantizationScheme] = {}
-    head_targets = []
+    other_targets = []
     for name, layer in rounded_layers(model).items():
         assert layer.spec.weight is not None
         formats = layer.spec.weight, layer.spec.input
         if formats not in schemes:
             schemes[formats] = scheme_of(layer.spec.weight, layer.spec.input)
         schemes[formats].targets.extend(targets[name])
-        if layer is model.get_output_embeddings():
-            head_targets = targets[name]
+        if layer is model.get_output_embeddings() or isinstance(layer, nn.Embedding):
+            other_targets += targets[name]
     if len(schemes) == 1:
         (scheme,) = schemes.values()
-        scheme.targets = ["Linear", *head_targets]  # To vLLM, the head is no Linear.
+        scheme.targets = ["Linear", *other_targets]  # To vLLM, the head is no Linear either.
     return list(schemes.values())
 
 
@@ -90,7 +96,7 @@ def _cache_scheme(model: nn.Module) -> QuantizationArgs | None:
     return arguments(quantizers[0].qtype, is_input=True)
 
 
-def _ignored(model: nn.Module, names: SourceNames) -> list[str]:
+def _ignored(model: "PreTrainedModel", names: SourceNames) -> list[str]:
     """List what stays in float and might be taken for a Linear.
 
     vLLM takes routers, experts and the layers that predict further tokens for Linears too.
@@ -99,10 +105,13 @@ def _ignored(model: nn.Module, names: SourceNames) -> list[str]:
     ignored = []
     for site in survey(model):
         if site.name not in quantized and not site.becomes(nn.Embedding):
-            ignored += _targets(site.name, site.module, names)
-    for key, tensor in names.origin.unused.items():
-        if tensor.ndim > 1:
-            ignored.append(key.rpartition(".")[0])
+            ignored += _targets(model, site.name, names)
+    for key, tensor in carried_tensors(model, names.origin).items():
+        module = key.rpartition(".")[0]
+        if tensor.ndim == 3 and module.endswith(".experts"):
+            ignored += _expert_targets(module, USUAL_PROJECTIONS)
+        elif tensor.ndim > 1:
+            ignored.append(module)
     return [target for target in dict.fromkeys(ignored) if target]
 
 
@@ -125,13 +134,25 @@ def _rotations(model: nn.Module, targets: dict[str, list[str]]) -> dict[str, Tra
     return transforms
 
 
-def _targets(name: str, module: nn.Module, names: SourceNames) -> list[str]:
+def _targets(model: nn.Module, name: str, names: SourceNames) -> list[str]:
     """List the names and patterns by which the two runtimes find a module."""
+    module = model.get_submodule(name)
     if isinstance(module, QExperts) or QExperts.accepts(module):
-        experts = names.experts(name) or StoredExperts(names.module(name), USUAL_PROJECTIONS)
-        # vLLM asks for the first expert under its own prefix, and moves only plain names there.
-        first_expert = [f"{experts.prefix}.0.{projection}" for projection in experts.projections]
-        return [rf"re:{re.escape(experts.prefix)}\.\d+\.", *first_expert]
-    if isinstance(module, nn.Linear):
-        return list(dict.fromkeys([name, names.layer(name)]))
-    return list(dict.fromkeys([name, names.module(name)]))
+        experts = names.experts(name)
+        # Servers may ask under the usual names, whichever the checkpoint has.
+        projections = chain(*experts.projections.values(), USUAL_PROJECTIONS)
+        return _expert_targets(experts.prefix, dict.fromkeys(projections))
+    if not isinstance(module, nn.Linear):
+        return list(dict.fromkeys([name, names.module(name)]))
+    targets = list(dict.fromkeys([name, names.layer(name)]))
+    parent, _, child = name.rpartition(".")
+    if child == "k_proj" and has_keys_as_values(model.get_submodule(parent)):
+        # vLLM loads it as `v_proj` too, and asks for the scheme of that.
+        targets += [target.removesuffix("k_proj") + "v_proj" for target in targets]
+    return targets
+
+
+def _expert_targets(prefix: str, projections: Iterable[str]) -> list[str]:
+    # vLLM asks for the first expert under its own prefix, and 0.32 moves only plain names there.
+    first_expert = [f"{prefix}.0.{projection}" for projection in projections]
+    return [rf"re:{re.escape(prefix)}\.\d+\.", *first_expert]

@@ -1,6 +1,7 @@
 """What the compressed-tensors layout can describe, and what stock transformers computes from it."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -84,7 +85,34 @@ def obstacle(layer: QuantizedLayer) -> str | None:
 
 def objection(model: "PreTrainedModel") -> str | None:
     """Say why transformers cannot run the model as a whole."""
-    return layout_objection(model) or _mixed_experts(model) or _unshared_tensor_scales(model)
+    return (
+        layout_objection(model)
+        or _unknown_experts(model)
+        or _mixed_experts(model)
+        or _unshared_tensor_scales(model)
+    )
+
+
+def is_misread(model: "PreTrainedModel") -> bool:
+    """Tell whether transformers would load the model's export with other weights than it has."""
+    for layer in rounded_layers(model).values():
+        spec = layer.spec
+        if spec.rotation and not isinstance(layer, nn.Embedding):
+            return True
+        if not isinstance(layer, QExperts):
+            continue
+        # With int8 inputs, the codes are not packed, and it finds none.
+        if not _EXPERTS.fullmatch(str(spec.weight)) or str(spec.input).startswith("int8"):
+            return True
+    return bool(_unknown_experts(model) or _mixed_experts(model))
+
+
+def stacked_experts(model: "PreTrainedModel") -> list[str]:
+    """Name the quantized experts that transformers reads only as stacks, and not one by one."""
+    names = SourceNames(model, Origin())
+    layers = rounded_layers(model)
+    experts = [name for name, layer in layers.items() if isinstance(layer, QExperts)]
+    return [name for name in experts if names.known_experts(name) is None]
 
 
 def layout_obstacle(layer: QuantizedLayer) -> str | None:
@@ -94,13 +122,18 @@ def layout_obstacle(layer: QuantizedLayer) -> str | None:
         if layer.spec.weight is None:
             return None
         is_interleaved = not getattr(layer, "is_concatenated", True)
-        if layer.has_bias or layer.is_transposed or is_interleaved or not layer.has_gate:
-            return f"a stack of experts that are not three plain projections each; {way_out}"
+        if layer.has_bias or layer.is_transposed or is_interleaved:
+            return f"a stack of experts that are not plain projections each; {way_out}"
         widths = weight_shape(layer, "down_proj")[1:]
     elif isinstance(layer, nn.Linear):
         widths = (layer.in_features,)
     else:
         return f"a {type(layer).__name__}; {way_out}"
+    return width_obstacle(layer, widths)
+
+
+def width_obstacle(layer: QuantizedLayer, widths: Sequence[int]) -> str | None:
+    """Say which of the widths of a layer's matrices its blocks do not divide."""
     for qtype in filter(None, (layer.spec.weight, layer.spec.input)):
         block = qtype.format.block[1]
         for width in widths:
@@ -115,13 +148,6 @@ def layout_objection(model: "PreTrainedModel") -> str | None:
     """Say why the layout cannot describe the model as a whole, whichever runtime reads it."""
     if not hasattr(type(model), "base_model_prefix"):
         return "compressed-tensors is for transformers models; export to 'packed'"
-    names = SourceNames(model, Origin())
-    for name, layer in rounded_layers(model).items():
-        if isinstance(layer, QExperts) and names.experts(name) is None:
-            return (
-                f"no checkpoint of this family holds the experts of {name} one by one; exclude "
-                "them, or export to 'packed'"
-            )
     cached = key_value_quantizers(model)
     if not cached:
         return None
@@ -131,6 +157,16 @@ def layout_objection(model: "PreTrainedModel") -> str | None:
             return f"the cache has one format for all layers, but {name} has no `kv`"
         if hasattr(attention, "kv_b_proj"):  # This is latent attention.
             return f"servers cache other tensors than {name} does; leave out `kv`"
+    return None
+
+
+def _unknown_experts(model: "PreTrainedModel") -> str | None:
+    stacked = stacked_experts(model)
+    if stacked:
+        return (
+            f"transformers does not read the experts of {stacked[0]} one by one; exclude them, or "
+            "export to 'vllm' or 'packed'"
+        )
     return None
 
 

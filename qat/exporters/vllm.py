@@ -8,7 +8,7 @@ from torch import nn
 
 from qat.exporters import compressed_rules
 from qat.exporters.as_source import SourceNames
-from qat.exporters.weights import base_name, rounded_layers
+from qat.exporters.weights import base_name, forward_spec, rounded_layers, weight_shape
 from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
 from qat.layers.experts import QExperts
@@ -34,10 +34,11 @@ _STATIC_FP8 = "fp8e4m3:tensor"
 _GROUPED_FP8 = "fp8e4m3g128:fp32"
 # By the weight's format, without its scale's type or rule. The first pattern that matches counts.
 _KERNELS = {
-    r"int8(sym)?": _Kernels(("int8sym", "int8:tensor", _FLOAT), ("int8sym",)),
+    r"int8(sym)?": _Kernels(("int8sym", "int8:tensor", _FLOAT), ("int8sym", _FLOAT)),
     r"int8(sym)?:tensor": _Kernels(("int8sym", "int8:tensor")),
-    r"(u?int4|int8(sym)?)g(32|64|128)": _Kernels((_FLOAT,), (_FLOAT,)),
-    r"u?int[2-8](g(32|64|128))?": _Kernels((_FLOAT,)),
+    "int4g128": _Kernels((_FLOAT, _FP8), (_FLOAT, _FP8)),
+    r"(u?int[2-8]|int8sym)g(32|64|128)|u?int4": _Kernels((_FLOAT,), (_FLOAT,)),
+    r"u?int[2-8]": _Kernels((_FLOAT,)),
     _FP8: _Kernels((_FP8, _STATIC_FP8, _FLOAT), (_FP8,)),
     _STATIC_FP8: _Kernels((_FP8, _STATIC_FP8, _FLOAT), (_STATIC_FP8,)),
     "fp8e4m3:128x128": _Kernels((_GROUPED_FP8, _FLOAT), (_GROUPED_FP8,)),
@@ -55,6 +56,12 @@ _SERVED_INPUTS = {
     r"mxfp4(:(ceil|even))?": "mxfp4:rceil",
     r"mxfp8e4m3(:(ceil|even))?": "mxfp8e4m3:rceil",
 }
+# Its kernel for embeddings knows no zero points, and no codes that straddle two words.
+_EMBEDDINGS = re.compile(r"(int[248]|int8sym)(g\d+)?")
+# Only some families give their embedding the checkpoint's scheme.
+_WITH_QUANTIZED_EMBEDDING = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+# It reads their experts one by one, although their checkpoints hold stacks.
+_WITH_UNSTACKED_EXPERTS = ("gemma4_text",)
 # Besides q/k/v and gate/up, it joins these in latent attention and in linear attention.
 _ALSO_JOINED = (
     ("q_a_proj", "kv_a_proj_with_mqa"),
@@ -82,19 +89,19 @@ def nearest(spec: LayerSpec) -> LayerSpec:
     return LayerSpec(weight, inputs, rotation=described.rotation)
 
 
-def obstacle(layer: QuantizedLayer) -> str | None:
-    """Say why vLLM cannot run a layer, although it has a kernel for a linear one's formats."""
-    spec = layer.spec
+def obstacle(model: nn.Module, layer: QuantizedLayer) -> str | None:
+    """Say why vLLM cannot run a model's layer, although it has a kernel for a linear one's."""
+    if isinstance(layer, nn.Embedding):
+        return _embedding_obstacle(model, layer)
     misfit = compressed_rules.layout_obstacle(layer)
     if misfit is not None:
         return misfit
-    if isinstance(layer, QExperts) and spec.weight is not None:
-        return _experts_obstacle(spec.weight, spec.input)
-    if spec.rotation and layer.bias is not None:
+    if isinstance(layer, QExperts):
+        return _experts_obstacle(layer)
+    if layer.spec.rotation and layer.bias is not None:
         return "a rotation in a layer with a bias, which vLLM cannot run; leave it out there"
-    if fuses_rotation(spec) and spec.input is not None:
-        # Blackwell ignores their trained tensor scale, and other GPUs do not round them at all.
-        return "rotated nvfp4 inputs, which vLLM scales in its own way; leave the rotation out"
+    if _is_w4a8(layer.spec) and cast(nn.Linear, layer).out_features % 128:
+        return "int4 weights with fp8 inputs, whose outputs must be a multiple of 128 wide"
     return None
 
 
@@ -102,15 +109,11 @@ def objection(model: "PreTrainedModel") -> str | None:
     """Say why vLLM cannot run the model as a whole."""
     return (
         compressed_rules.layout_objection(model)
+        or _unknown_experts(model)
         or _rebuilt_layer(model)
         or _unjoinable_layers(model)
         or _misplaced_rotation(model)
     )
-
-
-def fuses_rotation(spec: LayerSpec) -> bool:
-    """Tell whether, on Blackwell, one kernel rotates the layer's inputs and quantizes them."""
-    return base_name(spec.weight) == "nvfp4" and 16 <= spec.rotation <= 128
 
 
 def joined_sets(model: nn.Module) -> list[tuple[str, ...]]:
@@ -120,7 +123,15 @@ def joined_sets(model: nn.Module) -> list[tuple[str, ...]]:
         for children in _ALSO_JOINED:
             if all(isinstance(getattr(module, child, None), nn.Module) for child in children):
                 sets.append(tuple(f"{name}.{child}" for child in children))
+        if has_keys_as_values(module):
+            sets.append((f"{name}.q_proj", f"{name}.k_proj"))
     return sets
+
+
+def has_keys_as_values(module: nn.Module) -> bool:
+    """Tell whether this is an attention that uses `k_proj` for its values too, as in Gemma 4."""
+    has_keys = isinstance(getattr(module, "k_proj", None), nn.Module)
+    return has_keys and getattr(module, "v_proj", False) is None
 
 
 def _served_inputs(inputs: QType | None) -> QType | None:
@@ -143,14 +154,54 @@ def _nearest_weight(weight: QType, has_inputs: bool) -> QType:
     return _ungrouped(weight)
 
 
-def _experts_obstacle(weight: QType, inputs: QType | None) -> str | None:
-    allowed = _kernels(weight).experts
-    if (inputs is None and _FLOAT in allowed) or str(inputs) in allowed:
+def _embedding_obstacle(model: nn.Module, layer: QuantizedLayer) -> str | None:
+    weight = layer.spec.weight
+    if weight is None:
         return None
-    way_out = "int4g32 would work"
-    if allowed:
-        way_out = f"give them {allowed[0]} inputs"
-    return f"experts in {LayerSpec(weight, inputs)}, which vLLM has no kernel for; {way_out}"
+    family = getattr(getattr(model, "config", None), "model_type", None)
+    if family not in _WITH_QUANTIZED_EMBEDDING:
+        return (
+            f"a quantized embedding, which it reads only for {', '.join(_WITH_QUANTIZED_EMBEDDING)}"
+            "; leave it in float, or export to 'packed'"
+        )
+    spec = forward_spec(layer.spec)
+    if spec != LayerSpec(weight) or not _EMBEDDINGS.fullmatch(_without_scale_options(weight)):
+        return f"an embedding in {spec}; int2, int4 or int8 weights alone would work"
+    return compressed_rules.width_obstacle(layer, weight_shape(layer, "weight")[1:])
+
+
+def _experts_obstacle(layer: QExperts) -> str | None:
+    weight, inputs = layer.spec.weight, layer.spec.input
+    if weight is None:
+        return None
+    allowed = _kernels(weight).experts
+    has_kernel = (inputs is None and _FLOAT in allowed) or str(inputs) in allowed
+    if not has_kernel:
+        way_out = "int4g32 would work"
+        if allowed and allowed[0] is not None:
+            way_out = f"give them {allowed[0]} inputs"
+        return f"experts in {LayerSpec(weight, inputs)}, which vLLM has no kernel for; {way_out}"
+    hidden, intermediate = weight_shape(layer, "down_proj")[1:]
+    if _is_w4a8(layer.spec) and (hidden % 256 or intermediate % 256):
+        return "int4 experts with fp8 inputs, whose widths must be multiples of 256"
+    is_by_row = weight.format.span == "row" and inputs is None
+    if is_by_row and hidden % 128:  # Only Marlin runs these.
+        return "experts with a scale for each row, in a model whose width is no multiple of 128"
+    return None
+
+
+def _is_w4a8(spec: LayerSpec) -> bool:
+    return base_name(spec.weight) == "int4g128" and spec.input is not None
+
+
+def _unknown_experts(model: "PreTrainedModel") -> str | None:
+    stacked = compressed_rules.stacked_experts(model)
+    if stacked and model.config.get_text_config().model_type not in _WITH_UNSTACKED_EXPERTS:
+        return (
+            f"no checkpoint of this family holds the experts of {stacked[0]} one by one; exclude "
+            "them, or export to 'packed'"
+        )
+    return None
 
 
 def _rebuilt_layer(model: "PreTrainedModel") -> str | None:

@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+SHARE_OF_FREE_MEMORY = 0.9
+
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:
     """List, for each token but the first, the likeliest ones in its place and their log-probs."""
@@ -22,11 +24,15 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
     if current_platform.is_cpu():  # There, its cache would take most of the machine's memory.
         options["kv_cache_memory_bytes"] = request["cache_bytes"]
         torch.cpu._init_amx()  # Its 4-bit kernel uses AMX without asking the system first.
+    else:  # By default it refuses to start unless nearly all of the device is free.
+        free, total = torch.get_device_module(current_platform.device_type).mem_get_info()
+        options["gpu_memory_utilization"] = SHARE_OF_FREE_MEMORY * free / total
     engine = vllm.LLM(
         request["path"],
         enforce_eager=True,
         max_model_len=len(ids) + 1,
         max_num_seqs=1,
+        language_model_only=True,  # A tower would want room for images, and there are none.
         max_logprobs=top,
         enable_prefix_caching=False,
         distributed_executor_backend="uni",

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import qat
 from qat import LayerSpec, Plan
@@ -42,6 +43,24 @@ SIZES = {
     "pad_token_id": 0,
 }
 _ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
+# Where each token goes to every expert, no near tie of the router adds to the KL.
+_ALL_ROUTED = _ROUTED | {"num_experts_per_tok": 4}
+_QWEN3_5 = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {"tie_word_embeddings": True},
     "qwen2": {},
@@ -49,6 +68,45 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": _ROUTED | {"num_experts": 4, "head_dim": 64},
     "qwen2_moe": _ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": 128},
+    "mistral": {},
+    "qwen3": {"head_dim": 64},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 4, "head_dim": 64},
+    "nemotron_h": {
+        **_ALL_ROUTED,
+        "layers_block_type": ["mamba", "moe", "attention", "mlp"],
+        "head_dim": 64,
+        "n_routed_experts": 4,
+        "moe_shared_expert_intermediate_size": 128,
+        "mamba_num_heads": 32,
+        "mamba_head_dim": 16,
+        "n_groups": 1,
+        "ssm_state_size": 64,
+    },
+    "gemma4": {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "head_dim": 64,
+        "global_head_dim": 64,
+        "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 4,
+        "moe_intermediate_size": 128,
+    },
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5
+    | _ALL_ROUTED
+    | {"num_experts": 4, "shared_expert_intermediate_size": 128},
+}
+_TOWER = {"hidden_size": 128, "intermediate_size": 256}
+_QWEN_TOWER = _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 128}
+TOWERS: dict[str, dict[str, Any]] = {
+    "gemma4": _TOWER
+    | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    | {"position_embedding_size": 64},
+    "qwen3_5": _QWEN_TOWER,
+    "qwen3_5_moe": _QWEN_TOWER,
 }
 _GROUPS = ("g32", "g64", "g128")
 _BLOCK_FLOATS = ["mxfp4", "mxfp4/mxfp4", "mxfp8", "mxfp8/mxfp8", "nvfp4", "nvfp4/nvfp4"]
@@ -64,8 +122,9 @@ LINEAR += ["int8/int8", "int8/int8:tensor", "int8:tensor/int8", "int8:tensor/int
 LINEAR += ["fp8", "fp8/fp8", "fp8/fp8:tensor"]
 LINEAR += ["fp8:tensor", "fp8:tensor/fp8", "fp8:tensor/fp8:tensor"]
 LINEAR += ["fp8:128x128", "fp8:128x128/fp8g128"]
-LINEAR += _BLOCK_FLOATS
+LINEAR += ["int4g128/fp8", *_BLOCK_FLOATS]
 EXPERTS = [kind + group for kind in ("int4", "uint4", "int8") for group in _GROUPS]
+EXPERTS += ["int2g64", "int3g64", "uint3g64", "int6g64", "uint8g64", "int4", "uint4", "int8"]
 EXPERTS += ["int8/int8", "fp8/fp8", "fp8:tensor/fp8:tensor", "fp8:128x128/fp8g128"]
 EXPERTS += _BLOCK_FLOATS
 
@@ -82,6 +141,8 @@ class Case(NamedTuple):
     family: str
     plan: Plan | LayerSpec
     target: str = "vllm"
+    opener: str | None = None
+    """The class that opens the float model, if that is not the one that saved it."""
 
 
 class Expected(NamedTuple):
@@ -120,20 +181,66 @@ def all_cases() -> dict[str, Case]:
         "rotation of nvfp4": Case("llama", LayerSpec("nvfp4", "nvfp4", rotation=16)),
         "rotation of two sizes": Case("llama", two_rotations),
     }
+    mixed = Plan([("mlp", W8A8), ("lm_head", None), ("embed_tokens", None), ("*", INT4)])
+    cases |= {
+        "gpt_oss": Case("gpt_oss", Plan([("experts", LayerSpec("mxfp4"))])),
+        "gpt_oss, float experts": Case("gpt_oss", attention),
+        "nemotron_h": Case("nemotron_h", INT4),
+        "nemotron_h, nvfp4": Case("nemotron_h", LayerSpec("nvfp4", "nvfp4")),
+        "nemotron_h, fp8": Case("nemotron_h", LayerSpec("fp8", "fp8")),
+        "gemma4": Case("gemma4", INT4),
+        "gemma4, nvfp4": Case("gemma4", LayerSpec("nvfp4", "nvfp4")),
+        "gemma4, a mix": Case("gemma4", Plan([("experts", INT4), ("self_attn", W8A8)])),
+        "gemma4, float attention": Case("gemma4", Plan([("experts", INT4)])),
+        "qwen3_5": Case("qwen3_5", INT4),
+        "qwen3_5, a mix": Case("qwen3_5", mixed),
+        "qwen3_5, tower and head": Case("qwen3_5", Plan([("visual.blocks", INT4), ("*", INT4)])),
+        "qwen3_5, text alone": Case("qwen3_5", INT4, opener="AutoModelForCausalLM"),
+        "qwen3_5_moe": Case("qwen3_5_moe", INT4),
+    }
+    for family in ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe"):
+        cases[f"embedding of {family}"] = Case(family, Plan([("embed_tokens", INT4), ("*", INT4)]))
     for title in ("experts of Mixtral", "head"):
         cases[f"{title}, for transformers"] = cases[title]._replace(target="compressed-tensors")
     return cases
 
 
 @torch.no_grad()
-def export_case(case: Case, path: Path) -> Expected:
-    """Export a tiny random model for this case, and return what vLLM is compared with."""
+def float_model(case: Case, folder: Path) -> "transformers.PreTrainedModel":
+    """Save a tiny random model of the case's family as the hub has it, and open it from there."""
     torch.manual_seed(0)
     options = SIZES | FAMILIES[case.family]
-    config = transformers.AutoConfig.for_model(case.family, **options)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    auto_class = transformers.AutoModelForCausalLM
+    if case.family in TOWERS:
+        options = {"text_config": options, "vision_config": TOWERS[case.family]}
+        auto_class = transformers.AutoModelForImageTextToText
+    model = auto_class.from_config(transformers.AutoConfig.for_model(case.family, **options))
     for parameter in model.parameters():
-        parameter.copy_((parameter + 0.06 * torch.randn_like(parameter)).bfloat16())
+        parameter.add_(0.06 * torch.randn_like(parameter))
+    model.bfloat16().save_pretrained(folder)
+    if case.family.startswith("qwen3_5"):
+        add_prediction_head(model, folder / "model.safetensors")
+    if case.opener is not None:
+        auto_class = getattr(transformers, case.opener)
+    return auto_class.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def add_prediction_head(model: "transformers.PreTrainedModel", file: Path) -> None:
+    """Add the tensors of Qwen 3.5's multi-token prediction, which transformers does not load."""
+    width = SIZES["hidden_size"]
+    block = model.model.language_model.layers[-1].state_dict()
+    shapes = {f"layers.0.{name}": tensor.shape for name, tensor in block.items()}
+    shapes["fc.weight"] = (width, 2 * width)
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        shapes[f"{norm}.weight"] = (width,)
+    head = {f"mtp.{name}": 0.06 * torch.randn(shape).bfloat16() for name, shape in shapes.items()}
+    save_file(load_file(file) | head, file, {"format": "pt"})
+
+
+@torch.no_grad()
+def export_case(case: Case, path: Path) -> Expected:
+    """Export a tiny random model for this case, and return what vLLM is compared with."""
+    model = float_model(case, path.with_suffix(".float"))
     qat.prepare(model, case.plan)
     exporting.adapt(model, case.target, share_scales=True)
     qat.calibrate_inputs(model, [torch.tensor([IDS])])
@@ -159,7 +266,7 @@ def run_in_vllm(python: str, paths: list[Path]) -> None:
             "ids": IDS,
             "top": SIZES["vocab_size"],
             "text": None,
-            "cache_bytes": 2**25,
+            "cache_bytes": 2**27,
             "trust_remote_code": False,
         }
         path.with_suffix(".request").write_text(json.dumps(request))

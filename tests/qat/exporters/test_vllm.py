@@ -4,8 +4,10 @@ import json
 import logging
 import re
 import runpy
+import sys
 from itertools import product
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import scipy.linalg
@@ -20,6 +22,8 @@ from qat.conversion.modes import quantized_layers
 from qat.exporters import exporting, vllm
 from qat.exporters.compressed_schemes import scheme_of
 from qat.storage.compressed import decode, in_words
+from qat.storage.pretrained import Pretrained
+from qat.verification import vllm_worker
 from tiny import close, same
 
 INT4 = LayerSpec("int4g32")
@@ -75,7 +79,11 @@ def test_inputs_are_rounded_as_the_runtime_rounds_them(asked, target, inputs, tm
         (Plan([("up_proj", INT4)]), "llama", "joins .*gate_proj.*one format"),
         (LayerSpec("int4g32", kv="int8"), "llama", "use kv=fp8e4m3:tensor"),
         (Plan([("layers.0", LayerSpec("int8", kv="fp8:tensor"))]), "llama", "layers.1.* no `kv`"),
-        (LayerSpec("nvfp4", "nvfp4", rotation=32), "llama", "rotated nvfp4 inputs"),
+        (LayerSpec("int3"), "mixtral", "experts.*no kernel for; int4g32 would work"),
+        (LayerSpec("int4g128", "fp8"), "mixtral", "must be multiples of 256"),
+        (Plan([("embed_tokens", LayerSpec("uint4g32"))]), "qwen3", "int2, int4 or int8 weights"),
+        (Plan([("embed_tokens", LayerSpec("int3g32"))]), "qwen3", "int2, int4 or int8 weights"),
+        (Plan([("embed_tokens", INT4)]), "mixtral", "embedding, which it reads only for llama"),
         (LayerSpec("int4g32", rotation=32), "qwen2", "q_proj.*a rotation in a layer with a bias"),
         (Plan([("*", LayerSpec("int8", rotation=32))]), "llama", "rotate the input of lm_head"),
         (LayerSpec("fp8"), "mixtral", "experts.*no kernel for; give them fp8e4m3 inputs"),
@@ -240,6 +248,91 @@ def test_words_are_read_with_or_without_padding(bits):
         same(found, codes.float() - zeros.float().repeat_interleave(32, 1))
 
 
-def test_the_card_says_where_the_hardware_decides(tmp_path):
-    exported(tmp_path / "out", LayerSpec("mxfp4"))
-    assert "On Blackwell, vLLM also rounds the inputs" in (tmp_path / "out/README.md").read_text()
+@pytest.mark.parametrize(
+    "spec, sentence",
+    [
+        (LayerSpec("mxfp4"), "On Blackwell, vLLM also rounds the inputs"),
+        (LayerSpec("int8", "int8"), "On Blackwell, vLLM has no int8 product"),
+        (LayerSpec("int4g128", "fp8"), "on Hopper only, and rounds their scales"),
+        (LayerSpec("nvfp4", "nvfp4", rotation=32), "rotated nvfp4 with vLLM 0.36"),
+    ],
+)
+def test_the_card_says_where_the_hardware_decides(spec, sentence, tmp_path):
+    exported(tmp_path / "out", spec, **WIDE)
+    assert sentence in (tmp_path / "out/README.md").read_text()
+
+
+def test_groups_that_tensor_parallelism_would_cut_are_named_before_training():
+    def limits(desc):
+        net = tiny.model("qwen3_moe", moe_intermediate_size=768, **WIDE)
+        qat.prepare(net, Plan([("experts", LayerSpec(desc))]))
+        return exporting.exporter_for("vllm").limits(net.to("meta"), None)
+
+    (sentence,) = limits("int4g128")
+    assert re.search("size 4 or more.* 768 .*--enable-expert-parallel.*groups of 64", sentence)
+    assert limits("int4g64") == []
+
+
+def test_a_quantized_embedding_is_a_target_and_unties_the_head(tmp_path):
+    net, tensors, settings = exported(tmp_path, Plan([("embed_tokens", INT4), ("mlp", INT4)]))
+    (group,) = settings["config_groups"].values()
+    assert {"Embedding", "model.embed_tokens"} < set(group["targets"])
+    assert not json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"]
+    scheme = scheme_of(qat.QType("int4g32"), None)
+    table = decode(within(tensors, "model.embed_tokens"), scheme, scheme.format)
+    same(table.bfloat16(), net.model.embed_tokens.rounded(dtype=torch.bfloat16))
+    same(tensors["lm_head.weight"], net.lm_head.weight.detach().bfloat16())
+
+
+@pytest.mark.parametrize(
+    "plan, kind, skipped",
+    [
+        (LayerSpec("int4g32", rotation=32), "llama", "the rotations"),
+        (Plan([("embed_tokens", INT4)]), "llama", "the quantized embedding"),
+        (LayerSpec("mxfp4"), "qwen3_moe", "the MXFP4 experts"),
+        (Plan([("*", INT4)]), "mixtral", "the quantized head"),
+        (Plan([("*", INT4)]), "qwen3_moe", None),
+    ],
+)
+def test_sglang_is_stopped_where_it_would_skip_a_part(plan, kind, skipped, tmp_path):
+    settings = exported(tmp_path, plan, kind)[2]
+    if skipped is None:
+        assert "linear_fp8_config" not in settings
+    else:  # It raises for any scheme but "static" and "dynamic", and quotes that.
+        assert skipped in settings["linear_fp8_config"]["activation_scheme"]
+        assert f"SGLang would skip {skipped}" in (tmp_path / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    "spec, kind",
+    [
+        (LayerSpec("int4g32", rotation=32), "llama"),
+        (LayerSpec("uint4g32"), "qwen3_moe"),
+        (LayerSpec("nvfp4"), "qwen3_moe"),
+        (LayerSpec("int8", "int8"), "qwen3_moe"),
+    ],
+)
+def test_transformers_refuses_what_it_would_misread(spec, kind, tmp_path):
+    exported(tmp_path, spec, kind)
+    with pytest.raises(ValueError, match="for vLLM only"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_an_export_for_vllm_alone_is_still_a_source(tmp_path):
+    net = exported(tmp_path, LayerSpec("uint4g32"), "qwen3_moe")[0]
+    opened = Pretrained(str(tmp_path), False).open()
+    expected = net.model.layers[1].mlp.experts.rounded("down_proj", torch.bfloat16)
+    same(opened.model.layers[1].mlp.experts.down_proj.data.bfloat16(), expected)
+
+
+def test_the_worker_asks_a_gpu_for_no_more_than_is_free(monkeypatch):
+    runtime = MagicMock()
+    runtime.current_platform.is_cpu.return_value = False
+    runtime.current_platform.device_type = "cuda"
+    runtime.LLM.return_value.generate.return_value = [MagicMock(prompt_logprobs=[None])]
+    monkeypatch.setitem(sys.modules, "vllm", runtime)
+    monkeypatch.setitem(sys.modules, "vllm.platforms", runtime)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (40, 80))
+    request = {"path": "", "ids": [1], "top": 1, "text": None, "trust_remote_code": False}
+    vllm_worker.answer(request)
+    assert runtime.LLM.call_args.kwargs["gpu_memory_utilization"] == pytest.approx(0.45)
