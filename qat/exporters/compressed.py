@@ -99,6 +99,11 @@ class CompressedTensors(Exporter):
     def as_served(self, spec: LayerSpec) -> LayerSpec:
         return compressed_rules.as_served(spec)
 
+    def default_weights(self, model: nn.Module) -> str:
+        if gpt_oss.is_family(model):
+            return "mxfp4"
+        return super().default_weights(model)
+
     def usage(self, model: "PreTrainedModel", name: str) -> dict[str, str]:
         objections = self.runtime_objections(model)
         lines = {}

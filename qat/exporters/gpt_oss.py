@@ -21,9 +21,14 @@ _BLOCK = 32
 _WAY_OUT = "use --weights mxfp4 --exclude self_attn, or export to 'packed'"
 
 
+def is_family(model: nn.Module) -> bool:
+    """Tell whether `model` is a gpt-oss."""
+    return getattr(getattr(model, "config", None), "model_type", None) == "gpt_oss"
+
+
 def has_quantized_experts(model: nn.Module) -> bool:
     """Tell whether `model` is a gpt-oss that is to be stored in its family's layout."""
-    if getattr(getattr(model, "config", None), "model_type", None) != "gpt_oss":
+    if not is_family(model):
         return False
     return any(isinstance(layer, QExperts) for layer in rounded_layers(model).values())
 

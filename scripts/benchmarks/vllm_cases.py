@@ -80,7 +80,9 @@ def attempt(worker: str, path: Path, with_kernels: bool) -> None:
     base_loader.process_weights_after_loading = after_loading
     # The worker asks for the language model alone. Build the towers too, to see them load.
     model_utils.no_init_weights = lambda *arguments, **options: nullcontext()
-    if any(name.startswith("mtp.") for name in load_file(path / "model.safetensors")):
+    names = load_file(path / "model.safetensors").keys()
+    # For a Qwen 3.5 without its tower, the CPU build aborts inside the prediction head.
+    if "mtp.fc.weight" in names and any("visual" in name for name in names):
         drafting = {"method": "mtp", "num_speculative_tokens": 1}
         vllm.LLM = partial(vllm.LLM, speculative_config=drafting)
     if current_platform.is_cpu():
