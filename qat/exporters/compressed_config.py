@@ -139,9 +139,9 @@ def _targets(model: nn.Module, name: str, names: SourceNames) -> list[str]:
     module = model.get_submodule(name)
     if isinstance(module, QExperts) or QExperts.accepts(module):
         experts = names.experts(name)
-        # Servers may ask under the usual names, whichever the checkpoint has.
-        projections = chain(*experts.projections.values(), USUAL_PROJECTIONS)
-        return _expert_targets(experts.prefix, dict.fromkeys(projections))
+        if not module.has_gate:  # vLLM 0.32 asks for the scheme of a gate all the same.
+            return _expert_targets(experts.prefix, USUAL_PROJECTIONS)
+        return _expert_targets(experts.prefix, chain(*experts.projections.values()))
     if not isinstance(module, nn.Linear):
         return list(dict.fromkeys([name, names.module(name)]))
     targets = list(dict.fromkeys([name, names.layer(name)]))

@@ -26,8 +26,8 @@ def guards(model: "PreTrainedModel") -> dict[str, Any]:
     if skipped is not None:  # SGLang's error quotes this value.
         message = f"(SGLang would skip {skipped} of this checkpoint; serve it with vLLM)"
         entries["linear_fp8_config"] = {"activation_scheme": message}
-    if compressed_rules.is_misread(model):
-        entries["quantization_status"] = "for vLLM only"
+    if compressed_rules.is_misread(model):  # It reads this inner config in place of the outer.
+        entries["quantization_config"] = {"config_groups": "for vLLM only"}
     return entries
 
 

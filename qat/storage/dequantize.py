@@ -137,8 +137,7 @@ def _decode_compressed_tensors(
     except ImportError:
         raise OSError("it needs a library; run: pip install compressed-tensors") from None
 
-    # An export for vLLM alone has a status that the library refuses, to stop transformers.
-    config = QuantizationConfig.model_validate({**settings, "quantization_status": "compressed"})
+    config = QuantizationConfig.model_validate(settings)
     schemes = [scheme for scheme in config.config_groups.values() if scheme.weights is not None]
     for layer in _stems(remaining, ".weight_scale"):
         scheme = _scheme_for(layer, schemes)

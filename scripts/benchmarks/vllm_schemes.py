@@ -188,6 +188,7 @@ def all_cases() -> dict[str, Case]:
         "nemotron_h": Case("nemotron_h", INT4),
         "nemotron_h, nvfp4": Case("nemotron_h", LayerSpec("nvfp4", "nvfp4")),
         "nemotron_h, fp8": Case("nemotron_h", LayerSpec("fp8", "fp8")),
+        "nemotron_h, a mix": Case("nemotron_h", Plan([("experts", INT4), ("in_proj", W8A8)])),
         "gemma4": Case("gemma4", INT4),
         "gemma4, nvfp4": Case("gemma4", LayerSpec("nvfp4", "nvfp4")),
         "gemma4, a mix": Case("gemma4", Plan([("experts", INT4), ("self_attn", W8A8)])),
