@@ -1,6 +1,7 @@
 """The choice of backend for a tensor: the reference, the C++ kernel or the Triton kernels.
 
 A backend is a module with the functions of `reference.py`, and gives the same bits as it does.
+It may leave out those that are called through `ops.kernel_for`.
 """
 
 import importlib

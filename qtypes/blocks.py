@@ -55,6 +55,15 @@ class Layout(NamedTuple):
         return x[:, : self.rows, : self.cols].reshape(shape).contiguous()
 
 
+class Adaptation(NamedTuple):
+    """Turns a weight W into (W + up @ down) * multipliers. All are fp32, and any may be absent."""
+
+    multipliers: Tensor | None = None
+    """One for each block, as [*counts, 1]."""
+    up: Tensor | None = None
+    down: Tensor | None = None
+
+
 def layout_of(shape: Sequence[int], fmt: Format, dim: int) -> Layout:
     """Return the blocks of `fmt` along `dim`. Elementwise formats have blocks of one value."""
     shape = tuple(shape) or (1,)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from qat.qtypes import noise
+from qat.qtypes import noise, reference
 from qat.qtypes.backends import BACKENDS, backend_for
 from qat.qtypes.descriptor import QType, parse
 from qat.qtypes.scales import Measure
@@ -185,6 +185,17 @@ def is_watched(x: Tensor) -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
     )
+
+
+def kernel_for(x: Tensor, name: str) -> Callable[..., Any]:
+    """Return the function `name` of the backend for `x`, where no operator stands in front of it.
+
+    The reference's function serves if the backend has none, or if a tracer must follow it.
+    """
+    plain: Callable[..., Any] = getattr(reference, name)
+    if is_watched(x):
+        return plain
+    return getattr(backend_for(_device_type(x), None), name, plain)
 
 
 def _quantize_sharded(

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from qat.qtypes import noise, reference
-from qat.qtypes.backends import backend_for
 from qat.qtypes.blocks import Layout, layout_of, layout_of_runs
-from qat.qtypes.codes import Scaling, Stream, code_values, pack_bits, to_codes
+from qat.qtypes.codes import Scaling, Stream, code_values
 from qat.qtypes.descriptor import QType
 from qat.qtypes.elements import Element, levels
-from qat.qtypes.ops import check_operand, is_watched, tensor_range
+from qat.qtypes.ops import check_operand, kernel_for, tensor_range
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,11 +36,9 @@ class PackedTensor:
         if self.qtype.format.element is None:
             return self.parts["values"].clone()
         codes = self.parts["codes"]
-        if is_watched(codes) or codes.numel() == 0:
-            # A tracer can follow only plain torch, and a kernel needs some memory to point at.
-            unpack = reference.unpack
-        else:
-            unpack = backend_for(codes.device.type, None).unpack
+        unpack = reference.unpack
+        if codes.numel() > 0:  # a kernel needs some memory to point at
+            unpack = kernel_for(codes, "unpack")
         elements, scaling, layout = self.streams()
         return unpack(elements, scaling, layout, self.dtype).view(self.shape)
 
@@ -99,18 +96,9 @@ def pack(
     seed = None
     if fmt.stochastic:
         seed = noise.new_seed(x.device)
-    elements, scales, broken = reference.encode(x, fmt, dim, whole_range, block_ranges, seed)
-
-    # A NaN is stored in the block's scale or, where blocks have no scales, in the element.
-    if not fmt.elementwise:
-        scales = scales._replace(stored=scales.stored.masked_fill(broken, torch.nan))
-    elif broken.any():
-        if not _has_code_for_nan(fmt.element):
-            raise ValueError(f"{qtype} has no code for the NaN or infinity in this tensor")
-        elements = elements.masked_fill(broken, torch.nan)
-
-    codes = to_codes(layout_of(x.shape, fmt, dim).join(elements, x.shape), fmt.element)
-    parts = {"codes": pack_bits(codes, fmt.element.bits), **fmt.rule.store(scales, fmt)}
+    if fmt.elementwise and not _has_code_for_nan(fmt.element) and not x.isfinite().all():
+        raise ValueError(f"{qtype} has no code for the NaN or infinity in this tensor")
+    parts = kernel_for(x, "pack")(x, fmt, dim, whole_range, block_ranges, seed)
     return PackedTensor(qtype, tuple(x.shape), x.dtype, dim, parts)
 
 

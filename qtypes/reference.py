@@ -11,9 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qat.qtypes import hadamard, noise
-from qat.qtypes.blocks import Layout, layout_of
-from qat.qtypes.codes import Scaling, Stream
+from qat.qtypes import hadamard, hardware, noise
+from qat.qtypes.blocks import Adaptation, Layout, layout_of
+from qat.qtypes.codes import Scaling, Stream, pack_bits, to_codes
+from qat.qtypes.elements import Element
 from qat.qtypes.scales import FP32_MAX, Scales
 from qat.qtypes.sums import folded_sum
 from qat.qtypes.table import Format
@@ -153,6 +154,125 @@ def quantize(
     return layout_of(x.shape, fmt, dim).join(decode(encoded, fmt, dtype), x.shape)
 
 
+def adapt(weight: Tensor, layout: Layout, adaptation: Adaptation, dtype: torch.dtype) -> Tensor:
+    """Return the adapted weight, computed in fp32. `layout` has the blocks of the multipliers.
+
+    `up @ down` is a matrix product, so its last bit may differ between backends. Within one
+    backend, `quantize_adapted` rounds the very values that this function gives.
+    """
+    multipliers, up, down = adaptation
+    adapted = weight
+    if up is not None and down is not None:
+        with torch.autocast(weight.device.type, enabled=False):
+            adapted = torch.addmm(weight.float(), up, down)
+    if multipliers is not None:
+        adapted = layout.join(layout.split(adapted) * multipliers, weight.shape)
+    return adapted.to(dtype)
+
+
+def adapted_ranges(block_ranges: Tensor | None, adaptation: Adaptation) -> Tensor | None:
+    """Return the ranges of an adapted weight's blocks, given those of the weight."""
+    if block_ranges is None or adaptation.multipliers is None:
+        return block_ranges
+    return block_ranges * adaptation.multipliers
+
+
+def quantize_adapted(
+    weight: Tensor,
+    fmt: Format,
+    tensor_amax: Tensor | None,
+    block_ranges: Tensor | None,
+    adaptation: Adaptation,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Adapt a matrix and the ranges of its blocks, and quantize it to nearest along its rows."""
+    adapted = adapt(weight, layout_of(weight.shape, fmt, -1), adaptation, torch.float32)
+    block_ranges = adapted_ranges(block_ranges, adaptation)
+    return quantize(adapted, fmt, -1, tensor_amax, block_ranges, None, False, dtype)
+
+
+def adapted_gradients(
+    grad: Tensor, weight: Tensor, layout: Layout, adaptation: Adaptation, dtype: torch.dtype | None
+) -> tuple[Tensor | None, Tensor]:
+    """Take the gradient of an adapted weight back through its multipliers.
+
+    The order of each block's sum may differ between backends.
+
+    Returns:
+        The gradient of W + up @ down in `dtype`, or None without a `dtype`; and the gradient of
+        the multipliers' logarithms.
+    """
+    multipliers = adaptation.multipliers
+    assert multipliers is not None
+    updated = adapt(weight, layout, adaptation._replace(multipliers=None), torch.float32)
+    blocks = layout.split(grad)
+    log_grad = (blocks * layout.split(updated)).sum(-1, keepdim=True) * multipliers
+    if dtype is None:
+        return None, log_grad
+    return layout.join(blocks * multipliers, grad.shape).to(dtype), log_grad
+
+
+def pack(
+    x: Tensor,
+    fmt: Format,
+    dim: int,
+    tensor_amax: Tensor | None,
+    block_ranges: Tensor | None,
+    seed: Tensor | None,
+) -> dict[str, Tensor]:
+    """Quantize `x` as `encode` does, and return the parts of a `PackedTensor`."""
+    assert fmt.element is not None
+    elements, scales = _with_nan(encode(x, fmt, dim, tensor_amax, block_ranges, seed), fmt)
+    codes = to_codes(layout_of(x.shape, fmt, dim).join(elements, x.shape), fmt.element)
+    return {"codes": pack_bits(codes, fmt.element.bits), **fmt.rule.store(scales, fmt)}
+
+
+def encode_operand(
+    x: Tensor,
+    fmt: Format,
+    dim: int,
+    tensor_amax: Tensor | None,
+    block_ranges: Tensor | None,
+    seed: Tensor | None,
+    rotate: bool,
+    carrier: Element | None,
+) -> hardware.Codes:
+    """Quantize a matrix of whole blocks as `quantize` does, for a product that sums over `dim`.
+
+    `dim` is 0 or 1. With a `carrier`, the block scales are folded into the elements.
+    """
+    assert fmt.element is not None
+    if rotate:
+        x = hadamard.rotate(x, dim)
+    layout = layout_of(x.shape, fmt, dim)
+    elements, scales = _with_nan(encode(x, fmt, dim, tensor_amax, block_ranges, seed), fmt)
+    elements = layout.join(elements, x.shape).movedim(dim, 1)
+    if fmt.span == "tensor":
+        return hardware.Codes(hardware.to_bytes(elements, fmt.element), scales.step)
+
+    def by_line(numbers: Tensor) -> Tensor:
+        """Return a number of each block as [lines, blocks]. Each line of a tile repeats it."""
+        shape = [len(elements) // fmt.block[0], -1]
+        if dim == 0:
+            shape.reverse()
+        return numbers.reshape(shape).movedim(dim, 1).repeat_interleave(fmt.block[0], 0)
+
+    if carrier is not None:
+        is_zero = by_line((layout.split(x) == 0).all(-1))
+        return hardware.fold(elements, by_line(scales.stored), is_zero, fmt, carrier)
+    data = hardware.to_bytes(elements, fmt.element)
+    if fmt.span == "row":
+        return hardware.Codes(data, by_line(scales.stored))
+    return hardware.Codes(data, hardware.swizzle(by_line(fmt.rule.store(scales, fmt)["scales"])))
+
+
+def scale_sums(
+    sums: Tensor, row_scales: Tensor, column_scales: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Turn the int32 result of an int8 product into its values. Both scales are [lines, 1]."""
+    return (sums * row_scales).mul_(column_scales.T).to(dtype)
+
+
 def keep_mask(x: Tensor, drop: int) -> Tensor:
     """Return a mask that is False at the `drop` smallest magnitudes along the last axis.
 
@@ -249,6 +369,19 @@ def round_panel(
         nearest = nearest * step[j]
         targets[j + 1 :] += feedback[j + 1 :, j, None] * (rounded[j] - nearest)
         rounded[j] = nearest
+
+
+def _with_nan(encoded: Encoded, fmt: Format) -> tuple[Tensor, Scales]:
+    """Return the elements and the scales as they are stored.
+
+    A broken block has a NaN scale, and elements of 0. Where blocks have no scales of their own,
+    the element is NaN.
+    """
+    elements, scales, broken = encoded
+    if fmt.elementwise:
+        return elements.masked_fill_(broken, torch.nan), scales
+    stored = scales.stored.masked_fill(broken, torch.nan)
+    return elements.masked_fill_(broken, 0.0), scales._replace(stored=stored)
 
 
 def _saturate(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from qat.qtypes import hadamard, reference
-from qat.qtypes.blocks import Layout, kernel_layout
+from qat.qtypes.blocks import Adaptation, Layout, kernel_layout, layout_of
 from qat.qtypes.codes import Scaling, Stream
 from qat.qtypes.elements import Element
+from qat.qtypes.kernels import slabs
 from qat.qtypes.kernels.operands import FLOATS, check_streams, checked_ranges, prepare_operands
 from qat.qtypes.rules import SCALE_TYPES, exponent_constants
 from qat.qtypes.scales import Measure
@@ -98,6 +99,22 @@ def quantize(
         return reference.quantize(x, fmt, dim, tensor_amax, block_ranges, seed, rotate, dtype)
     if x.dtype not in _DTYPE_IDS:
         x = reference.to_fp32(x)
+    out = torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+    _quantize_into(out, x, fmt, dim, tensor_amax, block_ranges, seed, rotate)
+    return out
+
+
+def _quantize_into(
+    out: Tensor,
+    x: Tensor,
+    fmt: Format,
+    dim: int,
+    tensor_amax: Tensor | None,
+    block_ranges: Tensor | None,
+    seed: Tensor | None,
+    rotate: bool,
+) -> None:
+    """Write the result of `quantize` to `out`, which is contiguous and has the shape of `x`."""
     x, fmt, layout, tensor_amax, block_ranges, rotate = prepare_operands(
         x, fmt, dim, tensor_amax, block_ranges, rotate
     )
@@ -114,10 +131,9 @@ def quantize(
     if rotate:
         signs = hadamard.SIGNS
 
-    out = torch.empty_like(x, dtype=dtype)
     extension().quantize(  # type: ignore[union-attr]
         (x.data_ptr(), _DTYPE_IDS[x.dtype]),
-        (out.data_ptr(), _DTYPE_IDS[dtype]),
+        (out.data_ptr(), _DTYPE_IDS[out.dtype]),
         layout,
         _format_struct(fmt),
         amax_address,
@@ -126,7 +142,58 @@ def quantize(
         signs,
         torch.get_num_threads(),
     )
+
+
+def adapt(weight: Tensor, layout: Layout, adaptation: Adaptation, dtype: torch.dtype) -> Tensor:
+    """Compute `reference.adapt`, in the same slabs as `quantize_adapted` and so to the same bit."""
+    if not slabs.divides(layout):
+        return reference.adapt(weight, layout, adaptation, dtype)
+    out = weight.new_empty(weight.shape, dtype=dtype)
+    for slab in slabs.of(weight, layout, adaptation):
+        out[slab.rows] = slab.adapted()
     return out
+
+
+def quantize_adapted(
+    weight: Tensor,
+    fmt: Format,
+    tensor_amax: Tensor | None,
+    block_ranges: Tensor | None,
+    adaptation: Adaptation,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Compute `reference.quantize_adapted`, a slab at a time."""
+    layout = layout_of(weight.shape, fmt, -1)
+    block_ranges = reference.adapted_ranges(block_ranges, adaptation)
+    if not slabs.divides(layout) or dtype not in _DTYPE_IDS:
+        adapted = adapt(weight, layout, adaptation, torch.float32)
+        return quantize(adapted, fmt, -1, tensor_amax, block_ranges, None, False, dtype)
+    out = weight.new_empty(weight.shape, dtype=dtype)
+    for slab in slabs.of(weight, layout, adaptation):
+        ranges = None
+        if block_ranges is not None and not fmt.elementwise:
+            ranges = block_ranges[:, slab.bands]
+        _quantize_into(out[slab.rows], slab.adapted(), fmt, -1, tensor_amax, ranges, None, False)
+    return out
+
+
+def adapted_gradients(
+    grad: Tensor, weight: Tensor, layout: Layout, adaptation: Adaptation, dtype: torch.dtype | None
+) -> tuple[Tensor | None, Tensor]:
+    """Compute `reference.adapted_gradients`, a slab at a time."""
+    if not slabs.divides(layout):
+        return reference.adapted_gradients(grad, weight, layout, adaptation, dtype)
+    sums = grad.new_empty(layout.counts[1:], dtype=torch.float32)
+    scaled_grad = None
+    if dtype is not None:
+        scaled_grad = grad.new_empty(grad.shape, dtype=dtype)
+    for slab in slabs.of(weight, layout, adaptation):
+        if scaled_grad is not None:
+            slab.multiply(grad[slab.rows], out=scaled_grad[slab.rows])
+        terms = torch.mul(slab.updated(), grad[slab.rows], out=slab.buffer)
+        torch.sum(slab.in_blocks(terms), (1, 3), out=sums[slab.bands])
+    assert adaptation.multipliers is not None
+    return scaled_grad, sums[None, :, :, None].mul_(adaptation.multipliers)
 
 
 def keep_mask(x: Tensor, drop: int) -> Tensor:

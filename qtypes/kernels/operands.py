@@ -61,7 +61,7 @@ def checked_ranges(ranges: Tensor, count: int, x: Tensor) -> Tensor:
     """Return `ranges`, which must hold `count` numbers, as contiguous fp32 on the device of `x`."""
     if ranges.numel() != count:
         raise RuntimeError(f"{ranges.numel()} ranges were given for {count}")
-    if ranges.dtype != torch.float32 or not (ranges.is_cpu and x.is_cpu):
+    if ranges.dtype != torch.float32 or ranges.device != x.device:
         ranges = ranges.to(x.device, torch.float32)
     return ranges.contiguous()
 

@@ -12,14 +12,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only  # its public twin needs another package
 
 from qat.qtypes import reference
-from qat.qtypes.blocks import layout_of, layout_of_runs
+from qat.qtypes.blocks import Adaptation, Layout, layout_of, layout_of_runs
 from qat.qtypes.codes import Stream, code_values, pack_bits, to_codes
-from qat.qtypes.elements import constant, signed_levels
+from qat.qtypes.elements import Element, constant, signed_levels
 from qat.qtypes.fitting import search_format
 from qat.qtypes.table import Format
 
 Arguments = tuple[Any, ...]
 _CPU = torch.device("cpu")
+_RANK = 16  # Triton compiles a variant for multiples of 16, which the usual ranks are
 
 
 def values(size: int, dtype: torch.dtype = torch.float32, seed: int = 0) -> Tensor:
@@ -31,14 +32,85 @@ def values(size: int, dtype: torch.dtype = torch.float32, seed: int = 0) -> Tens
     return (x * row_scales[:, None]).to(dtype)
 
 
-def for_quantize(x: Tensor, fmt: Format, dim: int, rotate: bool, dtype: torch.dtype) -> Arguments:
+def awkward_values(shape: tuple[int, int], dtype: torch.dtype, fmt: Format) -> Tensor:
+    """Return a matrix of at least 8 rows with ties, subnormals and values near the dtype's limit.
+
+    Under a tensor scale the last are left out, since all other values would round to 0.
+    """
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
+    x[: len(x) // 2] *= 0.01
+    x[0] = 0
+    x[2] = whole_numbers(shape, torch.float32)[2] * 0.75
+    x[3] *= torch.finfo(dtype).smallest_normal * 10
+    if not fmt.has_tensor_scale:
+        x[4] = x[-1].clamp(-1, 1) * torch.finfo(dtype).max
+    return x.to(dtype)
+
+
+def whole_numbers(shape: tuple[int, ...], dtype: torch.dtype, seed: int = 0) -> Tensor:
+    """Return small integers, whose sums and products are exact in any order."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(-8, 9, shape, generator=generator, device="cpu").to(dtype)
+
+
+def exact_adaptation(layout: Layout, has_multipliers: bool, has_update: bool) -> Adaptation:
+    """Return an adaptation under which the arithmetic on `whole_numbers` stays exact."""
+    adaptation = Adaptation()
+    if has_multipliers:
+        eighths = whole_numbers((*layout.counts, 1), torch.float32, seed=2).abs() + 3
+        adaptation = adaptation._replace(multipliers=eighths / 8)
+    if has_update:
+        up = whole_numbers((layout.rows, _RANK), torch.float32, seed=3).sign()
+        down = whole_numbers((_RANK, layout.cols), torch.float32, seed=4) / 2
+        adaptation = adaptation._replace(up=up, down=down)
+    return adaptation
+
+
+def for_quantize(
+    x: Tensor, fmt: Format, dim: int, rotate: bool, dtype: torch.dtype, has_ranges: bool = False
+) -> Arguments:
     """Return arguments that quantize a copy of `x` with one infinity in it."""
-    x = x.clone()
-    x[1, 1] = torch.inf
-    seed = None
-    if fmt.stochastic:
-        seed = torch.tensor([1, 2], device="cpu")
-    return x, fmt, dim, _tensor_amax(x, fmt, dim, rotate), None, seed, rotate, dtype
+    return *_for_encode(x, fmt, dim, rotate, has_ranges), rotate, dtype
+
+
+def for_pack(x: Tensor, fmt: Format, dim: int = -1, has_ranges: bool = False) -> Arguments:
+    """Return arguments that pack a copy of `x` with one infinity in it."""
+    return _for_encode(x, fmt, dim, False, has_ranges)
+
+
+def for_encode_operand(
+    x: Tensor,
+    fmt: Format,
+    dim: int,
+    rotate: bool = False,
+    carrier: Element | None = None,
+    has_ranges: bool = False,
+) -> Arguments:
+    """Return arguments that encode a copy of `x` with one infinity in it."""
+    return *_for_encode(x, fmt, dim, rotate, has_ranges), rotate, carrier
+
+
+def for_quantize_adapted(
+    x: Tensor,
+    fmt: Format,
+    dtype: torch.dtype,
+    has_ranges: bool = True,
+    has_multipliers: bool = True,
+    has_update: bool = False,
+) -> Arguments:
+    """Return arguments that adapt and quantize `x`. With an update, `x` must be `whole_numbers`."""
+    x, _, _, tensor_amax, block_ranges, _ = _for_encode(x, fmt, -1, False, has_ranges)
+    adaptation = exact_adaptation(layout_of(x.shape, fmt, -1), has_multipliers, has_update)
+    return x, fmt, tensor_amax, block_ranges, adaptation, dtype
+
+
+def for_scale_sums(shape: tuple[int, int], dtype: torch.dtype) -> Arguments:
+    """Return arguments that scale sums of which some are too long for fp32."""
+    generator = torch.Generator().manual_seed(0)
+    sums = torch.randint(-(2**26), 2**26, shape, generator=generator, device="cpu").int()
+    scales = torch.rand(sum(shape), 1, generator=generator, device="cpu", dtype=torch.float32)
+    return sums, *(scales / 64).split(list(shape)), dtype
 
 
 def for_unpack(x: Tensor, fmt: Format, dtype: torch.dtype) -> Arguments:
@@ -107,6 +179,19 @@ def _result_on_cpu(
     if result is None:  # `round_panel` leaves its results in its first two arguments
         result = copies[:2]
     return tree_map_only(Tensor, Tensor.cpu, result)
+
+
+def _for_encode(x: Tensor, fmt: Format, dim: int, rotate: bool, has_ranges: bool) -> Arguments:
+    """Return the arguments of `reference.encode`. Given ranges clip each block a little."""
+    block_ranges = None
+    if has_ranges and not fmt.elementwise:
+        block_ranges = 0.9 * fmt.rule.ranges(layout_of(x.shape, fmt, dim).split(x.float()), fmt)
+    x = x.clone()
+    x[1, min(1, x.shape[1] - 1)] = torch.inf
+    seed = None
+    if fmt.stochastic:
+        seed = torch.tensor([1, 2], device="cpu")
+    return x, fmt, dim, _tensor_amax(x, fmt, dim, rotate), block_ranges, seed
 
 
 def _tensor_amax(x: Tensor, fmt: Format, dim: int = -1, rotate: bool = False) -> Tensor | None:

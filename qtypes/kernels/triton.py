@@ -2,20 +2,24 @@
 
 The kernels have run in Triton's interpreter and been compiled for sm_80, sm_90 and sm_100, but
 have not run on a GPU. So each variant is compared with the reference on a small tensor before its
-first use. The reference runs in place of a variant that fails, and wherever no kernel applies.
+first use. The lean kernels are tried first, then the general ones, and the reference runs wherever
+none applies or passes.
 """
 
 import logging
 import math
 from collections.abc import Callable, Hashable
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from qat.qtypes import reference
-from qat.qtypes.blocks import Layout, layout_of
+from qat.qtypes import hadamard, hardware, reference
+from qat.qtypes.blocks import Adaptation, Layout, layout_of
 from qat.qtypes.codes import Scaling, Stream
+from qat.qtypes.elements import Element
 from qat.qtypes.kernels import trials, triton_launch
+from qat.qtypes.kernels import triton_lean_launch as lean
 from qat.qtypes.kernels.operands import FLOATS
 from qat.qtypes.scales import Measure
 from qat.qtypes.table import FORMATS, Format
@@ -37,20 +41,29 @@ def quantize(
     rotate: bool,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Compute `reference.quantize`."""
+    """Compute `reference.quantize`, by the lean kernel where it applies."""
+    arguments = (x, fmt, dim, tensor_amax, block_ranges, seed, rotate, dtype)
+    trial_dim = _trial_dim(x.shape, dim)
+    plan = _lean_plan(x, dtype, fmt, dim, rotate, lean.is_stack(tensor_amax))
+    if plan is not None:
+        has_ranges = block_ranges is not None
+
+        def lean_trial() -> trials.Arguments:
+            sample = trials.awkward_values(plan.sample_shape, x.dtype, fmt)
+            return trials.for_quantize(sample, fmt, trial_dim, rotate, dtype, has_ranges)
+
+        variant = (plan.tile, fmt, x.dtype, dtype, has_ranges)
+        if _passes(lean, "quantize", x.device, variant, lean_trial):
+            return lean.quantize(*arguments)
     if not _can_quantize(x, fmt, dim, dtype):
-        return reference.quantize(x, fmt, dim, tensor_amax, block_ranges, seed, rotate, dtype)
-    # Blocks along the rows and blocks down the columns are different variants.
-    trial_dim = 0
-    if x.ndim == 0 or math.prod(x.shape[dim % x.ndim + 1 :]) == 1:
-        trial_dim = -1
+        return reference.quantize(*arguments)
 
     def trial() -> trials.Arguments:
         sample = trials.values(_TRIAL_SIZE, x.dtype)
         return trials.for_quantize(sample, fmt, trial_dim, rotate, dtype)
 
     run = _checked_kernel("quantize", x.device, (fmt, x.dtype, dtype, trial_dim, rotate), trial)
-    return run(x, fmt, dim, tensor_amax, block_ranges, seed, rotate, dtype)
+    return run(*arguments)
 
 
 def quantize_without_fallback(
@@ -64,9 +77,135 @@ def quantize_without_fallback(
     dtype: torch.dtype,
 ) -> Tensor:
     """Run the kernel of `quantize` unchecked, or raise ValueError if it does not apply."""
+    if _lean_plan(x, dtype, fmt, dim, rotate, lean.is_stack(tensor_amax)) is not None:
+        return lean.quantize(x, fmt, dim, tensor_amax, block_ranges, seed, rotate, dtype)
     if not _can_quantize(x, fmt, dim, dtype):
         raise ValueError("the Triton kernel does not cover this format, dtype or length of row")
     return triton_launch.quantize(x, fmt, dim, tensor_amax, block_ranges, seed, rotate, dtype)
+
+
+def adapt(weight: Tensor, layout: Layout, adaptation: Adaptation, dtype: torch.dtype) -> Tensor:
+    """Compute `reference.adapt`."""
+    plan = lean.plan_of_layout(layout)
+    if plan is not None and plan.takes(adaptation) and {weight.dtype, dtype} <= {*FLOATS}:
+
+        def trial() -> trials.Arguments:
+            return *_adapted_sample(plan, weight.dtype, layout, adaptation), dtype
+
+        variant = (plan.tile, weight.dtype, dtype, _parts(adaptation))
+        if _passes(lean, "adapt", weight.device, variant, trial):
+            return lean.adapt(weight, layout, adaptation, dtype)
+    return reference.adapt(weight, layout, adaptation, dtype)
+
+
+def quantize_adapted(
+    weight: Tensor,
+    fmt: Format,
+    tensor_amax: Tensor | None,
+    block_ranges: Tensor | None,
+    adaptation: Adaptation,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Compute `reference.quantize_adapted`, in one pass where the lean kernel applies."""
+    plan = _lean_plan(weight, dtype, fmt, -1)
+    if plan is not None and plan.takes(adaptation):
+        has_ranges = block_ranges is not None
+
+        def trial() -> trials.Arguments:
+            sample = trials.whole_numbers(plan.sample_shape, weight.dtype)
+            return trials.for_quantize_adapted(sample, fmt, dtype, has_ranges, *_parts(adaptation))
+
+        variant = (plan.tile, fmt, weight.dtype, dtype, has_ranges, _parts(adaptation))
+        if _passes(lean, "quantize_adapted", weight.device, variant, trial):
+            return lean.quantize_adapted(weight, fmt, tensor_amax, block_ranges, adaptation, dtype)
+    adapted = adapt(weight, layout_of(weight.shape, fmt, -1), adaptation, torch.float32)
+    block_ranges = reference.adapted_ranges(block_ranges, adaptation)
+    return quantize(adapted, fmt, -1, tensor_amax, block_ranges, None, False, dtype)
+
+
+def adapted_gradients(
+    grad: Tensor, weight: Tensor, layout: Layout, adaptation: Adaptation, dtype: torch.dtype | None
+) -> tuple[Tensor | None, Tensor]:
+    """Compute `reference.adapted_gradients`."""
+    plan = lean.plan_of_layout(layout)
+    has_floats = {grad.dtype, weight.dtype, dtype} <= {*FLOATS, None}
+    if plan is not None and plan.takes(adaptation) and has_floats:
+
+        def trial() -> trials.Arguments:
+            sample_grad = trials.whole_numbers(plan.sample_shape, grad.dtype, seed=1)
+            return sample_grad, *_adapted_sample(plan, weight.dtype, layout, adaptation), dtype
+
+        variant = (plan.tile, grad.dtype, weight.dtype, dtype, _parts(adaptation))
+        if _passes(lean, "adapted_gradients", weight.device, variant, trial):
+            return lean.adapted_gradients(grad, weight, layout, adaptation, dtype)
+    return reference.adapted_gradients(grad, weight, layout, adaptation, dtype)
+
+
+def pack(
+    x: Tensor,
+    fmt: Format,
+    dim: int,
+    tensor_amax: Tensor | None,
+    block_ranges: Tensor | None,
+    seed: Tensor | None,
+) -> dict[str, Tensor]:
+    """Compute `reference.pack`."""
+    plan = _lean_plan(x, x.dtype, fmt, dim)
+    if plan is not None and lean.has_byte_codes(fmt) and not fmt.elementwise:
+        has_ranges = block_ranges is not None
+
+        def trial() -> trials.Arguments:
+            sample = trials.awkward_values(plan.sample_shape, x.dtype, fmt)
+            return trials.for_pack(sample, fmt, _trial_dim(x.shape, dim), has_ranges)
+
+        variant = (plan.tile, fmt, x.dtype, has_ranges, plan.cols % 2)
+        if _passes(lean, "pack", x.device, variant, trial):
+            return lean.pack(x, fmt, dim, tensor_amax, block_ranges, seed)
+    return reference.pack(x, fmt, dim, tensor_amax, block_ranges, seed)
+
+
+def encode_operand(
+    x: Tensor,
+    fmt: Format,
+    dim: int,
+    tensor_amax: Tensor | None,
+    block_ranges: Tensor | None,
+    seed: Tensor | None,
+    rotate: bool,
+    carrier: Element | None,
+) -> hardware.Codes:
+    """Compute `reference.encode_operand`."""
+    if rotate and (carrier is not None or fmt.span != "block" or fmt.block[0] > 1):
+        x = hadamard.rotate(x, dim)  # a tile would not hold all that a scale depends on
+        rotate = False
+    arguments = (x, fmt, dim, tensor_amax, block_ranges, seed, rotate, carrier)
+    plan = lean.plan_for(x.shape, fmt, dim, rotate, transposed=dim == 0)
+    if plan is not None and x.dtype in FLOATS:
+        has_ranges = block_ranges is not None
+
+        def trial() -> trials.Arguments:
+            sample = trials.awkward_values(plan.sample_shape, x.dtype, fmt)
+            return trials.for_encode_operand(sample, fmt, dim, rotate, carrier, has_ranges)
+
+        variant = (plan.tile, fmt, dim, x.dtype, has_ranges, carrier)
+        if _passes(lean, "encode_operand", x.device, variant, trial):
+            return lean.encode_operand(*arguments)
+    return reference.encode_operand(*arguments)
+
+
+def scale_sums(
+    sums: Tensor, row_scales: Tensor, column_scales: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Compute `reference.scale_sums`."""
+    plan = lean.plan_of_layout(Layout(1, len(row_scales), len(column_scales), 1, 1))
+    if plan is not None and dtype in FLOATS:
+
+        def trial() -> trials.Arguments:
+            return trials.for_scale_sums(plan.sample_shape, dtype)
+
+        if _passes(lean, "scale_sums", sums.device, (plan.tile, dtype), trial):
+            return lean.scale_sums(sums, row_scales, column_scales, dtype)
+    return reference.scale_sums(sums, row_scales, column_scales, dtype)
 
 
 def tensor_range(x: Tensor, fmt: Format, dim: int = -1, rotate: bool = False) -> Tensor:
@@ -172,24 +311,64 @@ def _can_measure(x: Tensor, fmt: Format) -> bool:
     return fmt.rule.measure(fmt) is Measure.LARGEST and x.dtype in FLOATS and x.numel() > 0
 
 
+def _lean_plan(
+    x: Tensor, dtype: torch.dtype, fmt: Format, dim: int, rotate: bool = False, stack: bool = False
+) -> lean.Plan | None:
+    if x.dtype not in FLOATS or dtype not in FLOATS:
+        return None
+    return lean.plan_for(x.shape, fmt, dim, rotate, stack)
+
+
+def _trial_dim(shape: torch.Size, dim: int) -> int:
+    """Return -1 if blocks along `dim` run along the rows, and 0 if they run down the columns."""
+    if dim == -1 or not shape or math.prod(shape[dim % len(shape) + 1 :]) == 1:
+        return -1
+    return 0
+
+
+def _parts(adaptation: Adaptation) -> tuple[bool, bool]:
+    """Return whether there are multipliers, and whether there is a low-rank update."""
+    return adaptation.multipliers is not None, adaptation.up is not None
+
+
+def _adapted_sample(
+    plan: lean.Plan, dtype: torch.dtype, layout: Layout, like: Adaptation
+) -> tuple[Tensor, Layout, Adaptation]:
+    """Return a small weight with the blocks of `layout`, its own layout, and an adaptation."""
+    rows, cols = plan.sample_shape
+    layout = layout._replace(rows=rows, cols=cols)
+    weight = trials.whole_numbers((rows, cols), dtype)
+    return weight, layout, trials.exact_adaptation(layout, *_parts(like))
+
+
 def _checked_kernel(
     name: str, device: torch.device, variant: Hashable, trial: Callable[[], trials.Arguments]
 ) -> Callable[..., Tensor]:
-    """Return the kernel `name` if this variant of it passes its check, or else the reference's.
+    """Return the general kernel `name` if it `_passes`, or else the reference's function."""
+    if _passes(triton_launch, name, device, variant, trial):
+        return getattr(triton_launch, name)
+    return getattr(reference, name)
+
+
+def _passes(
+    launchers: ModuleType,
+    name: str,
+    device: torch.device,
+    variant: Hashable,
+    trial: Callable[[], trials.Arguments],
+) -> bool:
+    """Return whether this variant of the launcher `name` gives the reference's bits.
 
     The check runs once for each device and `variant`, on the arguments that `trial` builds.
     """
-    kernel = getattr(triton_launch, name)
-    key = (name, device, variant)
+    key = (launchers, name, device, variant)
     passed = _passed_check.get(key)
     if passed is None:
-        problem = trials.problem(kernel, name, trial(), device)
+        problem = trials.problem(getattr(launchers, name), name, trial(), device)
         passed = problem is None
         _passed_check[key] = passed
         if not passed:
             logger.warning(
-                "Triton's %s failed its check, so the reference runs instead: %s", name, problem
+                "Triton's %s failed its check, so a slower way is taken: %s", name, problem
             )
-    if passed:
-        return kernel
-    return getattr(reference, name)
+    return passed

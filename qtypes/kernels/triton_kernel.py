@@ -1,4 +1,4 @@
-"""The Triton quantizer, which repeats rules.py and noise.py operation for operation.
+"""The general Triton quantizer, which repeats rules.py operation for operation, for any format.
 
 A program holds N blocks as an [N, S] tile, where S is the block size padded to a power of two.
 RULE is a `ScaleRule.kernel`, MEASURE a `Measure` and GRID a `Grid`; `triton_launch.py` derives
@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 
 from qat.qtypes.kernels.triton_numbers import (
-    FP32_MAX,
     INFINITY,
     bits_of,
     divide,
+    divide_or_zero,
     float_of,
     folded_sum,
     level_index,
@@ -23,26 +23,19 @@ from qat.qtypes.kernels.triton_numbers import (
     no_negative_zero,
     power_of_two,
     reciprocal,
+    rotate,
     round_to,
     store_float,
     to_bf16,
+    uniform,
 )
-
-
-@triton.jit
-def _uniform(position, seed):
-    """Return `noise.uniform` at these positions. The last factor is 2**-24."""
-    state = (position + tl.load(seed)).to(tl.uint32)
-    state = (state ^ (state >> 16)) * 0x21F0AAAD
-    state = (state ^ (state >> 15) ^ tl.load(seed + 1).to(tl.uint32)) * 0x735A2D97
-    return ((state ^ (state >> 15)) >> 8).to(tl.float32) * 5.9604644775390625e-08
-
-
-@triton.jit
-def _butterfly(x, N: tl.constexpr, S: tl.constexpr, STRIDE: tl.constexpr):
-    """Apply one stage of `hadamard.rotate`, to the pairs of values that lie STRIDE apart."""
-    a, b = tl.split(tl.permute(tl.reshape(x, (N, S // (2 * STRIDE), 2, STRIDE)), (0, 1, 3, 2)))
-    return tl.reshape(tl.permute(tl.join(a + b, a - b), (0, 1, 3, 2)), (N, S))
+from qat.qtypes.kernels.triton_scales import (
+    float_step,
+    global_scale_of,
+    minifloat_scales,
+    shared_exponent,
+    to_scale_type,
+)
 
 
 @triton.jit
@@ -53,54 +46,11 @@ def _run_amax(magnitude, N: tl.constexpr, S: tl.constexpr, RUN: tl.constexpr):
 
 
 @triton.jit
-def _to_scale_type(x, SCALE_TYPE: tl.constexpr):
-    """Round a scale to its stored type: 0 is fp32, 1 is bf16 and 2 is fp16."""
-    if SCALE_TYPE == 1:
-        x = to_bf16(x)
-    elif SCALE_TYPE == 2:
-        x = round_to(x, x, 10, -14, -65504.0, 65504.0, 0, False)
-    return x
-
-
-@triton.jit
-def _divide_or_zero(x, step):
-    """Return x / step, correctly rounded, or 0 where the step is 0."""
-    return tl.where(
-        step == 0, 0.0, tl.div_rn(x, tl.broadcast_to(tl.where(step == 0, 1.0, step), x.shape))
-    )
-
-
-@triton.jit
-def _minifloat_step(
-    block_range,
-    global_scale,
-    DIVISOR: tl.constexpr,
-    MANTISSA: tl.constexpr,
-    EMIN: tl.constexpr,
-    HIGHEST: tl.constexpr,
-):
-    """Return the step that `Nvfp4.scales` gives."""
-    return tl.div_rn(
-        round_to(
-            global_scale * divide(block_range, DIVISOR),
-            block_range,
-            MANTISSA,
-            EMIN,
-            -HIGHEST,
-            HIGHEST,
-            0,
-            False,
-        ),
-        global_scale,
-    )
-
-
-@triton.jit
 def _e2m1_error(x, step, block_range, N: tl.constexpr, S: tl.constexpr):
     """Return each block's squared error in E2M1 under `step`, as `Nvfp4.choose` measures it."""
     normalizer = power_of_two(tl.maximum(127 - ((bits_of(block_range) & 0x7FFFFFFF) >> 23), -126))
     residual = (
-        round_to(_divide_or_zero(x, step), x, 1, 0, -6.0, 6.0, 0, False) * step - x
+        round_to(divide_or_zero(x, step), x, 1, 0, -6.0, 6.0, 0, False) * step - x
     ) * normalizer
     return folded_sum(residual * residual, N, S)
 
@@ -152,8 +102,7 @@ def quantize_kernel(
     # Load the tile, rotate it if asked, and mark each NaN and infinity as `broken`.
     x = load_float(source + position, inside)
     if SIGNS != 0:
-        x = x * tl.where((tl.full((1, S), SIGNS, tl.int32) >> (k % 16)) & 1 != 0, -0.25, 0.25)
-        x = _butterfly(_butterfly(_butterfly(_butterfly(x, N, S, 1), N, S, 2), N, S, 4), N, S, 8)
+        x = rotate(x, N, S, SIGNS)
     magnitude = bits_of(x) & 0x7FFFFFFF
     broken = magnitude >= INFINITY
     magnitude = tl.where(broken, 0, magnitude)
@@ -207,22 +156,19 @@ def quantize_kernel(
         # Turn the ranges into scales. RULE 0, `Unscaled`, keeps these ones.
         step, inverse = one, one
         if RULE == 1:  # PowerOfTwo
-            bits = bits_of(divide(block_range, HIGHEST) if RCEIL else block_range)
-            biased = tl.where(bits <= 1 << 22, 0, (bits + CARRY) >> 23)
-            exponent = tl.minimum(tl.maximum(biased - 127 - EXP_OFFSET, EXP_MIN), EXP_MAX)
+            exponent = shared_exponent(
+                block_range, RCEIL, HIGHEST, CARRY, EXP_OFFSET, EXP_MIN, EXP_MAX
+            )
             step, inverse = power_of_two(exponent), power_of_two(-exponent)
         elif RULE == 2:  # Nvfp4
             global_scale = one
             if tensor_amax is not None:
-                global_scale = reciprocal(one * tl.load(tensor_amax + matrix)) * TENSOR_TOP
-                global_scale = tl.where(
-                    bits_of(global_scale) & 0x7FFFFFFF < INFINITY, global_scale, 1.0
-                )
-            step = _minifloat_step(
+                global_scale = global_scale_of(one * tl.load(tensor_amax + matrix), TENSOR_TOP)
+            _, step = minifloat_scales(
                 block_range, global_scale, DIVISOR, SCALE_MANTISSA, SCALE_EMIN, SCALE_MAX
             )
             if FOUR_OVER_SIX:
-                step_to_four = _minifloat_step(
+                _, step_to_four = minifloat_scales(
                     block_range, global_scale, 4.0, SCALE_MANTISSA, SCALE_EMIN, SCALE_MAX
                 )
                 step = tl.where(
@@ -243,29 +189,25 @@ def quantize_kernel(
             step, inverse = step * power_of_two(doublings), inverse * power_of_two(-doublings)
         elif RULE == 4:  # Ggml
             exact = tl.minimum(tl.maximum(divide(block_range, DIVISOR), -65504.0), 65504.0)
-            step = _to_scale_type(exact, 2)
-            inverse = _divide_or_zero(
-                tl.where(step == 0, 0.0, one), tl.where(step == 0, 1.0, exact)
-            )
+            step = to_scale_type(exact, 2)
+            inverse = divide_or_zero(tl.where(step == 0, 0.0, one), tl.where(step == 0, 1.0, exact))
         elif RULE == 7:  # Precomputed
             step = block_range
         elif RULE != 0:  # AbsMax, MinMax, AbsMean and Affine
-            step = _to_scale_type(
-                divide(tl.minimum(block_range + below_zero, FP32_MAX), DIVISOR), SCALE_TYPE
-            )
+            step = float_step(block_range + below_zero, DIVISOR, SCALE_TYPE)
             if HAS_OFFSET:
-                below_zero = _to_scale_type(below_zero, SCALE_TYPE)
+                below_zero = to_scale_type(below_zero, SCALE_TYPE)
 
         # Scale the values and round them to elements, as `ScaleRule.encode` does.
         if MULTIPLIES:
             scaled = tl.where(step == 0, 0.0, x * inverse) if RULE == 4 else x * inverse
         else:
-            scaled = _divide_or_zero(x + below_zero if HAS_OFFSET else x, step)
+            scaled = divide_or_zero(x + below_zero if HAS_OFFSET else x, step)
         if MEASURE == 2 and not HAS_OFFSET:  # MinMax has a zero point
-            zero = tl.where(step == 0, 0.0, LOWEST + _divide_or_zero(below_zero, step))
+            zero = tl.where(step == 0, 0.0, LOWEST + divide_or_zero(below_zero, step))
             zero = no_negative_zero(round_to(zero, zero, MANTISSA, EMIN, LOWEST, HIGHEST, 0, False))
             scaled = scaled + zero
-        noise = scaled if seed is None else _uniform(position, seed)  # unread without a seed
+        noise = scaled if seed is None else uniform(position, seed)  # unread without a seed
         clamped = tl.minimum(tl.maximum(scaled, LOWEST), HIGHEST)
         if GRID == 4:  # LISTED
             index = level_index(clamped, levels, LEVELS, BITS, seed is None)

@@ -22,7 +22,7 @@ from qat.qtypes.sums import next_power_of_two, spare_bits
 from qat.qtypes.table import FORMATS, Format
 
 # A fused multiply-add would round once where the reference rounds twice.
-OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+OPTIONS = {"enable_fp_fusion": False}
 _TILE = 2048  # the values that one program aims to hold
 _PANEL_ROWS = 32  # the weight's rows that one program of `round_panel` holds
 
@@ -175,20 +175,22 @@ def round_panel(
 
 
 def run(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: object) -> None:
-    """Launch `kernel` on the device of its first argument.
-
-    A bf16 tensor is passed as int16, because Triton's interpreter gets bf16 wrong.
-    """
-    passed = []
-    for argument in arguments:
-        if getattr(argument, "dtype", None) is torch.bfloat16:
-            argument = argument.view(torch.int16)
-        passed.append(argument)
-    if arguments[0].is_cuda:
-        with torch.cuda.device(arguments[0].device):
-            kernel[grid](*passed, **constants, **OPTIONS)
+    """Launch `kernel` on the device of its first argument."""
+    first = arguments[0]
+    if not first.is_cuda:
+        kernel[grid](*map(_for_interpreter, arguments), **constants, **OPTIONS)
+    elif first.get_device() == torch.cuda.current_device():
+        kernel[grid](*arguments, **constants, **OPTIONS)
     else:
-        kernel[grid](*passed, **constants, **OPTIONS)
+        with torch.cuda.device(first.device):
+            kernel[grid](*arguments, **constants, **OPTIONS)
+
+
+def _for_interpreter(argument: Any) -> Any:
+    """Pass a bf16 tensor as int16, because Triton's interpreter rounds to bf16 wrongly."""
+    if getattr(argument, "dtype", None) is torch.bfloat16:
+        return argument.view(torch.int16)
+    return argument
 
 
 def _amax_of_each(stack: Tensor, dim: int, rotate: bool) -> Tensor:

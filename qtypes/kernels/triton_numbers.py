@@ -1,7 +1,7 @@
-"""The arithmetic that the Triton kernels share: elements.py and sums.py, operation for operation.
+"""The arithmetic that the Triton kernels share, operation for operation as plain torch has it.
 
-All rounding is done on fp32 and integers, so it needs no FP8 or FP4 hardware. bf16 comes and goes
-as int16, and offsets are 64 bits wide. A `magnitude` is the int32 bits of |x|.
+All rounding is done on fp32 and integers, so it needs no FP8 or FP4 hardware. In the interpreter,
+bf16 comes and goes as int16. A `magnitude` is the int32 bits of |x|.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -75,9 +75,32 @@ def round_to(
 
 
 @triton.jit
+def nearest_even(x, MANTISSA: tl.constexpr, EMIN: tl.constexpr):
+    """Round `x`, which is at least 0 and below 2**100, to a minifloat with no highest value.
+
+    The sum with a large power of two has the minifloat's spacing, so fp32's own rounding serves.
+    """
+    binade = tl.maximum(float_of(bits_of(x) & INFINITY), 2.0**EMIN)
+    factor = tl.full(x.shape, 2.0 ** (23 - MANTISSA), tl.float32)
+    return tl.fma(binade, -factor, tl.fma(binade, factor, x))
+
+
+@triton.jit
+def with_sign_of(x, other):
+    """Give `x`, which is at least +0, the sign of `other`."""
+    return float_of(bits_of(x) | (bits_of(other) & -(2**31)))
+
+
+@triton.jit
+def _bf16_bits(bits):
+    """Round the bits of fp32 so that the upper half is the nearest bf16, with ties to even."""
+    return bits + 0x7FFF + ((bits >> 16) & 1)
+
+
+@triton.jit
 def to_bf16(x):
     """Round fp32 to the nearest bf16 value, saturating, and keep it in fp32."""
-    return round_to(x, x, 7, -126, -_BF16_MAX, _BF16_MAX, 0, False)
+    return float_of(_bf16_bits(bits_of(tl.clamp(x, -_BF16_MAX, _BF16_MAX))) & -(2**16))
 
 
 @triton.jit
@@ -90,17 +113,26 @@ def no_negative_zero(x):
 def load_float(pointer, mask):
     """Load values as fp32, with 0 outside `mask`. An int16 pointer stands for bf16."""
     x = tl.load(pointer, mask, other=0)
-    return float_of(x.to(tl.int32) << 16) if x.dtype == tl.int16 else x.to(tl.float32)
+    if x.dtype == tl.int16 or x.dtype == tl.bfloat16:
+        x = float_of(x.to(tl.int16, bitcast=True).to(tl.int32) << 16)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def store_rounded(pointer, y, mask):
+    """Store fp32 `y` in the pointer's type. An int16 pointer stands for bf16."""
+    if pointer.dtype.element_ty == tl.int16:
+        bits = tl.where(y == y, bits_of(y), 0x7FC00000)
+        tl.store(pointer, (_bf16_bits(bits) >> 16).to(tl.int16), mask)
+    else:
+        tl.store(pointer, y.to(pointer.dtype.element_ty), mask)
 
 
 @triton.jit
 def store_float(pointer, y, broken, mask, DTYPE_MAX: tl.constexpr):
     """Store fp32 `y` in the pointer's type, saturated, and as NaN where `broken` is set."""
     bits = tl.where(broken, 0x7FC00000, bits_of(tl.minimum(tl.maximum(y, -DTYPE_MAX), DTYPE_MAX)))
-    if pointer.dtype.element_ty == tl.int16:  # round to bf16, with ties to even
-        tl.store(pointer, ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.int16), mask)
-    else:
-        tl.store(pointer, float_of(bits).to(pointer.dtype.element_ty), mask)
+    store_rounded(pointer, float_of(bits), mask)
 
 
 @triton.jit
@@ -148,3 +180,35 @@ def mean_magnitude(magnitude, COUNT: tl.constexpr, SPARE: tl.constexpr):
         * power_of_two(largest_exponent * 0 - 24 - SPARE)
         * power_of_two(largest_exponent - 127)
     )
+
+
+@triton.jit
+def uniform(position, seed):
+    """Return `noise.uniform` at these positions. The last factor is 2**-24."""
+    state = (position + tl.load(seed)).to(tl.uint32)
+    state = (state ^ (state >> 16)) * 0x21F0AAAD
+    state = (state ^ (state >> 15) ^ tl.load(seed + 1).to(tl.uint32)) * 0x735A2D97
+    return ((state ^ (state >> 15)) >> 8).to(tl.float32) * 5.9604644775390625e-08
+
+
+@triton.jit
+def _butterfly(x, N: tl.constexpr, S: tl.constexpr, STRIDE: tl.constexpr):
+    """Apply one stage of `hadamard.rotate`, to the pairs of values that lie STRIDE apart."""
+    a, b = tl.split(tl.permute(tl.reshape(x, (N, S // (2 * STRIDE), 2, STRIDE)), (0, 1, 3, 2)))
+    return tl.reshape(tl.permute(tl.join(a + b, a - b), (0, 1, 3, 2)), (N, S))
+
+
+@triton.jit
+def divide_or_zero(x, step):
+    """Return x / step, correctly rounded, or 0 where the step is 0."""
+    return tl.where(
+        step == 0, 0.0, tl.div_rn(x, tl.broadcast_to(tl.where(step == 0, 1.0, step), x.shape))
+    )
+
+
+@triton.jit
+def rotate(x, N: tl.constexpr, S: tl.constexpr, SIGNS: tl.constexpr):
+    """Compute `hadamard.rotate` along each row of an [N, S] tile."""
+    is_negated = (tl.full((1, S), SIGNS, tl.int32) >> (tl.arange(0, S)[None, :] % 16)) & 1 != 0
+    x = x * tl.where(is_negated, -0.25, 0.25)
+    return _butterfly(_butterfly(_butterfly(_butterfly(x, N, S, 1), N, S, 2), N, S, 4), N, S, 8)
