@@ -13,7 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qat.layers.grouped import Grouped
+from qat.layers.low_bit import LowBitProducts
 from qat.layers.products import Cast, Matmul
+from qat.layers.scaled_mm import Encoded
 from qat.layers.sources import Source
 from qat.layers.spec import LayerSpec
 from qat.qtypes import QType, hadamard
@@ -55,6 +57,10 @@ class Operand(NamedTuple):
     """The ranges behind the blocks' scales, if they are frozen or learned."""
     requantized: RequantizedInput | None = None
     """Only an input that several layers share has this."""
+    source: Source | None = None
+    """For a weight whose `value` is rounded already, this rounds it again, from one tensor."""
+    encoded: Encoded | None = None
+    """The codes and scales for a real low-bit product. `quantized` is then empty."""
 
 
 def cast_activation(
@@ -100,6 +106,7 @@ def multiply(
     keep_quantized: bool = False,
     source: Source | None = None,
     forward_product: Matmul | None = None,
+    low_bit: LowBitProducts | None = None,
 ) -> Tensor:
     """Return the product of the quantized operands, with the gradients that `spec` describes.
 
@@ -110,6 +117,7 @@ def multiply(
         keep_quantized: Save the quantized operands even where they could be repeated.
         source: How backward can rebuild the float `x`, which then need not be saved.
         forward_product: Takes the place of `product` for the output alone.
+        low_bit: The backward products that run on real low-bit operands.
     """
     if forward_product is None:
         forward_product = product
@@ -118,8 +126,12 @@ def multiply(
 
     saves_quantized_w = spec.dx_weight is None and (keep_quantized or _is_stochastic(spec.weight))
     saved_w = weight.value
+    round_w = None
     if saves_quantized_w:
         saved_w = weight.quantized
+    elif weight.source is not None:
+        round_w = weight.source.rebuild
+        (saved_w,) = weight.source.parts
 
     saves_quantized_x = spec.dw_input is None and (keep_quantized or _is_stochastic(spec.input))
     saved_x: tuple[Tensor, ...] = (x.value,)
@@ -138,7 +150,9 @@ def multiply(
         shared_x = x.requantized
         shared_x.readers += 1
 
-    plan = _BackwardPlan(spec, product, saves_quantized_x, saves_quantized_w, rebuild_x, shared_x)
+    plan = _BackwardPlan(
+        spec, product, saves_quantized_x, saves_quantized_w, rebuild_x, shared_x, round_w, low_bit
+    )
     y: Tensor = _Product.apply(
         x.value,
         weight.value,
@@ -165,6 +179,8 @@ class _BackwardPlan(NamedTuple):
     w_is_quantized: bool
     rebuild_x: Callable[..., Tensor] | None
     shared_x: RequantizedInput | None
+    round_w: Callable[[Tensor], Tensor] | None
+    low_bit: LowBitProducts | None
 
 
 class _Product(torch.autograd.Function):
@@ -195,26 +211,38 @@ class _Product(torch.autograd.Function):
         dtype = dy.dtype
         dx = dw = db = None
 
-        if ctx.needs_input_grad[0]:
+        def restore_w() -> Tensor:
+            """Return W as dX multiplies it."""
             if spec.dx_weight is not None:
-                wq = cast_weight(saved_w, spec.dx_weight, product, dtype, dim=-2)
-            elif plan.w_is_quantized:
-                wq = saved_w
-            else:
-                wq = cast_weight(saved_w, spec.weight, product, dtype, w_amax, block_ranges)
-            dyq = cast_activation(dy, _grad_format(spec.dx_grad, spec), product, dtype)
-            dx = product.input_grad(dyq, wq, ctx.x_shape)
+                return cast_weight(saved_w, spec.dx_weight, product, dtype, dim=-2)
+            if plan.w_is_quantized:
+                return saved_w
+            if plan.round_w is not None:
+                return plan.round_w(saved_w).to(dtype)
+            return cast_weight(saved_w, spec.weight, product, dtype, w_amax, block_ranges)
+
+        def saved_input() -> Tensor:
+            if plan.rebuild_x is None:
+                return saved_x[0]
+            return plan.rebuild_x(*saved_x).reshape(ctx.x_shape)
 
         def restore_x() -> Tensor:
             """Return X as forward multiplied it, or in float if dW has its own format for it."""
-            x: Tensor = saved_x[0]
-            if plan.rebuild_x is not None:
-                x = plan.rebuild_x(*saved_x).reshape(ctx.x_shape)
             if spec.dw_input is None and not plan.x_is_quantized:
-                x = cast_activation(x, spec.input, product, dtype, x_amax)
-            return x
+                return cast_activation(saved_input(), spec.input, product, dtype, x_amax)
+            return saved_input()
 
-        if ctx.needs_input_grad[1]:
+        real = plan.low_bit
+        if ctx.needs_input_grad[0] and real is not None and real.dx is not None:
+            dx = real.input_grad(dy, saved_w, w_amax, block_ranges)
+        elif ctx.needs_input_grad[0]:
+            wq = restore_w()
+            dyq = cast_activation(dy, _grad_format(spec.dx_grad, spec), product, dtype)
+            dx = product.input_grad(dyq, wq, ctx.x_shape)
+
+        if ctx.needs_input_grad[1] and real is not None and real.dw is not None:
+            dw = real.weight_grad(dy, saved_input(), x_amax)
+        elif ctx.needs_input_grad[1]:
             x = restore_x() if plan.shared_x is None else plan.shared_x.get(restore_x)
             dw = product.weight_grad(dy, x, saved_w.shape, _weight_grad_casts(spec, dtype))
 

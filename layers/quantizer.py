@@ -12,7 +12,8 @@ from qat.layers.cache import SharedInput, WeightCache
 from qat.layers.core import Operand
 from qat.layers.products import MATMUL, Convolution, Matmul, flatten_tokens
 from qat.layers.ranges import Observer
-from qat.layers.sources import source_of
+from qat.layers.scaled_mm import ScaledMatmul, encode
+from qat.layers.sources import Source, source_of
 from qat.layers.sparsity import sparsify
 from qat.layers.spec import LayerSpec
 from qat.qtypes import PackedTensor, pack
@@ -44,7 +45,7 @@ class Quantizer(Observer):
         # In fast-forward mode, the rounded weight is kept in `cache` until the weight changes.
         self.fastforward = False
         self.cache = WeightCache()
-        # If set, the forward product runs on real low-bit operands where the device can do that.
+        # If set, the products run on real low-bit operands where the device can do that.
         self.low_bit = False
         # The weights of these layers, which include this one, share one tensor scale.
         self.peers: tuple[Any, ...] = ()
@@ -99,18 +100,22 @@ class Quantizer(Observer):
         if x.requires_grad and not spec.changes_input:
             source = source_of(x)
 
-        x_operand = self._shared_input_operand(x, x_dtype, product, is_linear)
-        weight_operand = self.weight_operand(weight, weight_dtype, product, slot)
-        y = core.multiply(
-            x_operand,
-            weight_operand,
-            bias,
-            spec,
-            product,
-            keep_quantized=self.fastforward or self.stored is not None,
-            source=source,
-            forward_product=self._product_on_codes(x_operand, weight_operand, weight, product),
-        )
+        real = None
+        if self.low_bit and product is MATMUL and self.stored is None and x.numel() > 0:
+            real = low_bit.products_for(spec, x.device, x_dtype)
+        if real is not None:
+            y = self._multiply_low_bit(x, weight, bias, x_dtype, real, source)
+        else:
+            y = core.multiply(
+                self._shared_input_operand(x, x_dtype, product, is_linear),
+                self.weight_operand(weight, weight_dtype, product, slot),
+                bias,
+                spec,
+                product,
+                keep_quantized=self.fastforward or self.stored is not None,
+                source=source,
+                forward_product=self._product_on_codes(weight),
+            )
 
         if spec.output is not None:
             amax = self.activation_range("output_range", y, spec.output)
@@ -123,18 +128,16 @@ class Quantizer(Observer):
         self, x: Tensor, dtype: torch.dtype, product: Matmul = MATMUL, flat: bool = True
     ) -> Operand:
         """Sparsify, rotate and round the input. With `flat`, its tokens are put on one axis."""
-        spec = self.spec
-        if flat:
-            x = flatten_tokens(x)
-        if spec.changes_input and not isinstance(product, Convolution):
-            x = rotate_channels(sparsify(x, spec), spec.rotation)
-        amax = self.activation_range("input_range", x, spec.input)
-        return Operand(x, core.cast_activation(x, spec.input, product, dtype, amax), amax)
+        x, amax = self._input_to_round(x, product, flat)
+        return Operand(x, core.cast_activation(x, self.spec.input, product, dtype, amax), amax)
 
     def weight_operand(
         self, weight: Tensor, dtype: torch.dtype, product: Matmul = MATMUL, slot: int | None = 0
     ) -> Operand:
-        """Round the weight, or in fast-forward mode take it from the cache."""
+        """Round the weight, or in fast-forward mode take it from the cache.
+
+        Under an adapter, the operand's `value` may be rounded too. `latent` gives the float values.
+        """
         if self.stored is not None:  # the layer has unpacked it for this call
             return Operand(weight, weight.to(dtype))
         if not self._may_cache_weight():
@@ -143,26 +146,26 @@ class Quantizer(Observer):
         def round_for_cache() -> Operand:
             # The latent values may be a copy of the weight, which the cache must not keep alive.
             operand = self._round_weight(weight, dtype, product, slot)
-            return operand._replace(value=operand.quantized)
+            return operand._replace(value=operand.quantized, source=None)
 
         operand = self.cache.get(slot, weight, self._dependencies(weight), dtype, round_for_cache)
-        if torch.is_grad_enabled():
-            latent, _ = self.latent(weight)
-            operand = operand._replace(value=latent)
-        return operand
+        if not torch.is_grad_enabled():
+            return operand
+        if self.adapter is not None and self._adapter_rounds(weight, product):
+            value = self.adapter.straight_through(self._rotated(weight), operand.quantized)
+        else:
+            value, _ = self.latent(weight)
+        return operand._replace(value=value)
 
     def latent(self, weight: Tensor, slot: int | None = 0) -> tuple[Tensor, Tensor | None]:
         """Return the float values that are rounded, and their blocks' ranges if those are state.
 
         The values are the weight after the spec's rotation and the adapter.
         """
+        latent = self._rotated(weight)
         if self.adapter is None:
-            latent = rotate_channels(weight, self.spec.rotation)
             return latent, _ranges_of_slot(self.block_ranges, slot, matrix_ndim=4)
-        compact = getattr(self.adapter, "compact", None)
-        if compact is not None:  # the adapter holds the frozen weight, and gives it rotated
-            return self.adapter(compact(), self.block_ranges)
-        return self.adapter(rotate_channels(weight, self.spec.rotation), self.block_ranges)
+        return self.adapter(latent, self.block_ranges)
 
     def round(self, latent: Tensor) -> Tensor:
         """Round a latent matrix to the grid of the current scales."""
@@ -211,18 +214,32 @@ class Quantizer(Observer):
     def extra_repr(self) -> str:
         return str(self.spec)
 
+    def _rotated(self, weight: Tensor) -> Tensor:
+        if hasattr(self.adapter, "compact"):  # the adapter holds the weight, and rotates it
+            return weight
+        return rotate_channels(weight, self.spec.rotation)
+
+    def _input_to_round(
+        self, x: Tensor, product: Matmul, flat: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the input after sparsity and rotation, and the amax behind its tensor scale."""
+        spec = self.spec
+        if flat:
+            x = flatten_tokens(x)
+        if spec.changes_input and not isinstance(product, Convolution):
+            x = rotate_channels(sparsify(x, spec), spec.rotation)
+        return x, self.activation_range("input_range", x, spec.input)
+
     def _shared_input_operand(
         self, x: Tensor, dtype: torch.dtype, product: Matmul, flat: bool
     ) -> Operand:
-        """Return `input_operand`, or take it from a sibling layer that has just made the same."""
+        return self._shared(x, (dtype, flat), lambda: self.input_operand(x, dtype, product, flat))
 
-        def quantize_input() -> Operand:
-            return self.input_operand(x, dtype, product, flat)
-
+    def _shared(self, x: Tensor, form: Hashable, quantize: Callable[[], Operand]) -> Operand:
+        """Return `quantize()`, or a sibling layer's operand for the same `x` in the same `form`."""
         if self.shared_input is None or not self._may_share_input():
-            return quantize_input()
-        treatment = (self.input_treatment, dtype, flat)
-        return self.shared_input.get(x, treatment, self.input_range, quantize_input)
+            return quantize()
+        return self.shared_input.get(x, (self.input_treatment, form), self.input_range, quantize)
 
     def _may_share_input(self) -> bool:
         if self.observed is not None:  # during calibration, each layer must see its input
@@ -248,24 +265,64 @@ class Quantizer(Observer):
     def _round_weight(
         self, weight: Tensor, dtype: torch.dtype, product: Matmul, slot: int | None
     ) -> Operand:
+        if self.adapter is not None and self._adapter_rounds(weight, product):
+            qtype, amax = self.spec.weight, self.tensor_amax(weight, slot)
+            return self.adapter.rounded(
+                self._rotated(weight), qtype, amax, self.block_ranges, dtype
+            )
         latent, block_ranges = self.latent(weight, slot)
         amax = self.tensor_amax(latent, slot)
         rounded = core.cast_weight(latent, self.spec.weight, product, dtype, amax, block_ranges)
         return Operand(latent, rounded, amax, block_ranges)
 
-    def _product_on_codes(
-        self, x_operand: Operand, weight_operand: Operand, weight: Tensor, product: Matmul
-    ) -> Matmul | None:
-        """Return a forward product that reads packed or real low-bit operands, if one applies."""
-        if self.stored is not None and weight.numel() == 0:  # the layer left its weight packed
+    def _adapter_rounds(self, weight: Tensor, product: Matmul) -> bool:
+        """Return whether the adapter rounds the weight itself, as nothing needs it in float."""
+        if self.adapter is None or product is not MATMUL or self.spec.dx_weight is not None:
+            return False
+        qtype = self.spec.weight
+        if qtype is not None:
+            measures_amax = qtype.format.has_tensor_scale and self.weight_range is None
+            if measures_amax or qtype.format.stochastic:
+                return False
+        return self.adapter.can_round(weight)
+
+    def _multiply_low_bit(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        real: low_bit.LowBitProducts,
+        source: Source | None,
+    ) -> Tensor:
+        """Multiply the codes of `x` and `weight`, with no simulated operands beside them."""
+        nothing = x.new_empty(0, dtype=dtype)
+
+        def encode_input() -> Operand:
+            tokens, amax = self._input_to_round(x, MATMUL, flat=True)
+            return Operand(tokens, nothing, amax, encoded=encode(tokens, real.y.left, 1, amax))
+
+        x_operand = self._shared(x, (dtype, real.y.left), encode_input)
+        assert x_operand.encoded is not None
+        latent, block_ranges = self.latent(weight)
+        amax = self.tensor_amax(latent)
+        encoded_weight = encode(latent, real.y.right, 1, amax, block_ranges)
+        return core.multiply(
+            x_operand,
+            Operand(latent, nothing, amax, block_ranges),
+            bias,
+            self.spec,
+            MATMUL,
+            source=source,
+            forward_product=ScaledMatmul(x_operand.encoded, encoded_weight),
+            low_bit=real,
+        )
+
+    def _product_on_codes(self, weight: Tensor) -> Matmul | None:
+        """Return a forward product that reads the packed weight, if the layer left it packed."""
+        if self.stored is not None and weight.numel() == 0:
             return self.stored.product()  # type: ignore[operator]
-        if not self.low_bit or product is not MATMUL or self.spec.weight is None:
-            return None
-        if weight_operand.value is weight_operand.quantized:
-            # The operand comes from the cache, without the latent values that decide the codes.
-            latent, _ = self.latent(weight)
-            weight_operand = weight_operand._replace(value=latent)
-        return low_bit.product_for(x_operand, weight_operand, self.spec)
+        return None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.cache.clear()  # the model is being moved or cast

@@ -57,7 +57,7 @@ def _compact_form(
     else:
         return None
     latent, _ = quantizer.latent(weight)
-    if not torch.equal(quantizer.round(latent), quantizer.round(compact())):
+    if not torch.equal(quantizer.round(latent), quantizer.round(compact().float())):
         return None
     return compact
 

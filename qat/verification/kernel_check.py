@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qat.layers import low_bit
+from qat.layers.scaled_mm import recipe_of
 from qat.qtypes import QType
 from qat.qtypes.backends import backend_for
 from qat.qtypes.fitting import PANEL
@@ -21,6 +22,7 @@ EQUAL = "equal"
 
 _VARIANTS = ("int4g32", "uint4g32", "fp8:tensor", "nvfp4:sr", "nvfp4:4over6", "nvfp4:16x16")
 _GPTQ_FORMATS = ("int4g32", "uint4g32", "nvfp4", "mxfp4", "hif4", "q4_k")
+_LEAN_FORMATS = ("int4g32", "nvfp4", "mxfp4", "mxfp8", "int8", "fp8", "fp8:tensor")
 _WITH_ZERO_POINTS = ("uint4g32", "q4_k")
 _COMPARED_SIDE = 160  # The reference is slow, so the square that is compared with it is small.
 
@@ -37,12 +39,16 @@ class _Case(NamedTuple):
 def check_kernels(device: torch.device, side: int) -> Iterator[tuple[str, str, str, str]]:
     """Yield rows under `HEADER`. Each time is for a square of `side`, over that of cloning it."""
     backend = backend_for(device.type, None)
-    kernels = getattr(backend, "triton_launch", backend)  # No fallback may hide a mismatch.
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     small = trials.values(_COMPARED_SIDE, dtype)
     large = trials.values(side, dtype).to(device)
-    for name, label, arguments_for in _cases(dtype):
-        kernel = getattr(kernels, name)
+    # The launchers are called directly, so that no fallback hides a mismatch.
+    general = getattr(backend, "triton_launch", backend)
+    cases = [(general, case) for case in _cases(dtype)]
+    if hasattr(backend, "lean"):
+        cases += [(backend.lean, case) for case in _lean_cases(dtype)]
+    for launchers, (name, label, arguments_for) in cases:
+        kernel = getattr(launchers, name)
         problem = trials.problem(kernel, name, arguments_for(small), device)
         if problem is not None:
             yield name, label, problem, "-"
@@ -56,9 +62,10 @@ def check_kernels(device: torch.device, side: int) -> Iterator[tuple[str, str, s
 
 
 def check_products(device: torch.device) -> Iterator[tuple[str, str]]:
-    """Yield each format of real low-bit products, and how it compares with the simulation."""
-    for qtype in map(QType, ("fp8:tensor", "fp8", "mxfp8", "nvfp4")):
-        yield qtype.desc, low_bit.problem(qtype, qtype, device, torch.bfloat16) or "as simulated"
+    """Yield each kind of real low-bit product, and how it compares with the simulation."""
+    for qtype in map(QType, ("fp8:tensor", "fp8", "int8", "mxfp8", "nvfp4", "mxfp4")):
+        for pair in low_bit.pairs_for(qtype, qtype):
+            yield str(pair.left), low_bit.problem(pair, device, torch.bfloat16) or "as simulated"
 
 
 def _cases(dtype: torch.dtype) -> Iterator[_Case]:
@@ -81,6 +88,21 @@ def _cases(dtype: torch.dtype) -> Iterator[_Case]:
     yield _Case("matrix_ranges", "nvfp4", lambda x: (x.view(4, -1, len(x)), FORMATS["nvfp4"]))
     yield _Case("keep_mask", "50%", lambda x: (x, len(x) // 2))
     yield _Case("keep_mask", "2:4", lambda x: (x.view(-1, 4), 2))
+
+
+def _lean_cases(dtype: torch.dtype) -> Iterator[_Case]:
+    for desc in _LEAN_FORMATS:
+        fmt = QType(desc).format
+        for dim, axis in ((1, "rows"), (0, "columns")):
+            rounding = partial(trials.for_quantize, fmt=fmt, dim=dim, rotate=False, dtype=dtype)
+            yield _Case("quantize", f"{desc}, lean, along {axis}", rounding)
+            if recipe_of(QType(desc)) is not None:
+                encoding = partial(trials.for_encode_operand, fmt=fmt, dim=dim)
+                yield _Case("encode_operand", f"{desc}, along {axis}", encoding)
+        if not fmt.elementwise:
+            yield _Case("pack", desc, partial(trials.for_pack, fmt=fmt))
+            adapting = partial(trials.for_quantize_adapted, fmt=fmt, dtype=dtype)
+            yield _Case("quantize_adapted", desc, adapting)
 
 
 def _time_ratio(
