@@ -8,5 +8,8 @@ The data of a language model passes through these modules, in this order:
 4. `corpus` packs the tokens into rows, in a temporary file.
 5. `text` divides the rows into `Splits`.
 
+Text that the model writes itself takes the place of the first three. It follows `openings`, or for
+`own_answers` the data's `prompts`, and goes through `sampling` to `generation` or `vllm_engine`.
+
 The other tasks read separate examples, through `rows`.
 """

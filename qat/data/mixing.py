@@ -11,7 +11,7 @@ from torch import Tensor
 from qat.data.corpus import Corpus, padded_inputs
 from qat.data.options import SMALL_CALIBRATION_TOKENS, DataOptions
 from qat.data.splits import Order, Rows, Splits, digest_of, strided
-from qat.data.text import sampled_corpus
+from qat.data.text import LEAST_HELD_OUT_ROWS, sampled_corpus, usable_samples
 from qat.utils.batches import Inputs
 
 
@@ -36,12 +36,14 @@ class _Concatenation:
 
 
 def for_sampling(options: DataOptions) -> DataOptions:
-    """Return options under which a model samples what is mixed in, and a little to hold out."""
+    """Return options under which a model samples what is mixed in, and some to hold out."""
     tokens = round(options.mix * max(options.sample_tokens, options.calibration_tokens))
-    return replace(options, sample_tokens=tokens, eval_windows=_held_out_rows(options))
+    least_held_out = max(SMALL_CALIBRATION_TOKENS // options.seq_len // 2, LEAST_HELD_OUT_ROWS)
+    eval_windows = min(options.eval_windows, least_held_out)
+    return replace(options, sample_tokens=tokens, eval_windows=eval_windows)
 
 
-def mixed(splits: Splits, sampled: Tensor, options: DataOptions) -> Splits:
+def mixed(splits: Splits, sampled: Tensor, options: DataOptions, batch_size: int) -> Splits:
     """Return splits in which the share `options.mix` of calibration and training is `sampled`.
 
     Validation and evaluation stay as they are.
@@ -49,7 +51,8 @@ def mixed(splits: Splits, sampled: Tensor, options: DataOptions) -> Splits:
     share = options.mix
     user = cast(Corpus, splits.examples)
     synthetic = sampled_corpus(sampled, options)
-    held_out_rows, usable_rows = np.split(np.arange(len(synthetic)), [_held_out_rows(options)])
+    held_out = len(synthetic) - usable_samples(for_sampling(options), synthetic.length, batch_size)
+    held_out_rows, usable_rows = np.split(np.arange(len(synthetic)), [held_out])
 
     # Calibration counts tokens, and a synthetic row may have another length than the user's.
     length_ratio = user.length / synthetic.length
@@ -75,8 +78,3 @@ def mixed(splits: Splits, sampled: Tensor, options: DataOptions) -> Splits:
         digest=digest_of([{"input_ids": sampled}], splits.digest),
         fingerprint=[*splits.fingerprint, zlib.crc32(sampled.numpy().tobytes())],
     )
-
-
-def _held_out_rows(options: DataOptions) -> int:
-    """Return the number of rows in the synthetic validation set."""
-    return min(options.eval_windows, max(SMALL_CALIBRATION_TOKENS // options.seq_len // 2, 2))

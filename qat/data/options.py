@@ -36,6 +36,9 @@ class DataOptions:
     eval_windows: int = 16
     calibration_tokens: int = 16384
     sample_tokens: int = 32768
+    own_answers: bool = False
+    answer_tokens: int | None = None
+    sampler: str = "auto"
     mix: float = 0.0
     seed: int = 0
     trust_remote_code: bool = False
@@ -45,7 +48,7 @@ class DataOptions:
     loss: str | None = None
     from_scratch: bool = False
     sampling_memory: int | None = None
-    """The KV cache may take this many bytes, where each batch of samples uploads the model."""
+    """The forecast expects the KV cache of a streamed model to take this many bytes."""
     today: datetime | None = None
     """Chat templates that write a date get this one. A resumed run needs that of its start."""
 

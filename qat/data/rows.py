@@ -81,7 +81,7 @@ def read_examples(
     What is passed over is counted in `source.left_out`.
     """
     if medium is None:
-        rows = _rows_and_lines(source, known)
+        rows = rows_and_lines(source, known)
     else:
         rows = _rows_with_media(source, medium, known)
     if source.is_on_hub():
@@ -115,7 +115,7 @@ def _rows_with_media(source: Source, medium: Medium, known: Collection[str]) -> 
     files = find_files(source.name, source.left_out)
     media_files = [path for path in files if path.suffix.lower() in SUFFIXES[medium]]
     if not media_files:
-        yield from _rows_and_lines(source, known)
+        yield from rows_and_lines(source, known)
         return
 
     file_sources = [replace(source, name=str(path)) for path in files]
@@ -130,7 +130,7 @@ def _rows_with_media(source: Source, medium: Medium, known: Collection[str]) -> 
 
     unnamed_files = {path.resolve() for path in media_files}
     for table in tables:
-        for row in _rows_and_lines(table, known):
+        for row in rows_and_lines(table, known):
             for cell in _media_cells(cells_of(row), medium):
                 path_in_row = path_in(cell, Path(row.origin).parent)
                 if path_in_row is not None:
@@ -149,7 +149,7 @@ def _row_of_file(path: Path, medium: Medium, root: Path) -> Row:
     return Row(origin=str(path), place=str(path), values=cells)
 
 
-def _rows_and_lines(source: Source, known: Collection[str]) -> Iterator[Row]:
+def rows_and_lines(source: Source, known: Collection[str]) -> Iterator[Row]:
     """Yield the rows of a source. Each line of a text file is a row."""
     for item in source.read(known):
         if not isinstance(item, TextFile):

@@ -2,17 +2,19 @@
 
 import json
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 
-from qat.utils.devices import device_of
+from qat.data.generation import Tokens
 from qat.utils.tensors import read_metadata, read_tensors, write_tensors
 
 if TYPE_CHECKING:
@@ -20,37 +22,38 @@ if TYPE_CHECKING:
 
 FORMAT = "qat-samples"
 # The version is part of the key. Raise it when a change to sampling gives other tokens.
-VERSION = 4
+VERSION = 5
 
 
 def key_of(model: "PreTrainedModel", request: object) -> str:
-    """Return a hash of the `request`, the model's tensors and settings, and the platform."""
-    facts = [VERSION, request, _settings(model), _platform(device_of(model))]
-    digest = xxhash.xxh3_128(json.dumps(facts, default=repr).encode())
-    for name, tensor in chain(model.named_parameters(), model.named_buffers()):
-        digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
-        digest.update(_bytes(tensor))
-    return digest.hexdigest()
+    """Return a hash of the `request`, and of the model's tensors and settings."""
+    facts = [VERSION, request, _settings(model)]
+    tensors = chain(model.named_parameters(), model.named_buffers())
+    return _digest(json.dumps(facts, default=repr), tensors)
 
 
-def read(key: str) -> Tensor | None:
-    """Return the tokens under this key, unless they are missing or damaged."""
+def read(key: str) -> list[Tokens] | None:
+    """Return the rows under this key, unless they are missing or damaged."""
     path = _path(key)
     try:
-        ids = read_tensors(path)["input_ids"].clone()
-        checksum = read_metadata(path)["checksum"]
+        tensors = read_tensors(path)
+        is_intact = read_metadata(path)["checksum"] == _checksum(key, tensors)
     except (ValueError, KeyError, OSError):
         return None
-    if checksum != _checksum(key, ids):
+    if not is_intact:
         return None
-    return ids
+    return np.split(tensors["tokens"].clone().numpy(), tensors["ends"][:-1].tolist())
 
 
-def write(key: str, ids: Tensor) -> None:
-    """Store tokens under this key, if the cache can be written."""
-    metadata = {"format": FORMAT, "version": str(VERSION), "checksum": _checksum(key, ids)}
+def write(key: str, rows: list[Tokens]) -> None:
+    """Store rows under this key, if the cache can be written."""
+    tensors = {
+        "tokens": torch.from_numpy(np.concatenate(rows)),
+        "ends": torch.tensor([len(row) for row in rows]).cumsum(0),
+    }
+    metadata = {"format": FORMAT, "version": str(VERSION), "checksum": _checksum(key, tensors)}
     with suppress(OSError, SafetensorError):  # a run does not depend on its cache
-        write_tensors(_path(key), {"input_ids": ids}, metadata)
+        write_tensors(_path(key), tensors, metadata)
 
 
 def cache_folder() -> Path:
@@ -63,8 +66,16 @@ def _path(key: str) -> Path:
     return cache_folder() / f"samples-{key}.safetensors"
 
 
-def _checksum(key: str, ids: Tensor) -> str:
-    return xxhash.xxh3_128_hexdigest(repr((key, ids.dtype, ids.tolist())).encode())
+def _checksum(key: str, tensors: dict[str, Tensor]) -> str:
+    return _digest(key, sorted(tensors.items()))
+
+
+def _digest(text: str, tensors: Iterable[tuple[str, Tensor]]) -> str:
+    digest = xxhash.xxh3_128(text.encode())
+    for name, tensor in tensors:
+        digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
+        digest.update(_bytes(tensor))
+    return digest.hexdigest()
 
 
 def _bytes(tensor: Tensor) -> memoryview:
@@ -84,7 +95,7 @@ def _settings(model: "PreTrainedModel") -> list[object]:
     return [code, repr(model), config, model.generation_config.to_dict(), attention, experts]
 
 
-def _platform(device: torch.device) -> list[object]:
+def platform(device: torch.device) -> list[object]:
     """Return what decides the last bits of the logits, and so now and then a token."""
     import transformers
 

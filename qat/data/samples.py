@@ -52,8 +52,8 @@ logger = logging.getLogger(__name__)
 FURTHER_SAMPLES = "further samples for turns that the chat template rewrites"
 
 _TEMPLATE_OPTIONS = "chat_template_kwargs"
-_BESIDE_CHATS = {"history", _TEMPLATE_OPTIONS}.union(SYSTEMS, TOOLS)
-_QUESTIONS = ("prompt", "question", "instruction", "query", "input")
+BESIDE_CHATS = {"history", _TEMPLATE_OPTIONS}.union(SYSTEMS, TOOLS)
+QUESTIONS = ("prompt", "question", "instruction", "query", "input")
 
 
 @dataclass
@@ -135,9 +135,9 @@ class Interpreter:
         if columns == (TOKEN_IDS,):
             return known_names(None, None).union(BESIDE_TOKEN_IDS)
         if is_chat:
-            return _BESIDE_CHATS
+            return BESIDE_CHATS
         if len(columns) > 1 and not self.prompt_column:
-            return _BESIDE_CHATS.union(CONTEXTS)
+            return BESIDE_CHATS.union(CONTEXTS)
         return set()
 
     def _samples_of_row(
@@ -185,7 +185,7 @@ class Interpreter:
             yield self._joined(text_of(cells, columns[0]), completion)
             return
 
-        prompt = _prompt_with_context(cells, columns)
+        prompt = prompt_with_context(cells, columns)
         is_request = columns[0] != "prompt"
         if is_request and completion.strip() and not prompt.strip():
             self._notes.append("answers without a question")
@@ -234,7 +234,7 @@ def _peek(rows: Iterator[Row]) -> tuple[Row, list[Cells], Iterator[Row]]:
 
 def _check_no_unread_question(cells: Cells, columns: tuple[str, ...]) -> None:
     """Refuse a chat without a user's turn, if another column of its row holds the question."""
-    for name in _QUESTIONS:
+    for name in QUESTIONS:
         if name not in columns and cells.get(name):
             raise ValueError(
                 f"this chat has no question, and {name!r} is not read; pass "
@@ -242,7 +242,7 @@ def _check_no_unread_question(cells: Cells, columns: tuple[str, ...]) -> None:
             )
 
 
-def _prompt_with_context(cells: Cells, columns: tuple[str, ...]) -> str:
+def prompt_with_context(cells: Cells, columns: tuple[str, ...]) -> str:
     """Return a pair's prompt. A passage precedes its question, and an instruction its input."""
     contexts = []
     for name in CONTEXTS:

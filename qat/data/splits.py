@@ -87,6 +87,8 @@ class Splits:
     """These numbers tell whether a resumed run reads the same data."""
     synthetic_validation: Sequence[Inputs] = ()
     """Where the model's own text is mixed in, this much is held out. Choices rest on it too."""
+    whole_chats: Sequence[Inputs] = ()
+    """Where the model has answered the data's prompts, these are the held-out ones, uncut."""
     unmixed: "Splits | None" = None
     """Where the model's own text is mixed in, these are the splits of the user's data alone."""
     digest: str = ""

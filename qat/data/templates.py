@@ -112,6 +112,12 @@ class Chat:
         if learn_prompts:
             yield without_answers
 
+    def next_prompt(self) -> str:
+        """Return the text after which the model writes a further turn, with any reasoning."""
+        check_omissions(self._turns.messages, self._options, self._renderer, self._note)
+        options = {**self._renderer.thinking_options, **self._options}
+        return self._renderer.render(self._turns.messages, options, prompt=True)
+
     def _is_learned(self, message: Message) -> bool:
         """Return whether an assistant's turn is learned, and note the reason if it is not."""
         if not is_wanted(message):

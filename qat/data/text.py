@@ -7,23 +7,23 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from qat.data.corpus import CUT_IN_PARTS, DOCUMENTS, Corpus
 from qat.data.lengths import (
     check_length,
     context_of,
-    fitting_length,
     truncated,
     with_shorter_rows,
 )
 from qat.data.options import SMALL_CALIBRATION_TOKENS, DataOptions
 from qat.data.samples import FURTHER_SAMPLES
-from qat.data.sampling import sampled_text
+from qat.data.sampling import Engine, PlainEngine, text_from_openings
 from qat.data.sources import Source
 from qat.data.splits import Order, Splits, digest_of, in_evaluation, strided
 from qat.data.templates import JOINED_SYSTEM
@@ -35,15 +35,26 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
-__all__ = ["fitting_length", "read_evaluation", "read_text", "sample_text"]
-
 logger = logging.getLogger(__name__)
 
 _EVAL_LEN = 512
 _HUB_EVAL_ROWS = 4096
 _LONGEST_SAMPLED = 512  # tokens of a model's own text, beside data whose chats set the length
 _FINGERPRINT_ROWS = 256
+# Of the text that a model writes, one row is held out for so many that the run trains on. Every
+# stage is scored on all of them, so there is a limit.
+_ROWS_FOR_ONE_HELD_OUT = 16
+_MOST_HELD_OUT_ROWS = 256
+_MOST_HELD_OUT_TOKENS = 2**17
+LEAST_HELD_OUT_ROWS = 8
 _NOT_LEFT_OUT = (DOCUMENTS, CUT_IN_PARTS, FURTHER_SAMPLES, JOINED_SYSTEM)
+
+
+class Evaluation(NamedTuple):
+    """These are the windows of `--eval-data`, and the counts of what is left out of it."""
+
+    batches: list[Inputs]
+    left_out: dict[str, int]
 
 
 def read_text(
@@ -59,30 +70,34 @@ def read_text(
     A run without data passes what `sample_text` gave as `sampled`.
     """
     check_length(options.seq_len, model.config, "--seq-len")
-    evaluation: list[Inputs] = []
-    evaluation_left_out: dict[str, int] = {}
-    if options.eval_data:
-        evaluation, evaluation_left_out = read_evaluation(options, model, tokenizer)
-
+    given = read_given_evaluation(options, model, tokenizer)
     if options.data is None:
         assert sampled is not None
-        corpus = sampled_corpus(sampled, options)
-        held_out = _held_out_rows(options, corpus.length)
-        return _split(corpus, held_out, options, evaluation, evaluation_left_out)
+        held_out = len(sampled) - usable_samples(options, sampled.shape[1], batch_size)
+        return _split(sampled_corpus(sampled, options), held_out, options, given)
 
     corpus = _read_training(options, model, tokenizer, batch_size, steps)
     held_out = min(_held_out_rows(options, corpus.length), _most_held_out(corpus))
     _check_enough_rows(corpus, batch_size + held_out, options)
     return replace(
-        _split(corpus, held_out, options, evaluation, evaluation_left_out),
+        _split(corpus, held_out, options, given),
         stop_tokens=_stop_tokens(corpus, tokenizer),
         learned_tokens=tuple(sorted(corpus.token_ids)),
     )
 
 
+def read_given_evaluation(
+    options: DataOptions, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase"
+) -> Evaluation:
+    """Return the windows of `eval_data`, which are none if the run has no such data."""
+    if not options.eval_data:
+        return Evaluation([], {})
+    return read_evaluation(options, model, tokenizer)
+
+
 def read_evaluation(
     options: DataOptions, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase"
-) -> tuple[list[Inputs], dict[str, int]]:
+) -> Evaluation:
     """Return evenly spread windows of `eval_data`, and what is left out of it."""
     context = context_of(model.config)
     length = options.eval_len or min(_EVAL_LEN, context)
@@ -104,7 +119,7 @@ def read_evaluation(
         )
     if len(corpus) < options.eval_windows:
         logger.warning("%s is small: evaluating on %d sequences.", source.name, len(corpus))
-    return corpus.unpadded(strided(len(corpus), options.eval_windows)), left_out
+    return Evaluation(corpus.unpadded(strided(len(corpus), options.eval_windows)), left_out)
 
 
 def sample_text(
@@ -112,19 +127,34 @@ def sample_text(
     model: "PreTrainedModel",
     tokenizer: "PreTrainedTokenizerBase",
     batch_size: int = 1,
+    engine: Engine | None = None,
 ) -> Tensor:
     """Return the rows of token ids that the model writes for a run without data."""
     check_length(options.seq_len, model.config, "--seq-len")
     length = options.seq_len
     if options.learns:
         length = min(length, _LONGEST_SAMPLED)
-    rows = max(options.sample_tokens // length, batch_size) + _held_out_rows(options, length)
-    return sampled_text(model, tokenizer, rows, length, options.seed, options.sampling_memory)
+    rows = usable_samples(options, length, batch_size)
+    rows += held_out_samples(options, length, options.sample_tokens)
+    engine = engine or PlainEngine()
+    return text_from_openings(model, tokenizer, rows, length, options.seed, engine)
+
+
+def usable_samples(options: DataOptions, length: int, batch_size: int) -> int:
+    """Return how many of the rows that `sample_text` gives are not held out."""
+    return max(options.sample_tokens // length, batch_size)
+
+
+def held_out_samples(options: DataOptions, length: int, tokens: int) -> int:
+    """Return how many rows the model writes to hold out, beside `tokens` to train on."""
+    least = max(_held_out_rows(options, length), min(options.eval_windows, LEAST_HELD_OUT_ROWS))
+    most = min(_MOST_HELD_OUT_ROWS, _MOST_HELD_OUT_TOKENS // length)
+    return max(min(tokens // length // _ROWS_FOR_ONE_HELD_OUT, most), least)
 
 
 def sampled_corpus(sampled: Tensor, options: DataOptions) -> Corpus:
     """Return a corpus with a row for each text that `sample_text` gave."""
-    pieces = (Piece(flagged(row)) for row in sampled.tolist())
+    pieces = (Piece(flagged(row.tolist())) for row in sampled)
     return Corpus(pieces, length=sampled.shape[1], width=options.seq_len)
 
 
@@ -137,14 +167,20 @@ def checked_pieces(
 ) -> Iterator[Piece]:
     """Yield the pieces of a source, and refuse a token that has no row in the embedding."""
     for piece in pieces_of(source, options.interpreter(tokenizer), counts):
-        highest_id = int((piece.tokens & ID).max(initial=0))
-        if highest_id >= embedding_rows:
-            token = tokenizer.convert_ids_to_tokens(highest_id) or "unknown to the tokenizer"
-            raise ValueError(
-                f"{source.name} uses the token {highest_id} ({token}), but the model's embedding "
-                f"has only {embedding_rows} rows; remove it from the data, or resize the embedding"
-            )
+        check_ids(int((piece.tokens & ID).max(initial=0)), embedding_rows, tokenizer, source.name)
         yield piece
+
+
+def check_ids(
+    highest_id: int, embedding_rows: int, tokenizer: "PreTrainedTokenizerBase", data: str
+) -> None:
+    """Refuse data whose highest token has no row in the model's embedding."""
+    if highest_id >= embedding_rows:
+        token = tokenizer.convert_ids_to_tokens(highest_id) or "unknown to the tokenizer"
+        raise ValueError(
+            f"{data} uses the token {highest_id} ({token}), but the model's embedding "
+            f"has only {embedding_rows} rows; remove it from the data, or resize the embedding"
+        )
 
 
 @torch.no_grad()
@@ -240,24 +276,30 @@ def _check_enough_rows(corpus: Corpus, needed_rows: int, options: DataOptions) -
     )
 
 
-def _split(
-    corpus: Corpus,
-    held_out: int,
-    options: DataOptions,
-    evaluation: list[Inputs],
-    evaluation_left_out: dict[str, int],
-) -> Splits:
-    """Hold out `held_out` evenly spread rows. They also serve where `evaluation` is empty."""
+def _split(corpus: Corpus, held_out: int, options: DataOptions, given: Evaluation) -> Splits:
+    """Hold out `held_out` evenly spread rows."""
+    if held_out < _held_out_rows(options, corpus.length):
+        logger.warning("The data is small: holding out %d sequences.", held_out)
     validation_rows = len(corpus) - 1 - strided(len(corpus), held_out)
+    training_rows = np.delete(np.arange(len(corpus)), validation_rows)
     validation = corpus.unpadded(validation_rows)
-    evaluation = evaluation or validation
-    order = Order(np.delete(np.arange(len(corpus)), validation_rows), options.seed)
+    return assembled_splits(corpus, training_rows, validation, options, given)
 
+
+def assembled_splits(
+    corpus: Corpus,
+    training_rows: NDArray[np.int64],
+    validation: list[Inputs],
+    options: DataOptions,
+    given: Evaluation,
+) -> Splits:
+    """Return the splits of these rows. `validation` also serves where no evaluation is given."""
+    evaluation = given.batches or validation
+    order = Order(training_rows, options.seed)
     wanted_rows = math.ceil(options.calibration_tokens / corpus.length)
     calibration_rows = min(wanted_rows, order.size)
-    if calibration_rows < wanted_rows or held_out < _held_out_rows(options, corpus.length):
-        message = "The data is small: calibrating on %d sequences, and holding out %d."
-        logger.warning(message, calibration_rows, held_out)
+    if calibration_rows < wanted_rows:
+        logger.warning("The data is small: calibrating on %d sequences.", calibration_rows)
     # These rows end the first epoch, so that a short training run meets other text.
     calibration = corpus.unpadded(order.take(order.size - calibration_rows, calibration_rows))
 
@@ -270,7 +312,7 @@ def _split(
         evaluation=evaluation,
         fingerprint=_fingerprint(corpus),
         digest=digest_of(evaluation, corpus.hash.hexdigest()),
-        left_out=_left_out_of(corpus) | in_evaluation(evaluation_left_out),
+        left_out=_left_out_of(corpus) | in_evaluation(given.left_out),
     )
 
 

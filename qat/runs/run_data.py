@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from qat.config.machine import Machine
 from qat.config.resolve import RunConfig, resolve_epochs, resolve_plan
 from qat.config.sizing import Sizing
@@ -17,15 +15,15 @@ from qat.reports.reporting import affordable_tokens, optional
 from qat.runs import inputs
 from qat.runs.checks import check_first_batch
 from qat.runs.folder import RunFolder
-from qat.runs.reading import DataReader, limit_heap
+from qat.runs.reading import ANSWERS, STEPS_FOR_ALL_DATA, DataReader, limit_heap
 from qat.runs.sharing import shared
 from qat.runs.tuning import learned_splits
+from qat.runs.writers import Writers
 from qat.training.world import World
 from qat.utils.batches import Inputs
 from qat.utils.checksums import seal, unseal
 from qat.utils.tensors import read_tensors, write_tensors
 
-_STEPS_FOR_ALL_DATA = 2**40
 _GENERAL_LENGTH = 128
 _GENERAL_TOKENS = 1024
 
@@ -54,16 +52,18 @@ def load_data(
 ) -> tuple[RunConfig, RunData]:
     """Read the data on rank 0, and give every process the data and the final config.
 
-    The run is recorded in its folder only once all that can be refused has been checked.
+    All processes share the text that the model writes. The run is recorded in its folder only once
+    all that can be refused has been checked.
     """
     data = None
+    writers = Writers(source, placement, config.data, world)
 
     def read() -> RunConfig:
         nonlocal data
-        final, data = _read(config, source, machine, placement, folder)
+        final, data = _read(config, source, machine, placement, folder, writers)
         return final
 
-    final = world.on_rank_zero(read)
+    final = writers.on_rank_zero(read)
     limit_heap(placement, source.model)  # Rank 0's reader has done so for that process alone.
     steps = max((each.options.steps for each in final.training_configs), default=0)
     max_rows = steps * final.settings.batch_size
@@ -72,22 +72,28 @@ def load_data(
 
 
 def _read(
-    config: RunConfig, source: SourceModel, machine: Machine, placement: Managed, folder: RunFolder
+    config: RunConfig,
+    source: SourceModel,
+    machine: Machine,
+    placement: Managed,
+    folder: RunFolder,
+    writers: Writers,
 ) -> tuple[RunConfig, RunData]:
     """Read and check the data, resolve the settings that need it, and record the run."""
     settings = config.settings
     # Sampled text is stored with the run, since another machine would sample other text.
-    samples: dict[str, Tensor] = {}
+    stored = {}
     if folder.samples.is_file():
-        samples = read_tensors(folder.samples)
-    stored_names = set(samples)
-    reader = DataReader(source, placement, config.data, samples.get("input_ids"))
+        stored = read_tensors(folder.samples)
+    reader = DataReader(source, placement, config.data, stored, writers)
     steps = settings.steps
     if settings.epochs:
-        steps = _STEPS_FOR_ALL_DATA
+        steps = STEPS_FOR_ALL_DATA
     elif settings.finetune:
         steps = max(settings.steps, settings.qat_steps)
-    splits = reader.split(settings.batch_size, steps)
+    # A run that an earlier release began has read its prompts as text.
+    may_answer = ANSWERS in stored or not stored
+    splits = reader.split(settings.batch_size, steps, may_answer)
     learned = learned_splits(settings, splits)
 
     config = resolve_epochs(config, source, machine, learned.order.size)
@@ -106,9 +112,7 @@ def _read(
     elif settings.data is None:
         general = splits.validation
     else:
-        general = splits.synthetic_validation or _general_text(config, reader, samples)
-    if reader.sampled is not None:
-        samples["input_ids"] = reader.sampled
+        general = splits.synthetic_validation or _general_text(config, reader)
 
     assert config.data.today is not None
     folder.update(
@@ -117,9 +121,9 @@ def _read(
         inputs=inputs.describe_inputs(config.settings, source, folder),
         **digests,
     )
-    if samples.keys() != stored_names:
+    if reader.written.keys() != stored.keys():
         unseal(folder.samples)  # After a kill, the old checksum would condemn the new file.
-        write_tensors(folder.samples, samples)
+        write_tensors(folder.samples, reader.written)
         seal(folder.samples)
     if isinstance(plan, Plan):
         plan.save(folder.plan)
@@ -136,15 +140,14 @@ def _search_plan(
     return Sizing(config.settings, source).search(placement, splits.small_calibration)
 
 
-def _general_text(
-    config: RunConfig, reader: DataReader, samples: dict[str, Tensor]
-) -> list[Inputs]:
-    """Return a few short rows for the KL on general text, and add them to `samples`.
+def _general_text(config: RunConfig, reader: DataReader) -> list[Inputs]:
+    """Return a few short rows for the KL on general text, and add them to `reader.written`.
 
     A model that the device does not hold samples none, since each token would upload it again.
     """
     settings = config.settings
     model = reader.source.model
+    samples = reader.written
     if reader.source.task.needs_data or settings.from_scratch:
         return []
     if "general" not in samples and reader.placement.holds(model):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.data.options import DataOptions
+from qat.data.sampling import Engine
 from qat.data.splits import Splits
 from qat.layers.loss import IGNORED, UNLABELLED, Logits, summed_loss
 from qat.tasks.evaluation import Metrics, sequence_sums, summarise
@@ -67,10 +68,21 @@ class Task(ABC):
         return batch
 
     def synthesize(
-        self, options: DataOptions, model: "PreTrainedModel", processor: Processor, batch_size: int
+        self,
+        options: DataOptions,
+        model: "PreTrainedModel",
+        processor: Processor,
+        batch_size: int,
+        engine: Engine,
     ) -> Tensor:
         """Return data that the model itself writes. Only a task that needs no data can do so."""
         raise NotImplementedError
+
+    def answers_prompts(self, options: DataOptions) -> bool:
+        """Return whether the model is to answer the prompts of the data itself."""
+        if options.own_answers:
+            raise ValueError("--own-answers needs a causal language model, and data without images")
+        return False
 
     @abstractmethod
     def split(

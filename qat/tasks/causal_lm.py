@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from qat.data.lengths import fitting_length, rounded_up
+from qat.data.lengths import fitting_length, quietly, rounded_up
 from qat.data.options import DataOptions
+from qat.data.prompts import holds_only_prompts
+from qat.data.sampling import Engine
 from qat.data.splits import Splits
 from qat.data.text import read_evaluation, read_text, sample_text
 from qat.layers.loss import IGNORED, Logits
@@ -61,9 +63,22 @@ class CausalLM(Task):
         return {name: tensor[:, :width].contiguous() for name, tensor in batch.items()}
 
     def synthesize(
-        self, options: DataOptions, model: "PreTrainedModel", processor: Processor, batch_size: int
+        self,
+        options: DataOptions,
+        model: "PreTrainedModel",
+        processor: Processor,
+        batch_size: int,
+        engine: Engine,
     ) -> Tensor:
-        return sample_text(options, model, processor, batch_size)
+        return sample_text(options, model, processor, batch_size, engine)
+
+    def answers_prompts(self, options: DataOptions) -> bool:
+        if options.own_answers:
+            return True
+        if options.data is None or options.learns:
+            return False
+        with quietly():
+            return holds_only_prompts(options)
 
     def split(
         self,
@@ -79,7 +94,7 @@ class CausalLM(Task):
     def evaluation(
         self, options: DataOptions, model: "PreTrainedModel", processor: Processor
     ) -> Sequence[Inputs]:
-        return read_evaluation(options, model, processor)[0]
+        return read_evaluation(options, model, processor).batches
 
     def labels(self, batch: Inputs) -> Tensor:
         return next_tokens(batch)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from jinja2 import TemplateError
 
-from qat.data.sampling import plain_generation
+from qat.data.generation import plain_generation
 from qat.tasks.writing import CUT, end_tokens
 from qat.utils.batches import longest_sequence
 from qat.utils.devices import device_of

@@ -12,7 +12,7 @@ from qat.data.rows import has_media
 from qat.data.sources import Source
 from qat.data.splits import Splits, digest_of
 from qat.data.templates import use_chat_template
-from qat.tasks.base import Processor
+from qat.tasks.base import Processor, Task
 from qat.tasks.causal_lm import CausalLM
 from qat.tasks.image_chats import ImageChats
 from qat.utils.batches import Inputs
@@ -30,6 +30,11 @@ class ImageTextToText(CausalLM):
     @classmethod
     def recognises(cls, classes: Collection[str], config: "PreTrainedConfig") -> bool:
         return super().recognises(classes, config) and not config.is_encoder_decoder
+
+    def answers_prompts(self, options: DataOptions) -> bool:
+        if options.data is not None and _has_images(options.source(), options):
+            return Task.answers_prompts(self, options)
+        return super().answers_prompts(options)
 
     def split(
         self,

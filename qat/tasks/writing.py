@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from qat.conversion.modes import evaluating
-from qat.data.sampling import plain_generation
+from qat.data.generation import plain_generation
 from qat.data.splits import strided
 from qat.layers.loss import IGNORED
 from qat.utils.batches import Inputs, longest_sequence
@@ -24,7 +24,7 @@ CUT = " […]"
 """The mark after a text that did not end by itself."""
 # A plain text has no end to wait for, so its prompt and its continuation have fixed lengths.
 _OPENING_TOKENS = 16
-_CONTINUATION_TOKENS = 32
+CONTINUATION_TOKENS = 32
 _DOCUMENTS_SEARCHED = 256
 
 
@@ -37,8 +37,23 @@ class Prompt(NamedTuple):
     """The answer that the data has. Without one, the prompt is the opening of a plain text."""
 
 
+class Answer(NamedTuple):
+    """What a model has written after a prompt."""
+
+    prompt: list[int]
+    tokens: list[int]
+    """If the answer has ended, the last of these is the token that ends it."""
+    has_ended: bool
+
+    def text(self, tokenizer: "PreTrainedTokenizerBase") -> str:
+        """Return the answer as text, with a mark if it was cut."""
+        if self.has_ended:
+            return str(tokenizer.decode(self.tokens[:-1]))
+        return str(tokenizer.decode(self.tokens)) + CUT
+
+
 def held_out_prompts(
-    batches: Sequence[Inputs], tokenizer: "PreTrainedTokenizerBase"
+    batches: Sequence[Inputs], tokenizer: "PreTrainedTokenizerBase", count: int = PROMPTS
 ) -> list[Prompt]:
     """Return evenly spread prompts: questions if there are any, or else openings of texts."""
     generation_prompt = _generation_prompt(tokenizer)
@@ -48,7 +63,7 @@ def held_out_prompts(
     ]
     questions = [prompt for prompt in prompts if prompt.answer]
     distinct = list({prompt.text: prompt for prompt in questions or prompts}.values())
-    return [distinct[index] for index in strided(len(distinct), PROMPTS)]
+    return [distinct[index] for index in strided(len(distinct), count)]
 
 
 def configured_end_tokens(model: "PreTrainedModel") -> list[int]:
@@ -75,43 +90,46 @@ def first_end(tokens: Sequence[int], ends: Collection[int], start: int = 0) -> i
     return None
 
 
-@torch.no_grad()
 def answers(
     model: "PreTrainedModel",
     tokenizer: "PreTrainedTokenizerBase",
     prompts: Sequence[Prompt],
     tokens: int,
 ) -> list[str]:
-    """Return the model's greedy answer to each prompt, in at most `tokens` tokens.
+    """Return the text of the model's greedy answer to each prompt, in at most `tokens` tokens."""
+    if not prompts[0].answer:
+        tokens = min(tokens, CONTINUATION_TOKENS)
+    ends = end_tokens(model, tokenizer)
+    return [answer.text(tokenizer) for answer in greedy_answers(model, prompts, tokens, ends)]
 
-    All prompts go in one batch, since a streamed model is loaded anew for each token.
-    """
+
+@torch.no_grad()
+def greedy_answers(
+    model: "PreTrainedModel", prompts: Sequence[Prompt], tokens: int, ends: Sequence[int]
+) -> list[Answer]:
+    """Answer the prompts in one batch, each up to one of `ends` or for `tokens` tokens."""
     context = longest_sequence(model)
     tokens = min(tokens, context // 2)
-    if not prompts[0].answer:
-        tokens = min(tokens, _CONTINUATION_TOKENS)
     prompt_room = context - tokens
     rows = [prompt.inputs["input_ids"][0, -prompt_room:] for prompt in prompts]
     device = device_of(model)
     ids = _pad_left(rows).to(device)
     mask = _pad_left([torch.ones_like(row) for row in rows]).to(device)
-    ends = end_tokens(model, tokenizer)
     with evaluating(model), plain_generation(model):
         sequences = model.generate(
             ids,
             attention_mask=mask,
             max_new_tokens=tokens,
-            eos_token_id=ends or None,
+            eos_token_id=list(ends) or None,
             pad_token_id=0,
         )
-    texts = []
-    for answer in sequences[:, ids.shape[1] :].tolist():
+    written = []
+    for row, answer in zip(rows, sequences[:, ids.shape[1] :].tolist(), strict=True):
         end = first_end(answer, ends)
-        text = tokenizer.decode(answer[:end])
-        if end is None:
-            text += CUT
-        texts.append(text)
-    return texts
+        if end is not None:
+            answer = answer[: end + 1]
+        written.append(Answer(row.tolist(), answer, has_ended=end is not None))
+    return written
 
 
 def _pad_left(rows: list[Tensor]) -> Tensor:

@@ -32,8 +32,8 @@ from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import qat
-from qat.data import fast_generation, sampling
-from qat.data.openings import Opening
+from qat.data import fast_generation
+from qat.data import generation as sampling
 from qat.layers import loss, norm, packed, quantizer
 from qat.layers.linear import Projection
 from qat.qtypes.ops import keep_mask
@@ -229,17 +229,9 @@ def measure_sampling(rounds: int) -> None:
     }
     for dtype in (torch.bfloat16, torch.float32):
         model = tenth_model().to(dtype)
-        # The public function would answer from its cache after the first round.
-        sample = partial(
-            sampling._sample,
-            model,
-            [Opening([1], is_chat=False)] * 64,
-            vocabulary=model.config.vocab_size,
-            special_ids=[0],
-            length=256,
-            seed=0,
-            batches=1,
-        )
+        requests = [sampling.Request([1], 256, False, number) for number in range(64)]
+        job = sampling.Job(requests, seed=0, vocabulary=model.config.vocab_size, special_ids=[0])
+        sample = partial(sampling.generate, model, job, sampling.Capacity(memory=2**31))
         compare_times(f"Sampling in {dtype}", sample, tricks, (rounds + 1) // 2)
 
 

@@ -3,6 +3,7 @@
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,7 +17,8 @@ def test_each_token_is_the_one_that_the_whole_model_draws(kind, tokenizer):
     """By the inverse of its distribution, from a call without a cache."""
     net = tiny.model(kind)
     ids = sampled_text(net, tokenizer, 8, 24, seed=3)
-    chances = torch.rand(8, 24, generator=torch.Generator().manual_seed(3))[:, 12:]
+    uniforms = [np.random.default_rng([3, row]).random(24, np.float32) for row in range(8)]
+    chances = torch.from_numpy(np.stack(uniforms))[:, 12:]
     scores = tiny.logits(net, ids)[:, 11:-1, : len(tokenizer)].detach()
     documents = torch.arange(8) % 3 < 2
     scores[..., tokenizer.all_special_ids] = -torch.inf
@@ -91,7 +93,7 @@ def test_a_moved_model_finds_its_sample(tokenizer, cache, monkeypatch):
     net = tiny.model()
     first = sample(net, tokenizer)
     net.config.name_or_path = "elsewhere"
-    monkeypatch.setattr(sampling, "_sample", None)
+    monkeypatch.setattr(sampling, "generate", None)
     tiny.same(sample(net, tokenizer), first)
 
 
@@ -119,5 +121,5 @@ def test_a_damaged_cache_file_is_made_again(damaged, tokenizer, cache, monkeypat
     (file,) = cache.iterdir()
     file.write_bytes(damaged(file.read_bytes()))
     tiny.same(sample(net, tokenizer), cold)
-    monkeypatch.setattr(sampling, "_sample", None)
+    monkeypatch.setattr(sampling, "generate", None)
     tiny.same(sample(net, tokenizer), cold)

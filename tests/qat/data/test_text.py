@@ -93,7 +93,7 @@ def test_sampled_text_is_cached_by_the_models_weights(tokenizer, monkeypatch):
     wanted, net = options(seq_len=16, sample_tokens=64, eval_windows=2), tiny.model()
     first = sample_text(wanted, net, tokenizer)
     assert first.shape == (6, 16) and len(first[:, 1].unique()) > 3
-    monkeypatch.setattr(sampling, "_sample", None)
+    monkeypatch.setattr(sampling, "generate", None)
     same(sample_text(wanted, net, tokenizer), first)
     net.model.norm.weight.data += 1
     with pytest.raises(TypeError):
