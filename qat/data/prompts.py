@@ -55,15 +55,13 @@ def holds_only_prompts(options: DataOptions) -> bool:
     """Return whether every row asks something, and has no answer. Of the hub's, the first tell."""
     if options.text_column:
         return False
-    if options.prompt_column:
-        return True
     source = replace(options.source(), shuffle=False)
-    items = source.read(known_names(None, None))
+    items = source.read(known_names(None, options.prompt_column))
     if source.is_on_hub():
         items = islice(items, DECIDING_ROWS)
     has_rows = False
     for item in items:
-        if not isinstance(item, Row) or not _is_only_a_prompt(item):
+        if not isinstance(item, Row) or not _is_only_a_prompt(item, options.prompt_column):
             return False
         has_rows = True
     return has_rows
@@ -165,10 +163,14 @@ def _prompt_column(names: list[str]) -> str | None:
     return None
 
 
-def _is_only_a_prompt(row: Row) -> bool:
+def _is_only_a_prompt(row: Row, named_column: str | None) -> bool:
     cells = cells_of(row)
     column = _prompt_column(list(cells))
-    if column is None or column in TEXTS or TOKEN_IDS in cells:
+    if named_column is not None:
+        column = named_column.strip().casefold()
+    elif column in TEXTS:
+        return False
+    if column is None or column not in cells or TOKEN_IDS in cells:
         return False
     unread: Counter[str] = Counter()
     count_unread_cells(cells, {column, *BESIDE_CHATS, *CONTEXTS}, unread)

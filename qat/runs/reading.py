@@ -139,6 +139,8 @@ class DataReader:
         if steps < STEPS_FOR_ALL_DATA:
             rows = batch_size * steps
         prompts = prompts_for(options, model, tokenizer, rows)
+        if options.text_column is None:  # The column of prompts then says nothing of `eval_data`.
+            options = replace(options, prompt_column=None)
         with self.placement.probing(model):
             evaluation = read_given_evaluation(options, model, tokenizer)
             pack = keeps_documents_apart(model)

@@ -4,8 +4,10 @@ import json
 from dataclasses import replace
 
 import pytest
+import sampling_workers
 import torch
 
+import launching
 import qat
 import tiny
 from qat.data.options import DataOptions
@@ -14,6 +16,7 @@ from qat.layers.loss import IGNORED
 from qat.runs import writers
 from qat.runs.reading import STEPS_FOR_ALL_DATA, DataReader
 from qat.training.loop import Stopped
+from qat.utils.tensors import read_tensors
 
 QUESTIONS = list(dict.fromkeys(tiny.sentences(40)))[:32]
 ENDS = [0, *range(300, 340)]
@@ -143,3 +146,23 @@ def test_a_run_distils_on_its_answers_and_resumes_with_them(settings, tmp_path, 
         qat.train(**given, stop_after=1)
     monkeypatch.setattr(writers.Writers, "describe", None)
     assert qat.train(**given, resume=True)["losses"] == whole["losses"]
+
+
+def test_a_named_column_of_prompts_does_not_hide_answers(settings, tmp_path):
+    data = written(tmp_path, [{"task": text} for text in QUESTIONS])
+    other = written(tmp_path, [{"text": "A heron sold the nets."}], "other.jsonl")
+    given = settings | {"data": data, "prompt_column": "Task", "eval_data": other}
+    assert reader_of(given).split().whole_chats
+    written(tmp_path, [{"task": text, "reply": "Yes."} for text in QUESTIONS])
+    with pytest.raises(ValueError, match="--prompt-column needs --text-column"):
+        reader_of(given).split()
+
+
+def test_two_processes_write_the_answers_of_one(settings, tmp_path):
+    given = settings | {"stages": "train", "steps": 2, "seed": 1}
+    launching.run(2, sampling_workers.train_and_note_shares, given | {"stop_after": 1}, tmp_path)
+    assert len((tmp_path / "1").read_text().split()) > 1  # It helped with each job.
+    alone = reader_of(given)
+    alone.split(4, 2)
+    stored = read_tensors(tmp_path / "run/work/samples.safetensors")
+    tiny.same({name: stored[name] for name in alone.written}, alone.written)
