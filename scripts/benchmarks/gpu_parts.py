@@ -116,8 +116,8 @@ def time_kernels(report: Report, scale: Scale) -> None:
         report.ratio(f"round a panel of {PANEL} columns", over_copy(rounding, panel))
     with report.attempt("the host's time"):
         token = x[:1].clone()
-        work = {"copy": token.clone, "call": partial(qat.fake_quantize, token, "int4g32")}
-        times = in_turns(work, scale.rounds, repeats=200)
+        call = partial(qat.fake_quantize, token, "int4g32")
+        times = in_turns({"copy": token.clone, "call": call}, scale.rounds, repeats=200)
         note = f"{times['call'] * 1e6:.0f} us a call"
         report.ratio("quantize int4g32, one token", times["call"] / times["copy"], note=note)
     label = "distillation loss and gradient, over a copy"
