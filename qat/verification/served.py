@@ -159,17 +159,23 @@ class Session:
         options.intra_op_num_threads = torch.get_num_threads()
         options.log_severity_level = 4  # Errors are raised, and need not be printed too.
         self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        self.path = path
         self.shapes = {value.name: value.shape for value in self._session.get_inputs()}
 
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Run the graph on the inputs that it has. A text needs no mask and no token types."""
+        """Return all of the graph's outputs, in its order."""
+        names = [value.name for value in self._session.get_outputs()]
+        outputs = self._session.run(None, self.arrays(inputs))
+        return dict(zip(names, map(torch.from_numpy, outputs), strict=True))
+
+    def arrays(self, inputs: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+        """Pick the inputs that the graph has. A text needs no mask and no token types."""
         given = dict(inputs)
         first = given[next(iter(self.shapes))]
         given.setdefault("attention_mask", torch.ones(first.shape, dtype=torch.long))
         given.setdefault("token_type_ids", torch.zeros(first.shape, dtype=torch.long))
         arrays = {}
         for name in self.shapes:
-            tensor = given[name].cpu()
-            arrays[name] = (tensor.float() if tensor.is_floating_point() else tensor.long()).numpy()
-        names = [value.name for value in self._session.get_outputs()]
-        return dict(zip(names, map(torch.from_numpy, self._session.run(None, arrays)), strict=True))
+            dtype = torch.float32 if given[name].is_floating_point() else torch.long
+            arrays[name] = given[name].to("cpu", dtype).numpy()
+        return arrays
