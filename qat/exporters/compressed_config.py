@@ -139,9 +139,10 @@ def _targets(model: nn.Module, name: str, names: SourceNames) -> list[str]:
     module = model.get_submodule(name)
     if isinstance(module, QExperts) or QExperts.accepts(module):
         experts = names.experts(name)
-        if not module.has_gate:  # vLLM 0.32 asks for the scheme of a gate all the same.
-            return _expert_targets(experts.prefix, USUAL_PROJECTIONS)
-        return _expert_targets(experts.prefix, chain(*experts.projections.values()))
+        targets = _expert_targets(experts.prefix, chain(*experts.projections.values()))
+        if not module.has_gate:  # Under the model's own name, vLLM 0.32 asks for a third one too.
+            targets += _expert_targets(name, ())
+        return list(dict.fromkeys(targets))
     if not isinstance(module, nn.Linear):
         return list(dict.fromkeys([name, names.module(name)]))
     targets = list(dict.fromkeys([name, names.layer(name)]))

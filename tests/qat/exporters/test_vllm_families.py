@@ -131,8 +131,8 @@ def test_transformers_holds_the_experts_of_nemotron_h(tmp_path):
 
 def test_float_experts_of_nemotron_h_are_ignored_under_each_name_that_vllm_asks_for(tmp_path):
     _, settings = exported(prepared(tmp_path, "nemotron_h", Plan([("in_proj", INT4)])), tmp_path)
-    for part in ("gate", "up", "down"):
-        assert f"backbone.layers.1.mixer.experts.0.{part}_proj" in settings["ignore"]
+    for projection in ("up_proj", "down_proj", None):
+        assert listed(f"model.layers.1.mixer.experts.0.{projection}", settings["ignore"])
 
 
 def test_the_experts_of_gemma4_are_not_for_transformers(tmp_path):
