@@ -17,6 +17,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    PlainSerializer,
     ValidationError,
     ValidatorFunctionWrapHandler,
     field_validator,
@@ -28,6 +29,31 @@ YES = ("yes", "true", "on")
 NO = ("no", "false", "off")
 
 _COUNT_WITH_EXPONENT = re.compile(r"\d+(\.\d*)?[eE]\+?\d+")
+_COUNT_WITH_SUFFIX = re.compile(r"(\d+(?:\.\d+)?) ?([kmb])", re.IGNORECASE)
+_SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9}
+_PART_OF_A_DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(d|h|min|m|s) ?")
+_SECONDS = {"d": 86400, "h": 3600, "min": 60, "m": 60, "s": 1}
+
+
+def _count_from_text(value: object) -> object:
+    """Read "20M" as twenty million. "k" and "B" are thousands and billions."""
+    match = _COUNT_WITH_SUFFIX.fullmatch(str(value))
+    if match is None:
+        return value
+    return round(float(match[1]) * _SUFFIXES[match[2].lower()])
+
+
+def _seconds_from_text(value: object) -> int:
+    """Read a time such as "90m" or "1h30m". A bare number is refused, since its unit is unclear."""
+    text = str(value).lower()
+    parts = _PART_OF_A_DURATION.findall(text)
+    if not parts or _PART_OF_A_DURATION.sub("", text):
+        raise ValueError(f"give a time with its unit, such as 45m, 2h or 1h30m, not {value!r}")
+    return round(sum(float(number) * _SECONDS[unit] for number, unit in parts))
+
+
+def _seconds_as_text(seconds: int) -> str:
+    return f"{seconds}s"
 
 
 def _split_at_commas(value: object) -> object:
@@ -55,6 +81,10 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Length = Annotated[int, Field(ge=2)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Target = Annotated[str, AfterValidator(EXPORTERS.name_of)]
+Tokens = Annotated[int, Field(gt=0), BeforeValidator(_count_from_text)]
+Seconds = Annotated[
+    int, Field(gt=0), BeforeValidator(_seconds_from_text), PlainSerializer(_seconds_as_text)
+]
 Bytes = Annotated[ByteSize, Field(gt=0)]
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from qat.config.base import flag_of
 from qat.config.machine import Machine
 from qat.config.settings import DataSettings, TrainSettings
 from qat.config.source import SourceModel
@@ -45,6 +46,13 @@ def check_has_data(settings: DataSettings, source: SourceModel) -> None:
 def check_task(settings: TrainSettings, source: SourceModel) -> None:
     """Refuse settings that the model's task has no use for."""
     check_has_data(settings, source)
+    if source.task_name != "causal-lm":
+        for name in ("train_tokens", "time"):
+            if getattr(settings, name) is not None:
+                raise ValueError(f"{flag_of(name)} is for a causal language model; give --steps")
+    has_levels = source.task_name == "causal-lm" and not settings.from_scratch
+    if settings.effort not in ("auto", "fast") and not has_levels:
+        raise ValueError("--effort is for a trained causal language model; give --steps")
     for flag, value in (("--retain", settings.retain), ("--mix", settings.mix)):
         if value and source.task.needs_data:
             raise ValueError(f"{flag} needs a causal language model, which can write its own text")

@@ -53,10 +53,18 @@ def guessed_rows(settings: TrainSettings) -> int:
     """Return the sequences of one epoch, before the data is read."""
     if settings.data is None:
         return max(settings.sample_tokens // settings.seq_len, 1)
-    size = sum(file.stat().st_size for file in Source(settings.data).files())
-    if not size:
+    tokens = guessed_tokens(settings)
+    if tokens is None:
         return _ROWS_OF_UNKNOWN_DATA
-    return max(size // (_BYTES_A_TOKEN * settings.seq_len), 1)
+    return max(tokens // settings.seq_len, 1)
+
+
+def guessed_tokens(settings: TrainSettings) -> int | None:
+    """Return about how many tokens `--data` holds, if it is in files."""
+    if settings.data is None:
+        return None
+    size = sum(file.stat().st_size for file in Source(settings.data).files())
+    return size // _BYTES_A_TOKEN or None
 
 
 def unchanged_parameters(settings: TrainSettings, meta_model: nn.Module) -> set[nn.Parameter]:
@@ -114,6 +122,11 @@ class Costs:
         estimates.append(self._evaluation())
         estimates += [self._blockwise(stage) for stage in self._stages]
         return [*estimates, self._finishing()]
+
+    def seconds(self) -> float:
+        """Return the time of the whole run."""
+        training = map(self.training, training_configs(self.settings, self.dtype))
+        return sum(part.seconds for part in (*self.outside_training(), *training))
 
     def footprint(self) -> Footprint:
         """Return what decides whether the model can stay on the device."""

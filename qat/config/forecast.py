@@ -52,6 +52,12 @@ class Forecast:
         """The peak over all stages."""
         return max(part.memory for part in self.parts)
 
+    @property
+    def closing_seconds(self) -> float:
+        """The time after training's last step: one evaluation, saving and the report."""
+        seconds = {part.name: part.seconds for part in self.parts}
+        return seconds["evaluate"] / (len(seconds) - 1) + self.parts[-1].seconds
+
     def __str__(self) -> str:
         sentences = [
             f"This needs about {gigabytes(self.memory)} of the {gigabytes(self.limit)} of memory, "

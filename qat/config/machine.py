@@ -36,6 +36,11 @@ class Machine:
         return Machine(world.device, memory, world.size, world.mode, world.tp_size)
 
     @property
+    def has_gpu(self) -> bool:
+        """Whether the device is fast enough for millions of training tokens."""
+        return self.device.type in ("cuda", "xpu")
+
+    @property
     def splits_model(self) -> bool:
         return self.mode not in (None, "ddp")
 

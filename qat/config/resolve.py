@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from qat.config import checks
 from qat.config.base import as_flags
-from qat.config.costs import Costs, guessed_rows
-from qat.config.effort import choose_effort
+from qat.config.costs import Costs, guessed_rows, guessed_tokens
+from qat.config.effort import CHOSEN, Effort
 from qat.config.fitting import fit
 from qat.config.forecast import Forecast
 from qat.config.machine import Machine
@@ -22,6 +22,7 @@ from qat.config.planning import Planning
 from qat.config.settings import TrainSettings
 from qat.config.sizing import Sizing
 from qat.config.source import SourceModel
+from qat.config.timing import choose_for_time
 from qat.conversion.manifest import Manifest, describe, restore
 from qat.conversion.modes import set_low_bit_products
 from qat.conversion.plan import Plan
@@ -91,10 +92,8 @@ def resolve(
     if settings.target_size is not None:
         guess = Sizing(settings, source).guess()
     meta_model = _converted(settings, source, machine, guess, is_final=guess is None)
-    nbytes = source.pretrained.dtype.itemsize * Sizes.of(meta_model).total
-    fits = can_hold(machine.device, machine.memory, nbytes)
-    effort = choose_effort(settings, source.task_name, meta_model, fits)
-    settings = _with_choices(settings, effort, f"For --effort {settings.effort}")
+    budgets = _budgets(settings, source, machine, meta_model)
+    settings = _with_choices(settings, budgets, "For this model and machine")
 
     rows = guessed_rows(settings)
     config = _fitted(settings, source, machine, meta_model, rows, today)
@@ -131,6 +130,36 @@ def _with_choices(settings: TrainSettings, choices: dict[str, Any], reason: str)
     if choices:
         logger.info("%s: %s.", reason, " ".join(as_flags(choices)))
     return settings.model_copy(update=choices)
+
+
+def _budgets(
+    settings: TrainSettings, source: SourceModel, machine: Machine, meta_model: "PreTrainedModel"
+) -> dict[str, Any]:
+    """Return how many tokens each stage reads, where the user has left that open."""
+    if source.task_name != "causal-lm":
+        return {}
+    nbytes = source.pretrained.dtype.itemsize * Sizes.of(meta_model).total
+    fits = can_hold(machine.device, machine.memory, nbytes)
+    data_tokens = None
+    if not settings.own_answers:  # Answers are far longer than their prompts.
+        data_tokens = guessed_tokens(settings)
+    effort = Effort(meta_model, machine, fits, data_tokens)
+    has_chosen = set(CHOSEN) - {"steps"} <= settings.model_fields_set  # as a resumed run has
+    if settings.time is None or has_chosen:
+        return effort.choose(settings)
+
+    def seconds_of(candidate: TrainSettings) -> float:
+        with_steps = _with_steps_of_epochs(candidate, guessed_rows(candidate))
+        return Costs(with_steps, source, meta_model, machine).seconds()
+
+    return choose_for_time(settings, effort, seconds_of)
+
+
+def _with_steps_of_epochs(settings: TrainSettings, rows: int) -> TrainSettings:
+    if settings.epochs is None:
+        return settings
+    steps = math.ceil(settings.epochs * rows / settings.batch_size)
+    return settings.model_copy(update={"steps": steps})
 
 
 def _length_of_data(
@@ -174,10 +203,7 @@ def _fitted(
     rows: int,
     today: datetime | None,
 ) -> RunConfig:
-    settings = unfitted
-    if settings.epochs is not None:
-        steps = math.ceil(settings.epochs * rows / settings.batch_size)
-        settings = settings.model_copy(update={"steps": steps})
+    settings = _with_steps_of_epochs(unfitted, rows)
     costs = Costs(settings, source, meta_model, machine)
     layout, forecast = fit(costs, source)
     settings = settings.model_copy(update=forecast.choices)

@@ -22,10 +22,12 @@ from qat.config.base import (
     Names,
     NonNegative,
     Rate,
+    Seconds,
     Seed,
     Settings,
     Share,
     Target,
+    Tokens,
     flag_of,
 )
 from qat.methods import METHODS
@@ -108,9 +110,9 @@ class DataSettings(ModelSettings):
     """Tokens in a window of --eval-data; by default 512, or as many as the model allows."""
     eval_windows: PositiveInt = 16
     """How many evenly spread sequences are evaluated."""
-    calibration_tokens: PositiveInt = 16384
+    calibration_tokens: Tokens = 16384
     """Tokens that calibration reads."""
-    sample_tokens: PositiveInt = 32768
+    sample_tokens: Tokens = 32768
     """Tokens that the model samples when there is no data."""
     seed: Seed = 0
     """Decides the order of the data and all randomness."""
@@ -173,9 +175,15 @@ class TrainSettings(FormatSettings, DataSettings):
     stages: Annotated[Names, AfterValidator(_ordered_stages)] = ["reshape", "initialise", "train"]
     """Any of reshape (smoothquant, awq, quarot), initialise (gptq), reconstruct and train
     (distillation); they run in this order. rtn only rounds."""
-    effort: Literal["fast", "balanced", "best"] = "fast"
-    """Chooses a language model's --calibration-tokens, --fisher-tokens, --sample-tokens, --mix and
-    the steps of `train` from its widths and formats. Those that you give stay."""
+    effort: Literal["auto", "fast", "balanced", "best"] = "auto"
+    """How many tokens a language model calibrates and trains on, for its size and this device. auto
+    is fast on a CPU and balanced on a GPU, or follows --train-tokens or --time."""
+    train_tokens: Tokens | None = None
+    """Tokens that `train` reads, such as 20M. The steps, the batch and the rates follow."""
+    time: Seconds | None = None
+    """The most time that the run may take, such as 45m or 2h. Training fills what is left of it."""
+    continue_from: Location | None = None
+    """A finished run, whose model this new run trains further."""
     mix: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of the calibration and training text that the model samples itself, beside --data,
     so that it stays good on other text. Tuning reads --data alone."""
@@ -289,6 +297,15 @@ class TrainSettings(FormatSettings, DataSettings):
     def _check_length(self) -> None:
         if self.epochs is not None and "steps" in self.model_fields_set:
             raise ValueError("give the length in --epochs or in --steps, not in both")
+        if self.train_tokens is not None:
+            if self.training_steps_name in self.model_fields_set:
+                other = flag_of(self.training_steps_name)
+                raise ValueError(f"give the length in --train-tokens or in {other}, not in both")
+            if self.epochs is not None and not self.finetune:
+                raise ValueError("give the length in --train-tokens or in --epochs, not in both")
+        for name in ("train_tokens", "time", "continue_from"):
+            if getattr(self, name) is not None and not self.training_steps:
+                raise ValueError(f"{flag_of(name)} needs the stage `train`, with steps")
         if self.finetune and not self.steps:
             raise ValueError("--finetune needs at least one of --steps")
         if not self.finetune and self.qat_steps != TrainSettings.model_fields["qat_steps"].default:
@@ -334,9 +351,15 @@ class TrainSettings(FormatSettings, DataSettings):
         """The optimizer steps of the stage `train`."""
         if "train" not in self.stages:
             return 0
+        steps: int = getattr(self, self.training_steps_name)
+        return steps
+
+    @property
+    def training_steps_name(self) -> str:
+        """The setting that holds those steps."""
         if self.finetune:
-            return self.qat_steps
-        return self.steps
+            return "qat_steps"
+        return "steps"
 
     @property
     def trains(self) -> bool:
@@ -350,6 +373,9 @@ class TrainSettings(FormatSettings, DataSettings):
 
     def record(self) -> dict[str, Any]:
         """Return the settings as plain data that gives the same run."""
-        if self.epochs:  # The steps follow from the epochs, and giving both is an error.
-            return self.model_dump(exclude={"steps"})
-        return self.model_dump()
+        derived = set()  # Giving a length in two ways is an error.
+        if self.epochs:
+            derived.add("steps")
+        if self.train_tokens:
+            derived.add(self.training_steps_name)
+        return self.model_dump(exclude=derived)

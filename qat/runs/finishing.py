@@ -95,6 +95,7 @@ def finish(
         sample = Sample(prompt=generations[0]["prompt"], continuation=generations[0]["quantized"])
     metrics: RunMetrics = {
         **_measurements(outcome),
+        "step_tokens": settings.batch_size * settings.seq_len,
         "sample": sample,
         "generations": generations or [],
         "left_out": reporting.left_out(config, outcome.reference, data.learned),

@@ -19,6 +19,7 @@ from qat.runs.folder import RunFolder
 from qat.runs.record import ContentDigests, RecordedInput
 from qat.storage.pretrained import Pretrained
 from qat.storage.processors import load_processor
+from qat.storage.saved import WEIGHTS
 from qat.tasks import TASKS
 from qat.utils.checksums import matches
 from qat.utils.tensors import fingerprint
@@ -33,6 +34,7 @@ INPUTS = {
     "tokenizer": "tokenizer",
     "model": "model",
     "teacher": "teacher",
+    "continue_from": "earlier run",
 }
 """Every setting that names something to read, and what messages call it."""
 
@@ -157,6 +159,8 @@ def _digest(name: str, settings: TrainSettings, commit: str | None) -> str | Non
         return _processor_digest(place, settings)
     if name in ("data", "eval_data"):
         files = Source(place).files()
+    elif name == "continue_from":
+        files = list(RunFolder(place).model.glob(WEIGHTS))
     elif Path(place).is_file() and (name == "chat_template" or Path(place).suffix):
         files = [Path(place)]
     else:

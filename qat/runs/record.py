@@ -41,6 +41,8 @@ class RunRecord(ContentDigests, total=False):
     """The date and time, in ISO format."""
     inputs: dict[str, RecordedInput]
     """Each input, by the name of its setting. Version 4 added this."""
+    timed_steps: int
+    """The steps of `train` that have fitted into `--time`."""
     tuned: dict[str, str]
     """The checksum of each file in `tuned/`."""
 

@@ -12,13 +12,14 @@ from pathlib import Path
 from qat.methods import METHODS
 from qat.pipeline.checkpoints import PROGRESS, Progress
 from qat.pipeline.stage import Scores, StageResult
+from qat.runs.continuing import EarlierRun
 from qat.runs.folder import RunFolder
 from qat.storage.saved import WEIGHTS
 from qat.utils.checksums import checksum, damaged_files, is_damaged, matches, remove_sealed, seal
 
 logger = logging.getLogger(__name__)
 
-_STAGES = ("rounded", *METHODS.names, "train")
+_STAGES = ("rounded", EarlierRun.name, *METHODS.names, "train")
 
 
 def recover(folder: RunFolder) -> None:

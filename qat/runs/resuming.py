@@ -4,6 +4,7 @@ from typing import Any
 
 from qat.config.base import flag_of
 from qat.config.settings import TrainSettings
+from qat.runs.continuing import continued_settings
 from qat.runs.folder import RunFolder, is_local
 from qat.runs.record import RunRecord, recorded_settings
 
@@ -43,10 +44,14 @@ def resumed_settings(settings: TrainSettings, folder: RunFolder) -> TrainSetting
     given["output"] = settings.output or str(folder.path)
     record = folder.read()
     if record is None:
-        return TrainSettings.checked(given)
+        settings = TrainSettings.checked(given)
+        if settings.continue_from is not None:
+            return continued_settings(settings)
+        return settings
 
-    if given.get("mixed_precision") == "auto":  # The record holds what that was resolved to.
-        del given["mixed_precision"]
+    for name in ("mixed_precision", "effort"):
+        if given.get(name) == "auto":  # The record holds what that was resolved to.
+            del given[name]
     overrides = _allowed_overrides(given, record, folder)
     earlier = folder.settings().record()
     kept = {name: value for name, value in earlier.items() if name not in _OF_ONE_ATTEMPT}

@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -28,6 +29,8 @@ from qat.reports.metrics import RunMetrics
 from qat.reports.verdict import NOT_LEARNED
 from qat.runs import checks, inputs
 from qat.runs.claiming import claimed_folder
+from qat.runs.continuing import EarlierRun
+from qat.runs.deadline import Deadline, as_it_ran
 from qat.runs.finishing import Outcome, Tuning, finish, save_model
 from qat.runs.folder import RunFolder
 from qat.runs.recovery import recover
@@ -92,6 +95,7 @@ def _quantize(
     config: RunConfig, source: SourceModel, machine: Machine, folder: RunFolder, world: World
 ) -> RunMetrics:
     """Read the data, tune if asked, run the stages, and save, export and report the result."""
+    started = time.monotonic()
     if config.settings.from_scratch:
         source.pretrained.randomise(config.settings.seed)
     placement = placement_for(world.device, config.layout, world)
@@ -121,7 +125,7 @@ def _quantize(
         with checkpoints.saving_on_failure():
             results = run_stages(
                 model,
-                _stages(config, source, data, folder, world),
+                _stages(config, source, data, folder, world, started),
                 data.splits,
                 placement,
                 validate=validator,
@@ -134,7 +138,7 @@ def _quantize(
 
     def conclude() -> RunMetrics:
         outcome = Outcome(model, source, validator.score(), results, tuning)
-        return finish(config, outcome, data, placement, folder)
+        return finish(as_it_ran(config, folder), outcome, data, placement, folder)
 
     return world.on_rank_zero(conclude)
 
@@ -177,15 +181,26 @@ def _load_model(config: RunConfig, source: SourceModel) -> "PreTrainedModel":
 
 
 def _stages(
-    config: RunConfig, source: SourceModel, data: RunData, folder: RunFolder, world: World
+    config: RunConfig,
+    source: SourceModel,
+    data: RunData,
+    folder: RunFolder,
+    world: World,
+    started: float,
 ) -> list[Stage]:
     """Return the run's stages in their order: rounding, the block-wise ones, and training."""
     training = None
     if config.training is not None:
         learned = _training_inputs(source, data.splits, data.retained)
-        training = Training(config.training, learned, world, folder.work)
+        step_limit = None
+        if config.settings.time is not None:
+            step_limit = Deadline(config, started, folder, world).steps
+        training = Training(config.training, learned, world, folder.work, step_limit)
     options = replace(stage_options(config.settings), teacher=source.model)
-    return build_stages(config.settings.methods, options, training)
+    stages = build_stages(config.settings.methods, options, training)
+    if config.settings.continue_from is not None:
+        stages.insert(-1, EarlierRun(config.settings.continue_from))
+    return stages
 
 
 def _training_inputs(

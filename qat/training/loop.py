@@ -9,7 +9,7 @@ import logging
 import math
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,6 +56,7 @@ _ENGINES: dict[str | None, type[Engine]] = {
     "shard": Pipeline,
 }
 _TOKENS_IN_A_MICRO_BATCH = 2048
+_TIMED_PASSES = 3
 FP16_OVERFLOW = (
     "this model's activations overflow fp16, as those of models trained in bf16 often do; pass "
     "--mixed-precision bf16, or no"
@@ -242,6 +243,21 @@ class Loop:
         self._restore(self.checkpoints)
         with deferred_signals() as caught:
             self._take_steps(caught)
+
+    def time_passes(self) -> float:
+        """Return the seconds of one step's forward and backward passes. No weight changes."""
+        times = []
+        for _ in range(_TIMED_PASSES):
+            start = time.perf_counter()
+            batches = [batch for term in self.terms for batch in self._micro_batches(term, 0)]
+            float(self.engine.backward(batches, 1.0))  # Reading the loss waits for the device.
+            self.optimizer.inner.zero_grad()
+            times.append(time.perf_counter() - start)
+        return min(times)  # The first includes compilation.
+
+    def shorten(self, steps: int) -> None:
+        """Take only so many steps, on a schedule of that length. Call this before `run`."""
+        self.options = replace(self.options, steps=steps)
 
     def _take_steps(self, caught: list[int]) -> None:
         self._last_saved_at = time.monotonic()

@@ -3,6 +3,7 @@
 import gc
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -34,6 +35,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
+
+StepLimit = Callable[[int, Callable[[], float]], int]
+"""From the planned steps and a function that times one step's passes, to the steps to take."""
 
 
 @dataclass(frozen=True)
@@ -92,10 +96,16 @@ class Training(Stage):
         inputs: What to train on.
         world: The processes.
         work: The folder for checkpoints and the teacher's cache. Without one, none are written.
+        step_limit: It may shorten the training, before the first step.
     """
 
     def __init__(
-        self, config: TrainingConfig, inputs: TrainingInputs, world: World, work: Path | None = None
+        self,
+        config: TrainingConfig,
+        inputs: TrainingInputs,
+        world: World,
+        work: Path | None = None,
+        step_limit: StepLimit | None = None,
     ) -> None:
         self.name = config.name
         self.can_be_undone = not config.from_scratch
@@ -104,6 +114,7 @@ class Training(Stage):
         self._inputs = inputs
         self._world = world
         self._work = work
+        self._step_limit = step_limit
 
     def run(
         self,
@@ -128,6 +139,8 @@ class Training(Stage):
             spread_placed_latents(model, placement)
         student, teacher = self._models_to_train(model, placement)
         loop = Loop(self._inputs.task, student, teacher, terms, options, world, steps, held_out)
+        if self._step_limit is not None:
+            loop.shorten(self._step_limit(options.steps, loop.time_passes))
         loop.run()
         if not world.splits_model:
             for statistic in loop.statistics.values():  # Each process has seen its own examples.

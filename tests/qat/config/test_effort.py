@@ -6,10 +6,13 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import qat
 import tiny
-from qat.config.effort import choose_effort
+from qat.config.effort import Effort
+from qat.config.machine import Machine
 from qat.config.settings import TrainSettings
 from qat.data.mixing import for_sampling
 
@@ -18,7 +21,50 @@ def chosen(can_hold=True, widths=(64, 128), **given):
     model = tiny.model(hidden_size=widths[0], intermediate_size=widths[1])
     settings = TrainSettings.checked(given)
     qat.prepare(model, qat.LayerSpec(settings.weights, settings.inputs))
-    return choose_effort(settings, "causal-lm", model, can_hold)
+    return Effort(model, Machine(torch.device("cpu"), 2**30), can_hold).choose(settings)
+
+
+def on_a_gpu(layers=32, processes=1, data_tokens=None, **given):
+    """What a Llama with the widths of the 8B one gets."""
+    with torch.device("meta"):
+        sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
+        model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=layers))
+    qat.prepare(model, "int4g32")
+    settings = TrainSettings.checked(given)
+    machine = Machine(torch.device("cuda"), 2**36, processes)
+    choices = Effort(model, machine, True, data_tokens).choose(settings)
+    return settings.model_copy(update=choices)
+
+
+def tokens_of(settings):
+    return settings.steps * settings.batch_size * settings.seq_len
+
+
+def test_a_gpu_trains_on_millions_of_fresh_tokens_in_large_batches():
+    settings = on_a_gpu()
+    assert tokens_of(settings) == settings.sample_tokens == 2**24
+    assert (settings.batch_size, settings.seq_len, settings.eval_windows) == (8, 1024, 256)
+    assert settings.fisher_tokens > 0
+    assert tokens_of(on_a_gpu(effort="fast")) < 2**24 < tokens_of(on_a_gpu(effort="best"))
+    assert tokens_of(on_a_gpu(layers=128)) < 2**23
+    several = on_a_gpu(layers=128, processes=6)
+    assert tokens_of(several) == pytest.approx(2**24, rel=0.01) and several.batch_size % 6 == 0
+    given = on_a_gpu(steps=10)
+    assert (given.steps, given.batch_size, given.seq_len) == (10, 2, 256)
+
+
+def test_small_data_is_eked_out_with_samples_and_not_repeated_without_end():
+    settings = on_a_gpu(data="text", data_tokens=100_000)
+    assert settings.mix == 0.75
+    assert tokens_of(settings) * (1 - settings.mix) == pytest.approx(400_000, rel=0.01)
+    assert on_a_gpu(data="text", data_tokens=10**9).mix == 0.25
+
+
+@pytest.mark.parametrize(
+    "text, tokens", [("20M", 2e7), ("1.5b", 1.5e9), ("500k", 5e5), ("1e6", 1e6)]
+)
+def test_train_tokens_set_the_length(text, tokens):
+    assert tokens_of(on_a_gpu(train_tokens=text)) == pytest.approx(tokens, rel=0.01)
 
 
 def test_effort_follows_the_model_and_the_format_and_leaves_what_is_given():
@@ -27,7 +73,10 @@ def test_effort_follows_the_model_and_the_format_and_leaves_what_is_given():
         assert all(a.get(name, 0) < b[name] for a, b in pairwise(levels))
     assert chosen(widths=(64, 1024))["calibration_tokens"] > levels[0]["calibration_tokens"]
     assert chosen(weights="int2g64")["steps"] > chosen(inputs="nvfp4")["steps"] > levels[0]["steps"]
-    assert chosen(steps=48, calibration_tokens=50_000) == {"sample_tokens": 50_000}
+    assert chosen(steps=48, calibration_tokens=50_000) == {
+        "effort": "fast",
+        "sample_tokens": 50_000,
+    }
     assert "mix" not in levels[0] and chosen(data="text")["mix"] > 0
     tuning = chosen(data="text", finetune=True)
     assert tuning["mix"] > 0 and tuning["qat_steps"] == levels[0]["steps"] and "steps" not in tuning
