@@ -10,7 +10,7 @@ from torch import nn
 from qat.config.costs import unchanged_parameters
 from qat.config.settings import TrainSettings
 from qat.config.source import SourceModel
-from qat.conversion.mixes import row_lengths
+from qat.conversion.mixes import column_runs, row_lengths
 from qat.conversion.plan import Plan
 from qat.conversion.prepare import check_patterns, plan_of, prepare, site_matches
 from qat.exporters import exporting
@@ -48,6 +48,9 @@ class Sizing:
         self._exporter = exporting.exporter_for(settings.export)
 
         meta_model = source.pretrained.meta_model()
+        self._column_runs: dict[str, int] = {}
+        if self._target == "gguf":
+            self._column_runs = column_runs(meta_model)
         choices = [self._choice(group) for group in self._groups(meta_model)]
         self._choices = [choice for choice in choices if choice.nbytes]
         if not self._choices:
@@ -138,7 +141,7 @@ class Sizing:
     def _choice(self, group: list[Site]) -> Choice:
         """Return the formats in which the target can hold this group, with its size in each."""
         layers = [site.target.adopt(site.module) for site in group if site.target]
-        widths: set[int] = set()
+        widths = {self._column_runs[site.name] for site in group if site.name in self._column_runs}
         for layer in layers:
             widths.update(row_lengths(layer) or [layer.weight.shape[1]])
         weights = {weight for site in group for weight in site.matrices}

@@ -2,6 +2,7 @@
 
 import tempfile
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
 
@@ -28,7 +29,8 @@ class Companion(NamedTuple):
     """A file that goes beside an export that is one file, as Ollama's Modelfile does."""
 
     name: str
-    text: str
+    content: str | Callable[[Path], None]
+    """Its text, or a function that writes it and checks it."""
     usage: dict[str, str]
     """For the card: by runtime, the lines that use it."""
 

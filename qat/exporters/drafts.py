@@ -49,21 +49,24 @@ def finish_file(
     seal.seal(draft)
     nbytes = draft.stat().st_size
     usage = exporter.usage(card.model, draft.name)
-    texts = {}
+    contents = {}
     for companion in exporter.companions(card.model, destination.path, tokenizer):
-        texts[companion.name] = companion.text
+        contents[companion.name] = companion.content
         usage |= companion.usage
-    texts[card_name(destination.path)] = card.text(
+    contents[card_name(destination.path)] = card.text(
         nbytes=nbytes,
         usage=usage,
         limits=exporter.limits(card.model, tokenizer),
         checksum=seal.stated_checksum(draft) or digest_of(draft),
     )
-    for name, text in texts.items():
-        _write_text(draft.with_name(name), text)
+    for name, content in contents.items():
+        if isinstance(content, str):
+            _write_text(draft.with_name(name), content)
+        else:
+            content(draft.with_name(name))
         seal.seal(draft.with_name(name))
-    destination.take_file(draft, [draft.with_name(name) for name in texts])
-    logger.info("Beside %s: %s.", draft.name, ", ".join(texts))
+    destination.take_file(draft, [draft.with_name(name) for name in contents])
+    logger.info("Beside %s: %s.", draft.name, ", ".join(contents))
     return nbytes
 
 

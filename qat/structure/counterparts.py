@@ -24,6 +24,7 @@ _COUNTERPARTS_BY_NAME: dict[str, type[QuantizedLayer]] = {
     "Llama4TextExperts": QDenseExperts,
     "Gemma2TextScaledWordEmbedding": QScaledEmbedding,
     "Gemma3TextScaledWordEmbedding": QScaledEmbedding,
+    "Gemma4TextScaledWordEmbedding": QScaledEmbedding,
     "GemmaTextScaledWordEmbedding": QScaledEmbedding,
 }
 # Attributes that start so only change how a layer is built or printed.

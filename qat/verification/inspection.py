@@ -67,8 +67,8 @@ def weight_differences(path: Path, target: str, model: "PreTrainedModel") -> lis
 def _inspect_gguf(
     path: Path, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase", findings: Findings
 ) -> None:
-    """Compare a GGUF file's codes, its metadata and the Modelfile beside it."""
-    from qat.exporters.gguf import metadata, ollama, reading
+    """Compare a GGUF file's codes, its metadata, and the Modelfile and mmproj beside it."""
+    from qat.exporters.gguf import metadata, ollama, projector, reading
 
     if not findings.weights:
         findings.weights = _first(reading.code_differences(model, path))
@@ -78,6 +78,14 @@ def _inspect_gguf(
         findings.absent.append("Modelfile")
     else:
         findings.settings += _first(ollama.modelfile_differences(modelfile, model, path, tokenizer))
+    tower = projector.tower_of(model, tokenizer)
+    if tower is None:
+        return
+    mmproj = projector.projector_of(path)
+    if mmproj is None:
+        findings.absent.append("mmproj")
+    else:
+        findings.weights += _first(tower.differences(mmproj))
 
 
 def _inspect_folder(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from qat.conversion.mixes import column_runs, row_lengths
 from qat.exporters.base import Companion, Exporter, Tokenizer
-from qat.exporters.gguf import generation, metadata, ollama, rotary
+from qat.exporters.gguf import generation, metadata, ollama, projector, rotary
 from qat.exporters.gguf.blocks import LAYOUTS, block_size
 from qat.exporters.gguf.reading import check_values
 from qat.exporters.gguf.tensors import tensors_of
@@ -25,13 +25,13 @@ from qat.qtypes import QType
 from qat.structure.sites import tower_modules
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 _WEIGHTS = re.compile("|".join([*LAYOUTS, "mxfp4:(rceil|ceil|even)", "nvfp4:4over6"]))
 
 
 class Gguf(Exporter):
-    """Writes one file with the weights and the tokenizer, and a Modelfile beside it."""
+    """Writes a file of the weights and the tokenizer, and beside it a Modelfile and any mmproj."""
 
     file_name = "model.gguf"
     vocabulary_bytes = 36
@@ -76,7 +76,7 @@ class Gguf(Exporter):
         limits = list(vocabulary_of(model, tokenizer).limits())
         limits += rotary.limits(tensors.architecture, tensors.config)
         if tower_modules(model):
-            limits.append("A gguf file holds the language model only, without what sees or hears.")
+            limits += _tower_limits(model, tokenizer)
         unused = tensors.without_a_place()
         if unused:
             limits.append(
@@ -92,10 +92,14 @@ class Gguf(Exporter):
     def companions(
         self, model: "PreTrainedModel", path: Path, tokenizer: Tokenizer
     ) -> list[Companion]:
-        tokenizer = text_tokenizer(tokenizer)
-        name = ollama.modelfile_name(model, path, tokenizer)
-        usage = {"Ollama": f"ollama create my-model -f {shlex.quote(name)}\nollama run my-model"}
-        return [Companion(name, ollama.modelfile(model, path, tokenizer), usage)]
+        companions = [_modelfile(model, path, text_tokenizer(tokenizer))]
+        tower = projector.tower_of(model, tokenizer)
+        if tower is not None:
+            name = projector.projector_name(path)
+            files = shlex.join(["-m", f"./{path.name}", "--mmproj", f"./{name}"])
+            usage = {"llama.cpp, with images": f"llama-server {files}"}
+            companions.insert(0, Companion(name, tower.write_file, usage))
+        return companions
 
     def float_bytes(self, parameter: Tensor, source: torch.dtype, unchanged: bool) -> int:
         is_narrow = unchanged and parameter.ndim > 1  # llama.cpp takes vectors in fp32 only.
@@ -110,6 +114,22 @@ class Gguf(Exporter):
         make_writer = partial(metadata.writer_for, tensors, tokenizer=tokenizer)
         with metadata.header_file(make_writer) as header:
             return header.stat().st_size + tensors.most_overhead()
+
+
+def _modelfile(
+    model: "PreTrainedModel", path: Path, tokenizer: "PreTrainedTokenizerBase"
+) -> Companion:
+    name = ollama.modelfile_name(model, path, tokenizer)
+    usage = {"Ollama": f"ollama create my-model -f {shlex.quote(name)}\nollama run my-model"}
+    return Companion(name, ollama.modelfile(model, path, tokenizer), usage)
+
+
+def _tower_limits(model: "PreTrainedModel", tokenizer: Tokenizer) -> list[str]:
+    """Say where the mmproj file is not exact, or why there is none."""
+    try:
+        return list(projector.ProjectorTensors(model, tokenizer).limits())
+    except ValueError as error:
+        return [f"gguf holds the language model only, without what sees or hears, since {error}."]
 
 
 def _nearest(spec: LayerSpec) -> LayerSpec:

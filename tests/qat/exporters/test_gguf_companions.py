@@ -25,6 +25,7 @@ from for_gguf import CONFIGS, exported, fields, needs_llama_cpp
 from qat import LayerSpec, Plan
 from qat.exporters.gguf.exporter import Gguf
 from qat.exporters.gguf.projector import ProjectorTensors
+from qat.verification.inspection import Findings, inspect
 
 MARKER = "<picture>"
 BEFORE, AFTER = "The miller painted ", " by the river"
@@ -212,6 +213,21 @@ def test_a_quantized_tower_keeps_its_codes(tmp_path):
     kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(mmproj).tensors}
     assert kinds["v.blk.0.attn_q.weight"] == "Q4_0"
     assert error_on_a_picture(net, tokenizer, their_log_probs(path, mmproj, picture(0))) < 0.05
+
+
+def test_an_export_has_its_mmproj_beside_it(tmp_path):
+    net, tokenizer = seeing("qwen3_5")
+    qat.prepare(net, "q8_0")
+    mine = tmp_path / "mmproj-m.gguf"
+    mine.write_text("mine")
+    for _ in range(2):  # The second replaces the first.
+        path = exported(net, tmp_path, tokenizer)
+    assert mine.read_text() == "mine"
+    (mmproj,) = set(tmp_path.glob("mmproj*")) - {mine}
+    assert f"--mmproj ./{mmproj.name}" in (tmp_path / "m.gguf.md").read_text()
+    assert inspect(path, "gguf", net, tokenizer, False) == Findings()
+    gguf.GGUFReader(mmproj, "r+").tensors[0].data.flat[0] += 1
+    assert "did not read back" in inspect(path, "gguf", net, tokenizer, False).weights[0]
 
 
 def with_prediction_head(kind, tokenizer, folder, drop=None):

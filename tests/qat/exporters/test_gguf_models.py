@@ -206,7 +206,7 @@ def test_nvfp4_runs_wherever_it_is_not_refused(kind, changes, tokenizer, tmp_pat
 
 
 @needs_llama_cpp
-def test_gemma_3_leaves_its_tower_behind(tokenizer, tmp_path, caplog):
+def test_a_tower_that_llama_cpp_cannot_run_is_left_behind(tokenizer, tmp_path, caplog):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     sizes |= {"num_attention_heads": 1, "image_size": 28, "patch_size": 14}
     config = transformers.Gemma3Config(
@@ -215,7 +215,8 @@ def test_gemma_3_leaves_its_tower_behind(tokenizer, tmp_path, caplog):
     net = for_gguf.randomised(transformers.AutoModelForCausalLM.from_config(config))
     qat.prepare(net, "q4_k_m")
     assert_agrees(net, tmp_path, tokenizer)
-    assert "language model only" in caplog.text
+    assert re.search("language model only.*intermediate_size is 32", caplog.text)
+    assert not list(tmp_path.glob("mmproj*"))
 
 
 @needs_llama_cpp
@@ -278,6 +279,14 @@ def test_gpt_oss_is_warned_of_where_llama_cpp_rounds_yarn(tokenizer, caplog):
     formats = {name: str(layer.spec.weight) for name, layer in quantized_layers(net).items()}
     assert formats["model.layers.0.mlp.experts"] == "mxfp4"
     assert formats["model.layers.0.self_attn.q_proj"] == formats["lm_head"] == "q8_0"
+
+
+def test_a_mix_covers_both_embeddings_of_gemma_4():
+    formats = mix_formats(
+        "q4_k_m", for_gguf.model("gemma4_text", **GEMMA4_SMALL | {"tie_word_embeddings": False})
+    )
+    assert formats["model.embed_tokens"] == "q4_k"
+    assert formats["model.embed_tokens_per_layer"] == "q4_k"
 
 
 def test_reordered_value_heads_keep_their_trained_codes(tokenizer, tmp_path):
@@ -361,6 +370,14 @@ def test_a_run_trains_a_mix_and_exports_it(run_settings, tokenizer, tmp_path):
     again = exported(qat.load(tmp_path / "packed"), tmp_path, tokenizer)
     for ours, theirs in zip(*(gguf.GGUFReader(p).tensors for p in (path, again)), strict=True):
         assert (ours.name, ours.data.tobytes()) == (theirs.name, theirs.data.tobytes())
+
+
+def test_a_target_size_heeds_the_heads_that_are_reordered(run_settings, tokenizer, tmp_path):
+    for_gguf.model("qwen3_5_text").bfloat16().save_pretrained(tmp_path / "float")
+    tokenizer.save_pretrained(tmp_path / "float")
+    given = {"model": str(tmp_path / "float"), "target_size": 800_000, "export": "gguf"}
+    qat.train(**run_settings | given | {"stages": "rtn", "calibration_tokens": 256})
+    assert (tmp_path / "run/model.gguf").stat().st_size <= 800_000
 
 
 def test_a_mix_is_no_format():
