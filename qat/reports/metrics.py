@@ -2,6 +2,8 @@
 
 from typing import NotRequired, TypedDict
 
+from qat.reports.generation import Generation
+
 Figures = TypedDict(
     "Figures",
     {
@@ -105,6 +107,8 @@ class RunMetrics(Measurements):
     sample: Sample | None
     generations: list[dict[str, str]]
     """For each `prompt`, the answer in the `data` and what each model wrote."""
+    generation: NotRequired[Generation | None]
+    """How the answers of a causal language model end. Earlier releases did not write it."""
     left_out: dict[str, int]
     """How much of the user's data was dropped or not learned, by a description."""
     about: About

@@ -13,6 +13,7 @@ from qat.numerics.gradients import GradientError
 from qat.numerics.tables import RUN_FILE, read_table
 from qat.reports import charts
 from qat.reports.comparison import Outcome
+from qat.reports.generation import generation_table
 from qat.reports.metrics import About, RunMetrics, loss_name
 from qat.reports.numerics import numerics_section
 from qat.reports.reporting import optional
@@ -78,6 +79,7 @@ def write_run_page(
         table=run_table(metrics),
         charts=curves,
         generations=metrics["generations"],
+        endings=generation_table(metrics.get("generation"), column_names),
         names=column_names,
         notes=verdict(metrics),
         numerics=numerics,

@@ -2,6 +2,7 @@
 
 import math
 
+from qat.reports.generation import generation_sentences
 from qat.reports.metrics import Figures, RunMetrics, is_scored_on_own_text
 from qat.tasks.evaluation import distance
 
@@ -24,6 +25,7 @@ def verdict(metrics: RunMetrics) -> list[str]:
         sentences += _on_tuning(metrics)
     sentences += _on_undone_stages(metrics)
     sentences += _on_result(metrics)
+    sentences += generation_sentences(metrics.get("generation"))
     sentences += _on_skipped_stages(metrics)
     sentences += _on_left_out_data(metrics)
     sentences += _on_rare_experts(metrics)

@@ -18,6 +18,7 @@ from qat.reports.metrics import Figures, Measurements, RunMetrics, Sample
 from qat.reports.pages import write_run_page
 from qat.runs.checks import export_name
 from qat.runs.folder import METRICS, RunFolder
+from qat.runs.generation_check import Writing, check_generation
 from qat.runs.run_data import RunData
 from qat.storage.saved import save
 from qat.storage.weights import mark_as_fp32
@@ -87,9 +88,8 @@ def finish(
         files.append(_export(config, outcome, placement, folder, settings.export))
         release_memory()
 
-    generations = reporting.optional(
-        "generations", lambda: _generations(config, outcome, data, placement)
-    )
+    writing = reporting.optional("generations", lambda: _writing(config, outcome, data, placement))
+    generations, generation = writing or Writing([], None)
     sample = None
     if generations:
         sample = Sample(prompt=generations[0]["prompt"], continuation=generations[0]["quantized"])
@@ -97,7 +97,8 @@ def finish(
         **_measurements(outcome),
         "step_tokens": settings.batch_size * settings.seq_len,
         "sample": sample,
-        "generations": generations or [],
+        "generations": generations,
+        "generation": generation,
         "left_out": reporting.left_out(config, outcome.reference, data.learned),
         "about": reporting.about(config, outcome.model, data.learned, files),
         "output": str(folder.path),
@@ -173,9 +174,7 @@ def _figures(result: Scores | StageResult) -> Figures:
     return cast(Figures, result.as_dict())
 
 
-def _generations(
-    config: RunConfig, outcome: Outcome, data: RunData, placement: Managed
-) -> list[dict[str, str]]:
+def _writing(config: RunConfig, outcome: Outcome, data: RunData, placement: Managed) -> Writing:
     """Return what the source, the float and the quantized model write after the same prompts."""
     models = {}
     if outcome.tuning is not None:
@@ -183,4 +182,4 @@ def _generations(
     if not config.settings.from_scratch:
         models["float"] = outcome.reference.model
     models["quantized"] = outcome.model
-    return reporting.generations(models, outcome.reference, placement, data.splits)
+    return check_generation(models, outcome.reference, placement, data.splits)

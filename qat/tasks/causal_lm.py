@@ -16,7 +16,6 @@ from qat.layers.loss import IGNORED, Logits
 from qat.structure.stacks import head_of
 from qat.tasks.base import Processor, Task
 from qat.tasks.heads import has_plain_head, logits_of
-from qat.tasks.writing import Prompt, answers, held_out_prompts
 from qat.utils.batches import Batch, Inputs, as_dict, next_tokens
 from qat.utils.devices import device_of
 
@@ -106,14 +105,6 @@ class CausalLM(Task):
         if not has_plain_head(model):
             return None
         return head_of(model)
-
-    def prompts(self, batches: Sequence[Inputs], processor: Processor) -> list[Prompt]:
-        return held_out_prompts(batches, processor)
-
-    def show(
-        self, model: "PreTrainedModel", processor: Processor, prompts: Sequence[Prompt], tokens: int
-    ) -> list[str]:
-        return answers(model, processor, prompts, tokens)
 
 
 def lm_loss(model: nn.Module, batch: Batch, teacher: nn.Module | None = None) -> Tensor:

@@ -90,19 +90,6 @@ def first_end(tokens: Sequence[int], ends: Collection[int], start: int = 0) -> i
     return None
 
 
-def answers(
-    model: "PreTrainedModel",
-    tokenizer: "PreTrainedTokenizerBase",
-    prompts: Sequence[Prompt],
-    tokens: int,
-) -> list[str]:
-    """Return the text of the model's greedy answer to each prompt, in at most `tokens` tokens."""
-    if not prompts[0].answer:
-        tokens = min(tokens, CONTINUATION_TOKENS)
-    ends = end_tokens(model, tokenizer)
-    return [answer.text(tokenizer) for answer in greedy_answers(model, prompts, tokens, ends)]
-
-
 @torch.no_grad()
 def greedy_answers(
     model: "PreTrainedModel", prompts: Sequence[Prompt], tokens: int, ends: Sequence[int]

@@ -19,7 +19,7 @@ import workers
 from qat.cli.parsing import parse
 from qat.config.settings import TrainSettings
 from qat.runs.folder import RunFolder
-from qat.tasks.writing import CUT, answers, held_out_prompts
+from qat.tasks.writing import CUT, greedy_answers, held_out_prompts
 from tiny import close, same
 
 FACTS = {"boats": "at dawn", "nets": "by the river", "apples": "<b>in winter"}
@@ -263,4 +263,4 @@ def test_a_prompt_ends_where_the_answer_begins_even_if_all_is_learned(tokenizer)
     ids = torch.tensor([tokenizer.encode(f"{asked}7 lanterns", add_special_tokens=False)])
     prompts = held_out_prompts([{"input_ids": ids}, {"input_ids": tiny.ids(1)}], tokenizer)
     assert [(prompt.text, prompt.answer) for prompt in prompts] == [(asked, "7 lanterns")]
-    assert answers(tiny.model(), tokenizer, prompts, 2)[0].endswith(CUT)
+    assert greedy_answers(tiny.model(), prompts, 2, [0])[0].text(tokenizer).endswith(CUT)

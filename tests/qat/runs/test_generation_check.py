@@ -1,11 +1,13 @@
 """Judging a quantized model by what it writes."""
 
 import copy
+import json
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+import qat
 import tiny
 from qat.pipeline.managed import placement_for_reading
 from qat.reports.generation import generation_sentences, generation_table
@@ -91,3 +93,14 @@ def test_the_exam_follows_the_device(run_settings, monkeypatch):
     large = choose_exam(*arguments, SimpleNamespace(device=torch.device("cuda")), splits)
     assert (len(large.prompts), large.tokens, large.are_questions) == (64, 1024, True)
     assert all(prompt.text.endswith("[assistant]") for prompt in large.prompts)
+
+
+def test_a_run_reports_the_figures(run_settings, tmp_path, capsys):
+    given = run_settings | {"stages": "rtn", "weights": "int3g32"}
+    assert qat.main(["train", *(f"--{name}={value}" for name, value in given.items())]) == 0
+    figures = json.loads((tmp_path / "run/metrics.json").read_text())["generation"]
+    assert list(figures["models"]) == ["float", "quantized"] and figures["kl"] > 0
+    page = (tmp_path / "run/report.html").read_text()
+    printed = capsys.readouterr().out
+    assert "<th>looped</th>" in page
+    assert all(text in page and text in printed for text in generation_sentences(figures))
