@@ -114,6 +114,14 @@ class DataSettings(ModelSettings):
     """Tokens that calibration reads."""
     sample_tokens: Tokens = 32768
     """Tokens that the model samples when there is no data."""
+    own_answers: bool = False
+    """Have the model answer the prompts of --data itself, in place of the answers there. Data that
+    holds only prompts needs no flag."""
+    answer_tokens: PositiveInt | None = None
+    """The most tokens in such an answer; by default 16384, or 1024 on a CPU."""
+    sampler: Literal["auto", "transformers", "vllm"] = "auto"
+    """What generates the model's text. auto takes vLLM, if it is installed, for much text on a
+    GPU."""
     seed: Seed = 0
     """Decides the order of the data and all randomness."""
 
@@ -312,6 +320,11 @@ class TrainSettings(FormatSettings, DataSettings):
             raise ValueError("--qat-steps goes with --finetune; give --steps")
 
     def _check_sampled_text(self) -> None:
+        if self.own_answers and (self.data is None or self.finetune or not self.distils):
+            raise ValueError(
+                "--own-answers needs prompts as --data, and a run that only distils; it cannot go "
+                "with --finetune, or with a --loss on the labels"
+            )
         if self.retain and (self.data is None or self.from_scratch):
             raise ValueError("--retain needs --data, and a model that has something to forget")
         if self.mix and (self.data is None or self.retain or not self.distils):

@@ -21,6 +21,7 @@ _REMEMBERED = {
     "low_bit_products",
     "cache_teacher",
     "max_memory",
+    "sampler",
 }
 _OF_ONE_ATTEMPT = {
     "device",

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -22,7 +21,6 @@ from qat.data.openings import openings
 from qat.data.options import DataOptions
 from qat.data.text import held_out_samples
 from qat.runs import writers
-from qat.runs.reading import DataReader
 from qat.utils.tensors import read_tensors
 
 ROOMY = Capacity(2**30)
@@ -159,8 +157,7 @@ def vllm_note(tmp_path, monkeypatch):
 
 
 def sampled_with(sampler, settings):
-    reader = tiny.reader(settings | {"data": None, "sample_tokens": 2048})
-    reader = DataReader(reader.source, reader.placement, replace(reader.options, sampler=sampler))
+    reader = tiny.reader(settings | {"data": None, "sample_tokens": 2048, "sampler": sampler})
     reader.split()
     return reader.sampled
 

@@ -1,7 +1,6 @@
 """Data of prompts, which the model answers itself."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import sampling_workers
@@ -14,7 +13,7 @@ from qat.data.options import DataOptions
 from qat.data.prompts import holds_only_prompts
 from qat.layers.loss import IGNORED
 from qat.runs import writers
-from qat.runs.reading import STEPS_FOR_ALL_DATA, DataReader
+from qat.runs.reading import STEPS_FOR_ALL_DATA
 from qat.training.loop import Stopped
 from qat.utils.tensors import read_tensors
 
@@ -47,8 +46,7 @@ def settings(run_settings, tokenizer, tmp_path):
 
 
 def reader_of(settings, **options):
-    reader = tiny.reader(settings)
-    return DataReader(reader.source, reader.placement, replace(reader.options, **options))
+    return tiny.reader(settings | options)
 
 
 def chats_in(batches, tokenizer):
@@ -136,6 +134,12 @@ def test_too_few_prompts_are_refused_before_any_is_answered(settings, tmp_path, 
     monkeypatch.setattr(writers, "generate", None)
     with pytest.raises(ValueError, match="gives 1 distinct prompts"):
         reader_of(settings | {"data": written(tmp_path, [{"prompt": "Why?"}] * 9)}).split()
+
+
+@pytest.mark.parametrize("other", [{"data": None}, {"finetune": True}, {"loss": "labels"}], ids=str)
+def test_own_answers_need_prompts_and_a_run_that_distils(other, run_settings):
+    with pytest.raises(ValueError, match="--own-answers needs"):
+        qat.train(**run_settings | other, own_answers=True)
 
 
 def test_a_run_distils_on_its_answers_and_resumes_with_them(settings, tmp_path, monkeypatch):
