@@ -10,16 +10,18 @@ from qat.config.machine import Machine
 from qat.config.options import data_options, stage_options, training_configs
 from qat.config.settings import TrainSettings
 from qat.config.source import SourceModel
+from qat.data.batch_sizes import row_bytes
 from qat.data.mixing import for_sampling
 from qat.data.options import SMALL_CALIBRATION_TOKENS
-from qat.data.sampling import batch_count, cache_bytes
 from qat.data.sources import Source
+from qat.data.text import held_out_samples
 from qat.exporters import exporting
 from qat.layers.linear import Projection
 from qat.methods.fisher import BATCH_TOKENS
 from qat.methods.head_fit import embedding_and_head_names
 from qat.methods.stages import blockwise_stages
 from qat.pipeline.blockwise import BlockwiseStage
+from qat.pipeline.generating import sampling_capacity
 from qat.pipeline.layout import Footprint, can_hold, least_activation_bytes, upcasts_whole
 from qat.qtypes import QType
 from qat.qtypes.blocks import layout_of
@@ -144,14 +146,6 @@ class Costs:
             activations=4 * tokens * (8 * sizes.width + widest),
             working=max(self._without_whole_model()),
         )
-
-    def sampling_memory(self) -> int | None:
-        """Return the room for keys and values, if the model is uploaded anew for each token."""
-        machine = self.machine
-        if can_hold(machine.device, machine.memory, self.dtype.itemsize * self.sizes.total):
-            return None
-        room = machine.memory - self._idle - self._visiting_bytes()
-        return max(room // 2, 0)
 
     def training(self, config: TrainingConfig) -> Estimate:
         """Return the estimate of tuning or of training."""
@@ -286,17 +280,18 @@ class Costs:
         options = data_options(settings)
         if settings.mix:
             options = for_sampling(options)
-        rows = options.sample_tokens // settings.seq_len + options.eval_windows
-        tokens = rows * settings.seq_len
-        seconds = 4 * self.sizes.total * tokens / self._rate
+        length = settings.seq_len
+        rows = options.sample_tokens // length
+        rows += held_out_samples(options, length, options.sample_tokens)
+        rows = math.ceil(rows / machine.processes)
+        seconds = 4 * self.sizes.total * rows * length / self._rate
         source_bytes = self.dtype.itemsize * self.sizes.total
 
-        memory = self.sampling_memory()
+        capacity = sampling_capacity(machine.device, machine.memory, self.sizes, self.dtype)
+        batch_rows = min(capacity.rows_of(self._model, dtype, length), rows)
         weights = self._visiting_bytes()
-        if memory is not None:
-            passes = settings.seq_len * batch_count(
-                self._model, dtype, rows, settings.seq_len, memory
-            )
+        if not self._is_held():
+            passes = length * math.ceil(rows / batch_rows)
             seconds += passes * source_bytes / _UPLOAD_BYTES_A_SECOND
         elif machine.device.type != "cpu":
             weights = max(weights, source_bytes)
@@ -304,8 +299,13 @@ class Costs:
             weights = 0  # They run where they are mapped.
         elif upcasts_whole(machine.device, machine.memory, dtype.itemsize * self.sizes.total, 0):
             weights = max(weights, dtype.itemsize * self.sizes.total)
-        keys_and_values = 1.5 * cache_bytes(self._model, dtype, tokens, memory)
-        return self._estimate("sample text", weights + keys_and_values, seconds)
+        batch = batch_rows * row_bytes(self._model, dtype, length)
+        return self._estimate("sample text", weights + batch, seconds)
+
+    def _is_held(self) -> bool:
+        """Return whether the device holds the whole float model, so that no token uploads it."""
+        machine = self.machine
+        return can_hold(machine.device, machine.memory, self.dtype.itemsize * self.sizes.total)
 
     def _evaluation(self) -> Estimate:
         """Return the estimate for scoring the float model, the rounded one and every stage."""
@@ -361,7 +361,7 @@ class Costs:
         passes = 8
         if upcasts_whole(machine.device, machine.memory, 8 * sizes.total, 2 * sizes.total):
             memory = max(memory, 8 * sizes.total)
-        elif self.sampling_memory() is None:  # Each token of each model upcasts every block.
+        elif self._is_held():  # Each token of each model upcasts every block.
             models = 3 if self.settings.finetune else 2
             passes += models * _REPORT_TOKENS
         operations = sizes.total * (passes * _OPERATIONS_A_WEIGHT + 16 * self.settings.seq_len)

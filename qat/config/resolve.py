@@ -217,7 +217,7 @@ def _fitted(
     return RunConfig(
         settings=settings,
         formats=describe(meta_model),
-        data=replace(data_options(settings, today), sampling_memory=costs.sampling_memory()),
+        data=data_options(settings, today),
         tuning=with_memory(tuning_config(settings, costs.dtype)),
         training=with_memory(training_config(settings, costs.dtype)),
         layout=layout,

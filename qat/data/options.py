@@ -47,8 +47,6 @@ class DataOptions:
     finetune: bool = False
     loss: str | None = None
     from_scratch: bool = False
-    sampling_memory: int | None = None
-    """The forecast expects the KV cache of a streamed model to take this many bytes."""
     today: datetime | None = None
     """Chat templates that write a date get this one. A resumed run needs that of its start."""
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from qat.data import sample_cache
-from qat.data.batch_sizes import rows_at_once, token_bytes
 from qat.data.generation import Capacity, Job, Request, Tokens, generate
 from qat.data.openings import openings
 from qat.utils.devices import device_of
@@ -85,19 +84,3 @@ def text_from_openings(
         requests.append(Request(prompt, length, allows_special=opening.is_chat, number=number))
     job = Job(requests, seed, len(tokenizer), sorted(set(tokenizer.all_special_ids)))
     return torch.from_numpy(np.stack(sampled_rows(model, job, engine))).long()
-
-
-def batch_count(
-    model: "PreTrainedModel", dtype: torch.dtype, rows: int, length: int, memory: int
-) -> int:
-    """Return in how many batches the rows are sampled, if they may take `memory` bytes."""
-    return -(-rows // rows_at_once(model, dtype, length, memory))
-
-
-def cache_bytes(
-    model: "PreTrainedModel", dtype: torch.dtype, tokens: int, memory: int | None = None
-) -> int:
-    """Return about what the keys and values take while sampling, by default in a small batch."""
-    if memory is None:
-        return min(min(tokens, 2**14) * token_bytes(model, dtype), _SMALL_BATCH_BYTES)
-    return min(tokens * token_bytes(model, dtype), memory)
