@@ -3,11 +3,9 @@
 import importlib.util
 import json
 import logging
-import os
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
@@ -20,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.config.command_settings import VerifySettings
+from qat.data import vllm_engine
 from qat.exporters.exporting import exporter_for
 from qat.exporters.loading import loading_class
 from qat.exporters.weights import rounded_layers
@@ -228,12 +227,7 @@ class Vllm(Runtime):
             if named is None:
                 raise ValueError(f"--vllm-python: there is no program {self.vllm_python}")
             return str(Path(named).absolute())
-        if importlib.util.find_spec("vllm") is not None:
-            return sys.executable
-        command = shutil.which("vllm")
-        if command is None:
-            return None
-        return shutil.which("python", path=Path(command).resolve().parent)
+        return vllm_engine.vllm_python()
 
     def _ask_worker(self, request: dict[str, Any]) -> dict[str, Any]:
         """Run `vllm_worker.py` on one request, and return its reply."""
@@ -333,15 +327,7 @@ def vllm_environment() -> dict[str, str]:
         # For one call, compiling costs more than it saves.
         "TORCH_COMPILE_DISABLE": "1",
     }
-    if sys.platform == "linux":
-        defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    forced = {
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_NO_USAGE_STATS": "1",
-        "HF_HUB_OFFLINE": "1",
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    }
-    return defaults | dict(os.environ) | forced
+    return defaults | vllm_engine.vllm_environment()
 
 
 def _objections_by_runtime(target: str, trained: "PreTrainedModel") -> dict[str, str | None]:
