@@ -9,6 +9,7 @@ none applies or passes.
 import logging
 import math
 from collections.abc import Callable, Hashable
+from functools import partial
 from types import ModuleType
 
 import torch
@@ -106,18 +107,26 @@ def quantize_adapted(
     adaptation: Adaptation,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Compute `reference.quantize_adapted`, in one pass where the lean kernel applies."""
+    """Compute `reference.quantize_adapted`, in one pass where a kernel applies."""
+    arguments = (weight, fmt, tensor_amax, block_ranges, adaptation, dtype)
+    has_ranges = block_ranges is not None
+    parts = _parts(adaptation)
+    variant = (fmt, weight.dtype, dtype, has_ranges, parts)
+
+    def trial(shape: tuple[int, int] = (_TRIAL_SIZE, _TRIAL_SIZE)) -> trials.Arguments:
+        sample = trials.whole_numbers(shape, weight.dtype)
+        return trials.for_quantize_adapted(sample, fmt, dtype, has_ranges, *parts)
+
     plan = _lean_plan(weight, dtype, fmt, -1)
     if plan is not None and plan.takes(adaptation):
-        has_ranges = block_ranges is not None
-
-        def trial() -> trials.Arguments:
-            sample = trials.whole_numbers(plan.sample_shape, weight.dtype)
-            return trials.for_quantize_adapted(sample, fmt, dtype, has_ranges, *_parts(adaptation))
-
-        variant = (plan.tile, fmt, weight.dtype, dtype, has_ranges, _parts(adaptation))
-        if _passes(lean, "quantize_adapted", weight.device, variant, trial):
-            return lean.quantize_adapted(weight, fmt, tensor_amax, block_ranges, adaptation, dtype)
+        lean_trial = partial(trial, plan.sample_shape)
+        if _passes(lean, "quantize_adapted", weight.device, (plan.tile, variant), lean_trial):
+            return lean.quantize_adapted(*arguments)
+    is_general = (
+        parts == (True, False) and fmt.inner is None and _can_quantize(weight, fmt, -1, dtype)
+    )
+    if is_general and _passes(triton_launch, "quantize_adapted", weight.device, variant, trial):
+        return triton_launch.quantize_adapted(*arguments)
     adapted = adapt(weight, layout_of(weight.shape, fmt, -1), adaptation, torch.float32)
     block_ranges = reference.adapted_ranges(block_ranges, adaptation)
     return quantize(adapted, fmt, -1, tensor_amax, block_ranges, None, False, dtype)

@@ -57,7 +57,7 @@ def _e2m1_error(x, step, block_range, N: tl.constexpr, S: tl.constexpr):
 
 @triton.jit
 def quantize_kernel(
-    source, target, tensor_amax, block_ranges, seed, levels, importance, factors,
+    source, target, tensor_amax, block_ranges, seed, levels, importance, factors, multipliers,
     blocks, rows, cols,
     N: tl.constexpr, S: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
     SIGNS: tl.constexpr, AMAX_ONLY: tl.constexpr, TRIALS: tl.constexpr, DTYPE_MAX: tl.constexpr,
@@ -99,8 +99,10 @@ def quantize_kernel(
     inside = is_block & (k < BLOCK_ROWS * BLOCK_COLS) & (row < rows) & (col < cols)
     block += matrix * blocks
 
-    # Load the tile, rotate it if asked, and mark each NaN and infinity as `broken`.
+    # Load the tile, scale or rotate it if asked, and mark each NaN and infinity as `broken`.
     x = load_float(source + position, inside)
+    if multipliers is not None:
+        x *= tl.load(multipliers + block, is_block, other=0.0)
     if SIGNS != 0:
         x = rotate(x, N, S, SIGNS)
     magnitude = bits_of(x) & 0x7FFFFFFF

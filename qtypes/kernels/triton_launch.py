@@ -4,6 +4,7 @@ They choose each kernel's grid and compile-time constants. Whether a kernel appl
 gives the reference's bits, is for `triton.py` to check.
 """
 
+import math
 from functools import lru_cache
 from typing import Any
 
@@ -11,12 +12,13 @@ import torch
 from torch import Tensor
 
 from qat.qtypes import hadamard
-from qat.qtypes.blocks import Layout, kernel_layout
+from qat.qtypes.blocks import Adaptation, Layout, kernel_layout, layout_of
 from qat.qtypes.codes import Scaling, Stream
 from qat.qtypes.elements import levels
 from qat.qtypes.kernels.operands import check_streams, checked_ranges, prepare_operands
 from qat.qtypes.kernels.triton_kernel import quantize_kernel
 from qat.qtypes.kernels.triton_others import panel_kernel, select_kernel, unpack_kernel
+from qat.qtypes.reference import adapted_ranges
 from qat.qtypes.rules import SCALE_TYPES, exponent_constants
 from qat.qtypes.sums import next_power_of_two, spare_bits
 from qat.qtypes.table import FORMATS, Format
@@ -36,8 +38,12 @@ def quantize(
     seed: Tensor | None,
     rotate: bool,
     dtype: torch.dtype,
+    multipliers: Tensor | None = None,
 ) -> Tensor:
-    """Compute `reference.quantize`, in one launch even for a stack of matrices."""
+    """Compute `reference.quantize`, in one launch even for a stack of matrices.
+
+    Each block of a format of one level is first multiplied by its number in `multipliers`.
+    """
     matrices = 1
     if tensor_amax is not None and tensor_amax.ndim == 2:
         matrices = len(x)
@@ -55,8 +61,25 @@ def quantize(
         block_ranges=block_ranges,
         seed=seed,
         listed_levels=_listed_levels(fmt, x),
+        multipliers=multipliers,
     )
     return out
+
+
+def quantize_adapted(
+    weight: Tensor,
+    fmt: Format,
+    tensor_amax: Tensor | None,
+    block_ranges: Tensor | None,
+    adaptation: Adaptation,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Compute `reference.quantize_adapted` for multipliers alone, in a format of one level."""
+    assert adaptation.multipliers is not None and adaptation.up is None and fmt.inner is None
+    blocks = math.prod(layout_of(weight.shape, fmt, -1).counts)
+    multipliers = checked_ranges(adaptation.multipliers, blocks, weight)
+    block_ranges = adapted_ranges(block_ranges, adaptation)
+    return quantize(weight, fmt, -1, tensor_amax, block_ranges, None, False, dtype, multipliers)
 
 
 def tensor_range(x: Tensor, fmt: Format, dim: int = -1, rotate: bool = False) -> Tensor:
@@ -218,6 +241,7 @@ def _run_quantize_kernel(
     listed_levels: Tensor | None = None,
     importance: Tensor | None = None,
     factors: Tensor | None = None,
+    multipliers: Tensor | None = None,
 ) -> None:
     """Launch `quantize_kernel` over every block of `matrices` tensors, each of this `layout`."""
     batch, down, across = layout.counts
@@ -238,6 +262,7 @@ def _run_quantize_kernel(
         listed_levels,
         importance,
         factors,
+        multipliers,
         blocks,
         layout.rows,
         layout.cols,

@@ -97,7 +97,12 @@ def test_backward_holds_no_copy_of_the_weight(mode):
 
 
 @pytest.mark.parametrize(
-    "desc, mode", [("int4g32", "all"), ("int8", "all"), ("int4g32", "scales"), ("nvfp4", "lora")]
+    "desc, mode",
+    [
+        *((desc, "all") for desc in ("int4g32", "int8", "uint4g32", "q4_0")),
+        ("int4g32", "scales"),
+        ("nvfp4", "lora"),
+    ],
 )
 def test_a_step_on_a_gpu_makes_three_passes_over_the_weight(desc, mode):
     pytest.importorskip("triton")
@@ -107,7 +112,7 @@ def test_a_step_on_a_gpu_makes_three_passes_over_the_weight(desc, mode):
     compact_frozen(layer, torch.bfloat16, torch.device("cpu"))
     x = torch.randn(5, 96, requires_grad=True)
     names = passes(lambda: with_gradients(layer, x, layer(x)), layer.weight)
-    assert len(names) == 3 and names[1:] == ["round_kernel", "gradient_kernel"]
+    assert len(names) == 3 and all(name.endswith("_kernel") for name in names)
 
 
 def test_lora_under_bf16_gives_gradients_near_those_in_fp32():

@@ -165,6 +165,13 @@ def check_operands(device):
 
 
 def check_adapting(device):
+    for desc in ("uint4g32", "q4_0", "nf4", "hif4"):
+        x = awkward("normal", (9, 70))
+        agree(
+            "quantize_adapted",
+            trials.for_quantize_adapted(x, qat.QType(desc).format, x.dtype),
+            device,
+        )
     for number, desc in enumerate(("int4g32", "nvfp4", "mxfp4:32x32", "int8")):
         fmt = qat.QType(desc).format
         weight = trials.whole_numbers((40, 200), DTYPES[number % 3])
@@ -287,7 +294,7 @@ def check_layers_on_the_backend():
     for spec, mode in (
         (qat.LayerSpec("nvfp4"), "lora"),
         (qat.LayerSpec("uint4g32"), "lora"),
-        (qat.LayerSpec("int8"), "scales"),
+        (qat.LayerSpec("q4_0"), "scales"),
         (qat.LayerSpec("fp8:tensor", "fp8:tensor", "fp8e5m2:tensor"), "real"),
         (qat.LayerSpec("int8", "int8", "int8", dx_weight="int8", dw_input="int8"), "real"),
         (qat.LayerSpec("mxfp4", "mxfp4", "mxfp4:sr", dw_input="mxfp4", hadamard=True), "real"),
