@@ -13,9 +13,9 @@ from qat.qtypes.kernels.operands import FLOATS
 from qat.qtypes.ops import detached, is_watched, kernel_for
 from qat.qtypes.sharding import is_sharded
 
-# A smaller weight stays in a CPU's cache, where keeping the adapted values is faster than making
-# them again in backward.
-_LEAST_FUSED_ON_CPU = 2**22
+# On a CPU, keeping the adapted values of a smaller weight is faster than making them again in
+# backward. From this size on, their allocation alone costs more.
+_LEAST_FUSED_ON_CPU = 2**23
 
 
 class Adapter(nn.Module):
