@@ -278,6 +278,10 @@ class TrainSettings(FormatSettings, DataSettings):
     """Accelerate's trackers, such as tensorboard or wandb."""
     export: Target | None = None
     """packed, compressed-tensors, vllm or gguf: train with its numerics, and export when done."""
+    push_to_hub: str | None = None
+    """Upload the export to this repository on the Hugging Face Hub, as NAME or OWNER/NAME."""
+    public: bool = False
+    """Let that repository be public. Otherwise it must be private, or is created so."""
     target_size: Bytes | None = None
     """The most that the export may take, such as 100MB. Each layer's format is then searched."""
 
@@ -290,6 +294,8 @@ class TrainSettings(FormatSettings, DataSettings):
         self._check_target_size()
         if self.resume and self.output is None:
             raise ValueError("--resume needs the run's folder as --output")
+        if self.public and self.push_to_hub is None:
+            raise ValueError("--public goes with --push-to-hub")
         if self.tp_size is not None and self.parallel not in ("tp", "fsdp+tp"):
             raise ValueError("--tp-size needs --parallel fsdp+tp")
         return self
@@ -391,4 +397,5 @@ class TrainSettings(FormatSettings, DataSettings):
             derived.add("steps")
         if self.train_tokens:
             derived.add(self.training_steps_name)
-        return self.model_dump(exclude=derived)
+        uploading = {"push_to_hub", "public"}  # Resuming a run must not publish it unasked.
+        return self.model_dump(exclude=derived | uploading)

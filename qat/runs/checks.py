@@ -15,6 +15,7 @@ from qat.config.source import SourceModel
 from qat.conversion.manifest import restore
 from qat.conversion.probing import check_quantizers_run
 from qat.exporters import exporting
+from qat.exporters.hub import Repository
 from qat.layers.loss import UNLABELLED
 from qat.pipeline.placement import Placement
 from qat.reports.metrics import RunMetrics
@@ -28,6 +29,16 @@ logger = logging.getLogger(__name__)
 # source's loss, and from so many nats.
 _TOLERATED_SHARE = 0.01
 _TOLERATED_NATS = 0.01
+
+
+def checked_repository(settings: TrainSettings) -> Repository | None:
+    """Return the repository of `--push-to-hub`, if there is one. Refuse one that would not do."""
+    if settings.push_to_hub is None:
+        return None
+    if settings.export is None:
+        raise ValueError("--push-to-hub uploads the export, so it needs --export")
+    is_folder = exporting.exporter_for(settings.export).file_name is None
+    return Repository.checked(settings.push_to_hub, settings.public, is_folder)
 
 
 def check_first_batch(

@@ -73,6 +73,8 @@ class Sweep:
 
         own_settings: dict[str, dict[str, Any]] = {}
         common = TrainSettings.checked({**shared, "output": output})
+        if common.push_to_hub is not None:
+            raise ValueError("a sweep has many runs; upload one with qat export --push-to-hub")
         if not common.trains:
             raise ValueError("a sweep needs the stage `train`, with steps; or see qat compare")
         # Distillation has nothing to teach the float model, which is then its own baseline.

@@ -135,3 +135,24 @@ def test_a_gguf_goes_with_its_card_and_without_its_neighbours(hub, model_folder,
     (tmp_path / "notes.txt").write_text("mine")
     assert export(tmp_path / "big-m.gguf", "--push-to-hub", "small") == 0
     assert hub.repos["ada/small"]["files"] == own | {"README.md": own["big-m.gguf.md"]}
+
+
+def test_a_run_uploads_its_export_alone_and_only_when_asked(hub, run_settings, tmp_path):
+    given = run_settings | {"export": "packed", "stages": "none", "eval_windows": 1}
+    hub.takes_large_files = False
+    with pytest.raises(ValueError, match=r"run: qat export .*run/packed --push-to-hub ada/small"):
+        qat.train(**given, push_to_hub="small", public=True)
+    assert (tmp_path / "run/metrics.json").exists()
+    hub.takes_large_files = True
+    qat.train(output=given["output"], resume=True)
+    assert not hub.repos["ada/small"]["files"]
+    qat.train(output=given["output"], resume=True, push_to_hub="other")
+    assert hub.repos["ada/other"] == {"private": True, "files": contents(tmp_path / "run/packed")}
+
+
+@pytest.mark.parametrize("export, message", [(None, "needs --export"), ("packed", "it is public")])
+def test_a_run_is_refused_before_it_begins(export, message, hub, run_settings, tmp_path):
+    hub.repos["ada/open"] = {"private": False, "files": {}}
+    with pytest.raises(ValueError, match=message):
+        qat.train(**run_settings, export=export, push_to_hub="open")
+    assert not (tmp_path / "run").exists()
