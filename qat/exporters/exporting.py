@@ -3,13 +3,20 @@
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from qat.conversion.modes import check_merged, check_prepared, quantized_layers, tensor_scaled
+from qat.conversion.modes import (
+    check_merged,
+    check_prepared,
+    quantized_layers,
+    quantizers,
+    tensor_scaled,
+)
 from qat.conversion.prepare import reconfigure, share_weight_scale
 from qat.exporters import EXPORTERS
 from qat.exporters.base import Exporter, Tokenizer
@@ -22,11 +29,13 @@ from qat.exporters.problems import refusal
 from qat.layers.base import QuantizedLayer
 from qat.layers.quantizer import Quantizer
 from qat.pipeline.packing import packed_copy
-from qat.pipeline.placement import Placement
+from qat.pipeline.placement import InPlace, Placement
 from qat.qtypes import QType
+from qat.storage.plain_model import merged_copy, needs_plain_copy
 from qat.storage.processors import own_tokenizer
 from qat.storage.provenance import source_files, source_of
 from qat.storage.saved import is_saved
+from qat.utils import fsdp
 from qat.utils.files import PathLike
 from qat.utils.scratch import scratch_near
 from qat.utils.staging import workspace
@@ -35,6 +44,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 logger = logging.getLogger(__name__)
+
+TUNED = "trainer"
+"""The entry in the `history` of a quantizer whose model has learned under a `Trainer`."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +89,9 @@ def export(
     The model card is its `README.md`; beside a file, it is `FILE.md`.
 
     Args:
-        model: A prepared model without adapters. Any or all of its layers may be packed.
+        model: A prepared model, any or all of whose layers may be packed. It does not change. A
+            PEFT adapter from `QuantizationCallback` is merged into a copy. If FSDP2 has sharded
+            the model, every process must make this call, and rank 0 writes.
         path: The folder to write, or for "gguf" the file.
         format: "packed", "compressed-tensors", "vllm" or "gguf".
         tokenizer: By default the one beside the model's own files.
@@ -89,7 +103,8 @@ def export(
         general_kl: For the card: the KL to the float model on general text.
         saved: Where `qat.save` wrote this model, so that `qat verify` finds it on this machine.
         finetuned: For the card: whether the source was fine-tuned; the KL is then to the result.
-        learned_labels: For the card: whether the quantized model itself was trained on labels.
+        learned_labels: For the card: whether the quantized model itself was trained on labels. One
+            that has trained under `QuantizationCallback` tells that itself.
         placement: Only for the commands, whose models rest in files: where to pack the layers.
 
     Returns:
@@ -102,6 +117,29 @@ def export(
     exporter = exporter_for(format)
     path = Path(path)
     destination = Destination(path, is_folder=exporter.file_name is None, overwrite=overwrite)
+    if needs_plain_copy(model):
+        with scratch_near(path):
+            plain = merged_copy(model)
+        export_plain = partial(
+            export,
+            plain,
+            path,
+            format,
+            tokenizer=tokenizer,
+            overwrite=overwrite,
+            source=source,
+            kl=kl,
+            general_kl=general_kl,
+            saved=saved,
+            finetuned=finetuned,
+            learned_labels=learned_labels,
+            placement=InPlace(fsdp.compute_device(model)),
+        )
+        if fsdp.is_fsdp(model):
+            return fsdp.on_rank_zero(export_plain)
+        return export_plain()
+
+    learned_labels |= any(TUNED in quantizer.history for quantizer in quantizers(model))
     if tokenizer is None and hasattr(model, "generate") and model.main_input_name == "input_ids":
         tokenizer = own_tokenizer(model)
     if source is None:
@@ -237,8 +275,12 @@ def _check_frozen_inputs(model: nn.Module) -> None:
 
 
 def _source_name(model: nn.Module) -> str:
-    """Return the name that the model was opened by, unless that is a folder of our own."""
+    """Return the name of the float model, or an empty one if only a folder of ours is known."""
     name = getattr(getattr(model, "config", None), "name_or_path", "")
-    if name and is_saved(name):
-        return ""
-    return name
+    if not name or not is_saved(name):
+        return name
+    # A trainer's checkpoint leads to the model that it was made from.
+    places = source_of(model)
+    if places and not is_saved(places[0].folder):
+        return places[0].name
+    return ""

@@ -1,10 +1,11 @@
 """Extends transformers' `from_pretrained` once `qat` is imported.
 
-It then opens packed and prepared checkpoints, and records which files each model came from.
+It then opens packed and prepared checkpoints, and records which files each model came from. It and
+PEFT also find the base that an adapter holds in its own folder.
 
 `import qat` must not load transformers, which takes seconds, and transformers has no entry point
-for plug-ins. So an import hook loads each of our extensions right after the module of transformers
-that it extends. The hook touches no other import.
+for plug-ins. So an import hook loads each of our extensions right after the module that it
+extends. The hook touches no other import.
 """
 
 import importlib.util
@@ -13,13 +14,15 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# For each module of transformers, those of ours that extend it as they are imported.
+# For each module of transformers or PEFT, those of ours that extend it as they are imported.
 _EXTENSIONS = {
     "transformers.quantizers.auto": (
         "qat.integrations.packed_loader",
         "qat.integrations.prepared_loader",
     ),
     "transformers.modeling_utils": ("qat.integrations.source_recorder",),
+    "transformers.models.auto.modeling_auto": ("qat.integrations.auto_adapter_loader",),
+    "peft.config": ("qat.integrations.peft_config_loader",),
 }
 
 

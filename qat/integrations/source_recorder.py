@@ -2,7 +2,8 @@
 
 Since version 5.18, transformers keeps neither the revision nor the cache that it used. An export
 needs both, to find that revision's tokenizer, licence and unused tensors. Importing this module
-wraps the method. The wrapper passes everything on as it is, and only looks in the local cache.
+wraps the method. The wrapper only looks in the local cache, and passes everything on as it is,
+except for an adapter that holds its own base.
 """
 
 import functools
@@ -12,6 +13,7 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 from transformers.modeling_utils import PreTrainedModel
 
+from qat.integrations.loading import base_inside, with_adapter
 from qat.storage.known_files import CONFIG
 from qat.storage.places import Place, cached_place, record_source
 
@@ -22,6 +24,9 @@ _original = PreTrainedModel.from_pretrained.__func__
 def _from_pretrained(
     cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    base = base_inside(pretrained_model_name_or_path, kwargs)
+    if base is not None:
+        return with_adapter(cls, base, pretrained_model_name_or_path, args, kwargs)
     result = _original(cls, pretrained_model_name_or_path, *args, **kwargs)
     model = result
     if isinstance(result, tuple):  # with `output_loading_info`

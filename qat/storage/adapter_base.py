@@ -30,6 +30,20 @@ def base_id(folder: Path) -> str | None:
     return None
 
 
+def own_base(adapter: Path, named: str | None) -> Path | None:
+    """Return the base that the adapter in this folder holds, given the name in its config.
+
+    That name leads from the adapter's folder. Earlier adapters have the whole path that the base
+    had when they were saved.
+    """
+    if not named or Path(named).name != FOLDER:
+        return None
+    for folder in (adapter / FOLDER, adapter / named):
+        if base_id(folder) is not None:
+            return folder.resolve()
+    return None
+
+
 def write_base(model: "PreTrainedModel", folder: Path, identity: str) -> None:
     """Save `model` as a base, in new files: links to an earlier base there keep their contents."""
     with staged(folder) as draft:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from qat.storage.adapter_base import own_base
 from qat.storage.checkpoint_files import read_weight_file
 from qat.storage.json_files import read_json
 from qat.storage.known_files import CONFIG
@@ -59,6 +60,9 @@ class Adapter:
         name = self.settings.get("base_model_name_or_path")
         if not name:
             raise ValueError(f"its {ADAPTER_CONFIG} names no base_model_name_or_path")
+        own = own_base(self.place.folder, name)
+        if own is not None:
+            return str(own)
         starts = [Path()]
         if self.place.commit is None:
             folder = self.place.folder.resolve()

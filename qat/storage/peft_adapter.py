@@ -49,18 +49,21 @@ def merge(model: "PreTrainedModel", adapter: Adapter) -> None:
             _attach(model, adapter)
             count = _merge_layers(model, scratch)
     vars(model).pop("peft_config", None)
-    has_peft_modules = any(
-        type(module).__module__.startswith("peft.") for module in model.modules()
-    )
-    if count == 0 or has_peft_modules:
+    if count == 0 or has_peft_modules(model):
         raise ValueError(
             f"the adapter is of the kind {adapter.settings.get('peft_type')}, which cannot be "
             "merged into weights; quantize its base instead"
         )
     _restore_unchanged(model, originals, original_values)
-    _record_untied_head(model)
+    record_untied_head(model)
     message = "Merged the adapter %s into %d layers of %s."
     logger.info(message, adapter.place.name, count, model.config.name_or_path)
+
+
+def has_peft_modules(model: nn.Module) -> bool:
+    """Return whether `model` holds any of PEFT's modules, without importing that library."""
+    classes = {cls for module in model.modules() for cls in type(module).__mro__}
+    return any(cls.__module__.startswith("peft.") for cls in classes)
 
 
 def _resize_vocabulary(model: "PreTrainedModel", adapter: Adapter) -> None:
@@ -114,6 +117,8 @@ def _attach(model: "PreTrainedModel", adapter: Adapter) -> None:
     wrappers = [name for name, module in modules if isinstance(module, AuxiliaryTrainingWrapper)]
     repeats = tuple(f"{name}.{part}." for name in wrappers for part in _WRAPPER_PARTS)
     unexpected = [key for key in outcome.unexpected_keys if not key.startswith(repeats)]
+    # A saved module that was quantized brings its frozen scales, which its base has too.
+    unexpected = [key for key in unexpected if "quantizer." not in key]
     if unexpected:
         name = min(unexpected)
         raise ValueError(f"the adapter's {name} matches nothing in the model; {advice}")
@@ -230,7 +235,7 @@ def _restore_unchanged(
             setattr(model.get_submodule(layer_name), attribute, tied)
 
 
-def _record_untied_head(model: "PreTrainedModel") -> None:
+def record_untied_head(model: "PreTrainedModel") -> None:
     """Tell the config if the adapter has made a tied head differ from the embedding."""
     head = model.get_output_embeddings()
     is_untied = head is not None and head.weight is not model.get_input_embeddings().weight

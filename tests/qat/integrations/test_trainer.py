@@ -134,7 +134,7 @@ def test_preferences_are_learned_against_the_float_model(model_folder, tmp_path)
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     assert losses[0] == pytest.approx(0.693, abs=0.02) and losses[-1] < 0.5
-    assert {q.history for q in quantizers(trainer.model)} == {("reshape", "initialise")}
+    assert {q.history for q in quantizers(trainer.model)} == {("reshape", "initialise", "trainer")}
     assert not quantizers(trainer.ref_model)
 
 
@@ -151,8 +151,8 @@ def test_processes_share_the_stages_and_agree(model_folder, tmp_path):
         ({"exclude": ["nothing"]}, None, "matches no layer"),
         ({"spec": LayerSpec("hif4"), "export": "compressed-tensors"}, None, "cannot hold"),
         ({"stages": ["reconstruct"]}, None, "second model"),
-        ({}, {"use_dora": True}, "cannot be merged exactly"),
-        ({}, {"modules_to_save": ["norm"]}, "cannot be merged exactly"),
+        ({}, {"trainable_token_indices": [3]}, "cannot be merged exactly"),
+        ({"spec": "q4_0"}, {"modules_to_save": ["lm_head"]}, "exclude the head"),
     ],
 )
 def test_what_cannot_work_is_refused_at_once(options, lora, message, model_folder, tmp_path):

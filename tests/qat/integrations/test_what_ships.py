@@ -7,7 +7,13 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    LlamaForCausalLM,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
 
 import qat
@@ -15,20 +21,9 @@ import tiny
 from qat import LayerSpec, Plan
 from qat.conversion.modes import quantized_layers
 from tiny import same
-from trainers import QUIET, callback, sft
+from trainers import QUIET, all_rows, callback, loss, sft
 
 INT4 = LayerSpec("int4g32")
-
-
-def all_rows(trainer):
-    return dict(trainer.data_collator(list(trainer.train_dataset)))
-
-
-@torch.no_grad()
-def loss(model, batch):
-    """By transformers' own forward pass, which calls the head."""
-    inputs = {name: batch[name] for name in ("input_ids", "attention_mask", "labels")}
-    return model.eval()(**inputs).loss.item()
 
 
 class GoOnInFloat(TrainerCallback):
@@ -163,15 +158,28 @@ def test_a_saved_adapter_holds_its_own_base(model_folder, tmp_path):
         trainer.save_model(saved)
         sft(str(model_folder), output, [callback(LayerSpec("int3g32"))], {}, max_steps=1).train()
     trained = tiny.logits(trainer.model.eval())
-    for opener in (AutoPeftModelForCausalLM, AutoModelForCausalLM):
-        same(tiny.logits(opener.from_pretrained(saved)), trained)
     same(tiny.logits(qat.load(output / "checkpoint-2")), trained)
 
     shutil.rmtree(output)
     saved.rename(moved)
+    for opener in (AutoPeftModelForCausalLM, AutoModelForCausalLM, LlamaForCausalLM):
+        same(tiny.logits(opener.from_pretrained(moved)), trained)
     same(tiny.logits(qat.load(moved)), trained)
+    assert str(tmp_path) not in (moved / "adapter_config.json").read_text()
     trainer.save_model(saved)
     same(tiny.logits(qat.load(saved)), trained)
+
+
+def test_an_adapter_from_the_hub_finds_its_base(model_folder, tmp_path, monkeypatch):
+    trainer = sft(str(model_folder), tmp_path, [callback(INT4, stages=())], {}, max_steps=1)
+    trainer.train()
+    repository, commit = tmp_path / "hub/models--me--adapter", "a" * 40
+    trainer.save_model(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    opened = AutoPeftModelForCausalLM.from_pretrained("me/adapter")
+    same(tiny.logits(opened), tiny.logits(trainer.model.eval()))
 
 
 def test_an_output_folder_resumes_after_it_has_moved(model_folder, tmp_path):
@@ -195,7 +203,7 @@ def test_an_adapter_with_its_base_beside_it_opens(model_folder, tmp_path):
     del config["quantization_config"]["adapter_base"]
     (base / "config.json").write_text(json.dumps(config))
     named = tmp_path / "a/checkpoint-2/adapter_config.json"
-    named.write_text(named.read_text().replace("checkpoint-2/", ""))
+    named.write_text(named.read_text().replace('"quantized-base"', json.dumps(str(base))))
 
     trained = tiny.logits(trainer.model.eval())
     same(tiny.logits(AutoPeftModelForCausalLM.from_pretrained(named.parent)), trained)
