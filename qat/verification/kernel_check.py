@@ -91,6 +91,7 @@ def _cases(dtype: torch.dtype) -> Iterator[_Case]:
 
 
 def _lean_cases(dtype: torch.dtype) -> Iterator[_Case]:
+    yield _Case("tensor_range", "nvfp4, lean", lambda x: (x, FORMATS["nvfp4"]))
     for desc in _LEAN_FORMATS:
         fmt = QType(desc).format
         for dim, axis in ((1, "rows"), (0, "columns")):

@@ -221,6 +221,16 @@ def tensor_range(x: Tensor, fmt: Format, dim: int = -1, rotate: bool = False) ->
     """Compute `reference.tensor_range`."""
     if not _can_measure(x, fmt):
         return reference.tensor_range(x, fmt, dim, rotate)
+    plan = lean.plan_for_amax(x.shape, dim, rotate)
+    if plan is not None:
+
+        def lean_trial() -> trials.Arguments:
+            sample = trials.awkward_values(plan.sample_shape, x.dtype, FORMATS["nvfp4"])
+            sample[1, 0] = torch.nan
+            return sample, fmt, _trial_dim(x.shape, dim), rotate
+
+        if _passes(lean, "tensor_range", x.device, (plan.tile, x.dtype), lean_trial):
+            return lean.tensor_range(x, fmt, dim, rotate)
 
     def trial() -> trials.Arguments:
         return trials.values(_TRIAL_SIZE, x.dtype), fmt, -1, rotate

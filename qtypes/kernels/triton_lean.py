@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from qat.qtypes.kernels.triton_numbers import (
+    FP32_MAX,
     INFINITY,
     bits_of,
     divide_or_zero,
@@ -304,6 +305,14 @@ def round_kernel(
         x = _elements(x, stored, step, seed, rows, cols, T, F) * _nan_where(broken, step)
         x = tl.clamp(x, -DTYPE_MAX, DTYPE_MAX, propagate_nan=tl.PropagateNan.ALL)
     _store_values(target, x, rows, cols, T)
+
+
+@triton.jit
+def amax_kernel(source, target, rows, cols, T: tl.constexpr):
+    """Raise the int32 at `target` to the bits of the tile's largest finite magnitude."""
+    magnitude = tl.abs(_load_tile(source, None, None, 0, rows, cols, T))
+    finite = tl.where(magnitude <= FP32_MAX, magnitude, 0.0)
+    tl.atomic_max(target, tl.max(bits_of(finite)), sem="relaxed")
 
 
 @triton.jit

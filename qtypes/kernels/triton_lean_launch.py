@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from qat.qtypes import hadamard, hardware
-from qat.qtypes.blocks import Adaptation, Layout, layout_of
+from qat.qtypes.blocks import Adaptation, Layout, layout_of, layout_of_runs
 from qat.qtypes.codes import pack_bits
 from qat.qtypes.elements import E4M3, Element, Grid
 from qat.qtypes.kernels.operands import checked_ranges
 from qat.qtypes.kernels.triton_launch import run
 from qat.qtypes.kernels.triton_lean import (
+    amax_kernel,
     encode_kernel,
     gradient_kernel,
     round_kernel,
@@ -189,6 +190,34 @@ def plan_of_layout(
         return None
     blocks = matrices * math.prod(layout.counts)
     return Plan(tile, matrices, rows, cols, blocks, grid)
+
+
+@lru_cache(maxsize=4096)
+def plan_for_amax(shape: tuple[int, ...], dim: int, rotate: bool) -> Plan | None:
+    """Return how to measure a tensor of `shape`, or None if the kernel cannot."""
+    if rotate:
+        return plan_of_layout(layout_of_runs(shape, dim, hadamard.SIZE), rotate=True)
+    return plan_of_layout(layout_of_runs(shape, -1, 1))
+
+
+def tensor_range(x: Tensor, fmt: Format, dim: int = -1, rotate: bool = False) -> Tensor:
+    """Compute `reference.tensor_range` for a format whose range is the amax."""
+    plan = plan_for_amax(x.shape, dim, rotate)
+    assert plan is not None
+    # Magnitudes are ordered as their bits are, so the kernel takes an atomic maximum of integers.
+    amax_bits = x.new_zeros(1, dtype=torch.int32)
+    options = _options(plan, 1)
+    run(
+        amax_kernel,
+        plan.grid,
+        x.contiguous(),
+        amax_bits,
+        plan.rows,
+        plan.cols,
+        plan.tile,
+        **options,
+    )
+    return amax_bits.view(torch.float32)
 
 
 def quantize(

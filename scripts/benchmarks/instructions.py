@@ -99,8 +99,8 @@ def calls(desc: str) -> Iterator[tuple[str, Callable[[], object]]]:
         if lean.covers(fmt):
             yield f"lean, {name}", partial(lean.quantize, *arguments)
     if fmt.has_tensor_scale:
-        yield "amax", partial(triton_launch.tensor_range, x, fmt)
-        yield "amax, rotated columns", partial(triton_launch.tensor_range, x, fmt, 0, True)
+        yield "amax", partial(lean.tensor_range, x, fmt)
+        yield "amax, rotated columns", partial(lean.tensor_range, x, fmt, 0, True)
     if not lean.covers(fmt):
         return
 

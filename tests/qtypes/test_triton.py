@@ -133,6 +133,14 @@ def check_the_lean_quantizer(device):
         agree_lean("quantize", arguments, device, ("stack", dim))
 
 
+def check_the_lean_amax(device):
+    for number, kind in enumerate(KINDS):
+        x = awkward(kind, (2, 48, 272), DTYPES[number % 3])
+        for dim, rotate in ((-1, False), (-1, True), (1, True)):
+            arguments = (x, qat.QType("nvfp4").format, dim, rotate)
+            agree_lean("tensor_range", arguments, device, (kind, dim, rotate))
+
+
 def check_quotients_beside_ties(device):
     """The lean kernel divides by a reciprocal, which must not move a value across a tie."""
     ranges = torch.rand(256, 1, generator=torch.Generator().manual_seed(0)) + 1
@@ -307,7 +315,7 @@ def check_layers_on_the_backend():
             torch.testing.assert_close(step(spec, mode), expected, rtol=1e-4, atol=1e-4)
     assert all(kernels._passed_check.values())
     lean_jobs = {name for module, name, *_ in kernels._passed_check if module is kernels.lean}
-    assert len(lean_jobs) == 7, lean_jobs
+    assert len(lean_jobs) == 8, lean_jobs
 
 
 def check_offsets_past_two_to_the_31():
@@ -356,6 +364,7 @@ def check_offsets_past_two_to_the_31():
 CHECKS = [
     check_quantizing,
     check_the_lean_quantizer,
+    check_the_lean_amax,
     check_quotients_beside_ties,
     check_operands,
     check_adapting,
