@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -25,10 +26,10 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "tests" / "support"))
 from weight_passes import passes
 
 
-def adapted_layer(desc: str, mode: str, shape: tuple[int, int], device: str) -> nn.Module:
+def adapted_layer(desc: str, mode: str, shape: tuple[int, int], device: str) -> Any:
     """Return a layer with searched scales and an adapter, held as a run holds it."""
     rows, columns = shape
-    net = nn.Sequential(nn.Linear(columns, rows, bias=False)).bfloat16().float().to(device)
+    net: Any = nn.Sequential(nn.Linear(columns, rows, bias=False)).bfloat16().float().to(device)
     qat.prepare(net, qat.LayerSpec(desc))
     fmt = qat.QType(desc).format
     blocks = layout_of(shape, fmt, -1).split(net[0].weight.detach())
@@ -48,7 +49,7 @@ def unfused(work: Callable[[], object]) -> object:
         return work()
 
 
-def held_for_backward(layer: nn.Module, x: Tensor) -> float:
+def held_for_backward(layer: Any, x: Tensor) -> float:
     """Return the bytes for each weight that forward saves, beside the layer's own tensors."""
     saved = {}
 
