@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qat.conversion.manifest import describe, restore, restore_history
 from qat.conversion.modes import check_merged, quantized_layers
+from qat.layers.quantizer import Quantizer
 from qat.qtypes.sharding import is_sharded
 from qat.storage.peft_adapter import has_peft_modules, record_untied_head
 from qat.storage.places import record_source, recorded_source
@@ -105,7 +106,7 @@ def _renew_peers(base: nn.Module) -> None:
 
     The versions of a saved module hold the same quantizer, as do FSDP2's layer and its successor.
     """
-    holders = {}
+    holders: dict[Quantizer, nn.Module] = {}
     for layer in quantized_layers(base).values():
         holders |= dict.fromkeys(layer.quantizers().values(), layer)
     for quantizer in holders:
