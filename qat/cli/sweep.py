@@ -15,7 +15,7 @@ from qat.utils.tables import table
 # These would give the plans, or the baseline, other formats or other data.
 _NOT_SHARED = {
     *("plan", "weights", "inputs", "grads", "kv", "rotation", "sparsity", "ranking"),
-    *("export", "target_size", "effort", "stop_after"),
+    *("export", "target_size", "time", "continue_from", "stop_after"),
 }
 
 

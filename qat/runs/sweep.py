@@ -11,7 +11,6 @@ from typing import Any, cast
 
 import numpy as np
 
-from qat.config.effort import CHOSEN
 from qat.config.settings import TrainSettings
 from qat.numerics.findings import Diverged
 from qat.reports.metrics import Figures, RunMetrics
@@ -64,18 +63,15 @@ class Sweep:
         self, shared: Mapping[str, Any], plans: Sequence[str], seeds: Sequence[int], output: Path
     ) -> None:
         self.output = output
-        # `--effort` would choose other amounts of data for other formats.
-        pinned = {*CHOSEN, "qat_steps"}
-        if shared.get("epochs") or shared.get("finetune"):
-            pinned.remove("steps")
-        defaults = {name: TrainSettings.model_fields[name].default for name in pinned}
-        shared = defaults | dict(shared)
+        common = TrainSettings.checked({**shared, "output": output})
+        follows_epochs = common.epochs is not None and not common.finetune
+        if common.train_tokens is None and not follows_epochs:
+            # `--effort` would choose the length, and with it the batches, by each plan's formats.
+            name = common.training_steps_name
+            shared = {**shared, name: getattr(common, name)}
 
         own_settings: dict[str, dict[str, Any]] = {}
-        common = TrainSettings.checked({**shared, "output": output})
-        if common.push_to_hub is not None:
-            raise ValueError("a sweep has many runs; upload one with qat export --push-to-hub")
-        if not common.trains:
+        if not common.training_steps:
             raise ValueError("a sweep needs the stage `train`, with steps; or see qat compare")
         # Distillation has nothing to teach the float model, which is then its own baseline.
         if not common.distils:

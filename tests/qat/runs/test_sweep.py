@@ -45,7 +45,8 @@ def test_each_gap_is_to_the_float_run_with_the_same_seed(run_settings, capsys):
 
 
 def test_under_distillation_the_float_model_is_the_baseline(run_settings):
-    settings = run_settings | {"stages": "train", "steps": 1, "plans": "int3", "seeds": 1}
+    settings = run_settings | {"stages": "train", "train_tokens": 128, "plans": "int3", "seeds": 1}
+    del settings["steps"]
     assert sweep.run(as_flags(settings)) == 0
     metrics = json.loads(Path(settings["output"], "int3/seed-0/metrics.json").read_text())
     ratio = metrics["trained"]["perplexity"] / metrics["float"]["perplexity"]
