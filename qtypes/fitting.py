@@ -70,7 +70,8 @@ def round_panel(
 ) -> None:
     """Run GPTQ's inner loop over up to `PANEL` columns, in place.
 
-    `reference.round_panel` describes the arguments. All must be fp32 and contiguous.
+    `reference.round_panel` describes the arguments. All must be fp32, and each matrix
+    contiguous. In a batch, the four arguments of one shape must have the same strides.
     """
     torch.ops.qat.round_panel(targets, rounded, feedback, step, zero, levels)
 

@@ -351,6 +351,8 @@ def round_panel(
     moves to the grid point (level - zero) * step that is nearest to `targets[j]`, and each later
     `targets[k]` makes up for `feedback[k, j]` of that move.
 
+    All arguments but `levels` may have a first axis over a batch of weights.
+
     Args:
         targets: [columns, rows], the values to be rounded. Changed in place.
         rounded: [columns, rows], the values before this pass. Changed in place.
@@ -360,15 +362,16 @@ def round_panel(
         levels: The element's values, ascending.
     """
     midpoints = (levels[:-1] + levels[1:]) * 0.5
-    for j, target in enumerate(targets):
-        scaled = torch.where(step[j] == 0, 0.0, target / step[j])
+    for j in range(targets.shape[-2]):
+        column = (..., slice(j, j + 1), slice(None))
+        scaled = torch.where(step[column] == 0, 0.0, targets[column] / step[column])
         if zero is None:
             nearest = levels[torch.bucketize(scaled, midpoints)]
         else:
-            nearest = levels[torch.bucketize(scaled + zero[j], midpoints)] - zero[j]
-        nearest = nearest * step[j]
-        targets[j + 1 :] += feedback[j + 1 :, j, None] * (rounded[j] - nearest)
-        rounded[j] = nearest
+            nearest = levels[torch.bucketize(scaled + zero[column], midpoints)] - zero[column]
+        nearest = nearest * step[column]
+        targets[..., j + 1 :, :] += feedback[..., j + 1 :, j, None] * (rounded[column] - nearest)
+        rounded[column] = nearest
 
 
 def _with_nan(encoded: Encoded, fmt: Format) -> tuple[Tensor, Scales]:

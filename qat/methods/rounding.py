@@ -121,7 +121,7 @@ class GptqSolver:
                 if zero is not None:
                     panel_zero = zero[panel]
                 within = feedback[..., columns, columns].contiguous()
-                _round_panels(best[panel], rounded[panel], within, step[panel], panel_zero, levels)
+                round_panel(best[panel], rounded[panel], within, step[panel], panel_zero, levels)
                 torch.sub(target[panel], rounded[panel], out=error[panel])
 
         reach = torch.abs(step, out=error)
@@ -175,25 +175,6 @@ def add_product(start: Tensor, a: Tensor, b: Tensor, out: Tensor, alpha: float =
     if start.ndim == 2:
         return torch.addmm(start, a, b, alpha=alpha, out=out)
     return torch.baddbmm(start, a, b, alpha=alpha, out=out)
-
-
-def _round_panels(
-    targets: Tensor,
-    rounded: Tensor,
-    feedback: Tensor,
-    step: Tensor,
-    zero: Tensor | None,
-    levels: Tensor,
-) -> None:
-    """Run `round_panel` on a matrix, or on each in a batch."""
-    if targets.ndim == 2:
-        round_panel(targets, rounded, feedback, step, zero, levels)
-        return
-    for index in range(len(targets)):
-        own_zero = None
-        if zero is not None:
-            own_zero = zero[index]
-        round_panel(targets[index], rounded[index], feedback[index], step[index], own_zero, levels)
 
 
 def _take_rows(matrix: Tensor, order: Tensor) -> Tensor:

@@ -290,6 +290,11 @@ def round_panel(
     levels: Tensor,
 ) -> None:
     """Run `reference.round_panel`."""
+    if targets.ndim == 3:
+        zeros = [None] * len(targets) if zero is None else zero.unbind()
+        for matrices in zip(targets, rounded, feedback, step, zeros, strict=True):
+            round_panel(*matrices, levels)
+        return
     columns, rows = targets.shape
     extension().round_panel(  # type: ignore[union-attr]
         _fp32_address(targets),

@@ -135,12 +135,18 @@ def for_best_factors(x: Tensor, fmt: Format) -> Arguments:
 
 
 def for_round_panel(x: Tensor, fmt: Format, columns: int, has_zero: bool) -> Arguments:
-    """Return arguments that round the first `columns` of `x` under a random feedback matrix."""
+    """Return arguments that round the first `columns` of `x` under a random feedback matrix.
+
+    `x` may be a batch of matrices.
+    """
     assert fmt.element is not None
-    targets = x.T[:columns].float().contiguous()
+    targets = x[..., :columns].mT.float().contiguous()
     generator = torch.Generator().manual_seed(1)
-    feedback = 0.1 * torch.randn(len(targets), len(targets), generator=generator, device="cpu")
-    step = (targets.abs().amax(0) / fmt.element.highest).expand_as(targets).contiguous()
+    square = (*targets.shape[:-1], targets.shape[-2])
+    feedback = 0.1 * torch.randn(square, generator=generator, device="cpu")
+    step = (
+        (targets.abs().amax(-2, keepdim=True) / fmt.element.highest).expand_as(targets).contiguous()
+    )
     zero = None
     if has_zero:
         zero = torch.full_like(step, 0.3)

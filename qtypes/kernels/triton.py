@@ -310,11 +310,12 @@ def round_panel(
     levels: Tensor,
 ) -> None:
     """Run `reference.round_panel`."""
-    columns = len(targets)
+    columns = targets.shape[-2]
     has_zero = zero is not None
 
     def trial() -> trials.Arguments:
-        return trials.for_round_panel(trials.values(128), FORMATS["int4"], columns, has_zero)
+        batch = trials.values(128).view(2, 64, 128)
+        return trials.for_round_panel(batch, FORMATS["int4"], columns, has_zero)
 
     run = _checked_kernel("round_panel", targets.device, (columns, has_zero), trial)
     run(targets, rounded, feedback, step, zero, levels)

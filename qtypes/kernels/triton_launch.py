@@ -178,10 +178,18 @@ def round_panel(
     levels: Tensor,
 ) -> None:
     """Run `reference.round_panel`."""
-    columns, rows = targets.shape
+    columns, rows = targets.shape[-2:]
+    matrices = 1
+    matrix_stride = 0
+    if targets.ndim == 3:
+        matrices = len(targets)
+        matrix_stride = targets.stride(0)
+    others = [other for other in (rounded, step, zero) if other is not None]
+    if matrices > 1 and any(other.stride(0) != matrix_stride for other in others):
+        raise ValueError("the panels of a batch must lie equally far apart in all its tensors")
     run(
         panel_kernel,
-        ((rows + _PANEL_ROWS - 1) // _PANEL_ROWS,),
+        ((rows + _PANEL_ROWS - 1) // _PANEL_ROWS, matrices),
         targets,
         rounded,
         feedback,
@@ -189,6 +197,7 @@ def round_panel(
         zero,
         levels,
         rows,
+        matrix_stride,
         COLUMNS=columns,
         PADDED_COLUMNS=next_power_of_two(columns),
         N=_PANEL_ROWS,

@@ -120,10 +120,20 @@ def select_kernel(source, keep, rows, width, drop, N: tl.constexpr, S: tl.conste
 
 @triton.jit
 def panel_kernel(
-    targets, rounded, feedback, steps, zeros, levels, rows, COLUMNS: tl.constexpr,
+    targets, rounded, feedback, steps, zeros, levels, rows, matrix_stride, COLUMNS: tl.constexpr,
     PADDED_COLUMNS: tl.constexpr, N: tl.constexpr, LEVELS: tl.constexpr, BITS: tl.constexpr,
 ):  # fmt: skip
-    """Run `reference.round_panel`. A program holds N of the weight's rows, in every column."""
+    """Run `reference.round_panel`. A program holds N of the weight's rows, in every column.
+
+    The grid's second axis runs over a batch of weights.
+    """
+    matrix = tl.program_id(1).to(tl.int64)
+    targets += matrix * matrix_stride
+    rounded += matrix * matrix_stride
+    steps += matrix * matrix_stride
+    if zeros is not None:
+        zeros += matrix * matrix_stride
+    feedback += matrix * (COLUMNS * COLUMNS)
     row, k = (
         tl.program_id(0).to(tl.int64) * N + tl.arange(0, N)[None, :],
         tl.arange(0, PADDED_COLUMNS)[:, None],

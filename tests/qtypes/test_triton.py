@@ -234,6 +234,23 @@ def check_fitting(device):
         fmt = qat.QType(desc).format
         arguments = trials.for_round_panel(trials.values(40), fmt, columns, has_zero)
         agree("round_panel", arguments, device)
+    check_a_batch_of_panels(device)
+
+
+def check_a_batch_of_panels(device):
+    """The solver's panels are slices of wider matrices."""
+    from qat.qtypes.kernels import triton_launch
+
+    batch = trials.values(20).view(2, 10, 20)
+    arguments = trials.for_round_panel(batch, qat.QType("uint4").format, 6, True)
+    agree("round_panel", arguments, device)
+    expected, found = (list(trials.moved(arguments, where)) for where in ("cpu", device))
+    for index in (0, 1, 3, 4):
+        found[index] = found[index].repeat(1, 3, 1)[:, 6:12]
+    triton_launch.round_panel(*found)
+    for matrix in range(2):
+        reference.round_panel(*(tensor[matrix] for tensor in expected[:5]), expected[5])
+    same([tensor.cpu() for tensor in found[:2]], expected[:2])
 
 
 def check_selection(device):

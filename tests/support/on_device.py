@@ -227,7 +227,7 @@ def gptq_on_experts(device, experts, width=64):
 def experts_go_in_batches(device, settings):
     gptq_on_experts(device, 8)  # This fills caches.
     (few, few_waits), (many, many_waits) = (gptq_on_experts(device, count) for count in (8, 64))
-    assert many <= 2 * few and many_waits == few_waits, (few, many, few_waits, many_waits)
+    assert many <= 1.2 * few and many_waits == few_waits, (few, many, few_waits, many_waits)
 
 
 def the_stages(device, settings):
