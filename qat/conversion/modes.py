@@ -42,8 +42,9 @@ def set_fastforward(module: nn.Module, value: bool = True) -> None:
 
 
 def set_low_bit_products(model: nn.Module, value: bool = True) -> None:
-    """Run each linear layer's forward product on real FP8, MXFP8 or NVFP4 operands.
+    """Run each linear layer's products on real FP8, int8, MXFP8, MXFP4 or NVFP4 operands.
 
+    A backward product is real where the spec blocks its operands along the axis that it sums over.
     On its first use, each kind is compared with the simulation. If the device lacks it or it
     differs, a warning says so and the simulation goes on.
 
@@ -63,8 +64,8 @@ def set_low_bit_products(model: nn.Module, value: bool = True) -> None:
     ]
     if value and not layers:
         raise ValueError(
-            "low-bit products need weights and inputs both in fp8, fp8:tensor, mxfp8 or nvfp4, in "
-            "unpacked layers whose widths are multiples of 32; this model has none"
+            "low-bit products need weights and inputs both in fp8, fp8:tensor, int8, mxfp8, mxfp4 "
+            "or nvfp4, in unpacked layers whose widths are multiples of 32; this model has none"
         )
     for layer in layers:
         layer.quantizer.low_bit = value
