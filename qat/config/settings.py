@@ -253,7 +253,7 @@ class TrainSettings(FormatSettings, DataSettings):
     policies: bool = True
     """Train with fused norms, attention, MLPs and loss."""
     low_bit_products: bool = False
-    """Train with real FP8, MXFP8 or NVFP4 forward products, where the device has them."""
+    """Train with real FP8, int8, MXFP8, MXFP4 or NVFP4 products, where the device has them."""
     backend: Literal["auto", "torch", "apex"] = "auto"
     """The library that provides the norms and the optimizer."""
     parallel: Literal["ddp", "fsdp", "tp", "fsdp+tp", "shard"] | None = None
