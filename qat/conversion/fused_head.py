@@ -25,7 +25,7 @@ def quantized_head(model: nn.Module) -> Projection | None:
     pretrained = outermost_pretrained(model)
     if pretrained is None:
         return None
-    head = head_of(pretrained)
+    head = _running_copy(head_of(pretrained))
     head = getattr(head, "base_layer", head)  # PEFT may have wrapped it
     if not isinstance(head, Projection):
         return None
@@ -72,6 +72,21 @@ class HeadWatch:
         self._used |= bool(kwargs.get(_FLAG))
 
 
+def running_version(wrapper: Any) -> str:
+    """Return the name of the child that one of PEFT's wrappers for `modules_to_save` calls."""
+    for adapter in wrapper.active_adapters:
+        if adapter in wrapper.modules_to_save and not wrapper.disable_adapters:
+            return f"modules_to_save.{adapter}"
+    return "original_module"
+
+
+def _running_copy(head: Any) -> Any:
+    """Return the head itself, or the version of it that runs if PEFT has it in modules_to_save."""
+    if not hasattr(head, "modules_to_save"):
+        return head
+    return head.get_submodule(running_version(head))
+
+
 def _begin_call(model: nn.Module, args: object, kwargs: dict[str, Any]) -> None:
     if not kwargs.get(_FLAG):
         return
@@ -91,7 +106,7 @@ def _end_call(model: nn.Module, args: object, output: object) -> None:
 @contextmanager
 def _quantized_operands(model: Any) -> Iterator[None]:
     """Make the model give out the head's rounded weight, and round its last hidden states."""
-    head = model.get_output_embeddings()
+    head = _running_copy(model.get_output_embeddings())
     if not isinstance(head, Projection):
         raise ValueError("TRL reads the head's weight, so a quantized head takes no adapter")
     spec = head.spec

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from qat.conversion.fused_head import running_version
 from qat.storage.configs import set_tied
 from qat.storage.peft_layers import (
     MERGEABLE,
@@ -16,7 +17,6 @@ from qat.storage.peft_layers import (
     low_rank_factors,
     merged_weight,
     output_norms,
-    running_version,
     unmergeable_part,
     unmerged_adapters,
     versions,

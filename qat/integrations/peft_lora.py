@@ -106,11 +106,20 @@ def _watch_new_layers() -> None:
     """
 
     def choose_class(module: nn.Module, name: str, child: nn.Module | None) -> None:
-        is_lora = type(module) in (lora.Linear, lora.Embedding)
-        if is_lora and name == "base_layer" and hasattr(child, _MARK):
-            _round_with_base(module)
+        if type(module) in (lora.Linear, lora.Embedding):
+            if name == "base_layer" and hasattr(child, _MARK):
+                _round_with_base(module)
+        elif name == "original_module" and hasattr(child, _MARK):
+            module.register_load_state_dict_post_hook(_quantize_tied_copy)
 
     nn.modules.module.register_module_module_registration_hook(choose_class)
+
+
+def _quantize_tied_copy(wrapper: Any, *_: object) -> None:
+    """Convert the float layer that PEFT builds for a saved head that is tied to the embedding."""
+    for adapter, copy in list(getattr(wrapper, "modules_to_save", {}).items()):
+        if not isinstance(copy, QuantizedLayer):
+            _share_quantizers(wrapper.original_module, wrapper, f"modules_to_save.{adapter}")
 
 
 @contextmanager

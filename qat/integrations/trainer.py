@@ -97,17 +97,13 @@ class QuantizationCallback(TrainerCallback):
         """Try the plan on a copy of the model, so that a bad one fails before any training."""
         check_trainer(model, args, has_stages=bool(self.stages))
         _make_mergeable(model)
-        with unwrapped(model) as (base, adapters):
+        with unwrapped(model) as (base, _adapters):
             trial = sharing_copy(base)
             self._prepare(trial)
             self._formats_digest = _formats_digest(trial)
             if quantizers(base) and _formats_digest(base) != self._formats_digest:
                 raise ValueError("this model is prepared already, with another plan")
         check_head(trial, args)
-        head = quantized_head(trial)
-        for name, layer in adapters.items():
-            if trial.get_submodule(name) is head and not hasattr(layer, "lora_A"):
-                raise ValueError("a head in modules_to_save cannot be quantized; exclude the head")
         if self.export is not None:
             exporting.check(trial, self.export, processing_class)
             _export_destination(self.export, args)

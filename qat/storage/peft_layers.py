@@ -14,6 +14,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from torch import Tensor, nn
 
+from qat.conversion.fused_head import running_version
 from qat.layers.base import QuantizedLayer
 from qat.utils.fsdp import gathered
 
@@ -70,14 +71,6 @@ def versions(wrapper: Any) -> dict[str, nn.Module]:
     """Return the original and each adapter's copy in such a wrapper, by their names in it."""
     copies = {f"modules_to_save.{name}": copy for name, copy in wrapper.modules_to_save.items()}
     return {"original_module": wrapper.original_module, **copies}
-
-
-def running_version(wrapper: Any) -> str:
-    """Return the name of the one of its `versions` that the wrapper calls."""
-    for adapter in wrapper.active_adapters:
-        if adapter in wrapper.modules_to_save and not wrapper.disable_adapters:
-            return f"modules_to_save.{adapter}"
-    return "original_module"
 
 
 @contextmanager

@@ -24,7 +24,7 @@ CASES = {
         {"state_dict_type": "SHARDED_STATE_DICT"},
         {"bf16": True},
     ),
-    "dora": ("q4_0", DORA_ON_EMBEDDING | {"modules_to_save": ["norm"]}, {}, {}),
+    "dora": ("q4_0", DORA_ON_EMBEDDING | {"modules_to_save": ["norm", "lm_head"]}, {}, {}),
 }
 
 

@@ -30,7 +30,8 @@ KINDS = {
     "embedding": ("q4_0", ON_EMBEDDING | DORA, torch.float32),
     "embedding-bf16": ("q4_0", ON_EMBEDDING, torch.bfloat16),
     "saved-float": (INT4, {"modules_to_save": ["norm", "lm_head"]}, torch.float32),
-    "saved-tied": (INT4, BOTH_ENDS | {"ensure_weight_tying": True}, torch.float32),
+    "saved-head": ("q4_0", {"modules_to_save": ["lm_head"]}, torch.float32),
+    "saved-tied": ("q4_0", BOTH_ENDS | {"ensure_weight_tying": True}, torch.float32),
     "saved-quantized": (LayerSpec("nvfp4"), SAVED_PEER, torch.float32),
 }
 

@@ -152,7 +152,6 @@ def test_processes_share_the_stages_and_agree(model_folder, tmp_path):
         ({"spec": LayerSpec("hif4"), "export": "compressed-tensors"}, None, "cannot hold"),
         ({"stages": ["reconstruct"]}, None, "second model"),
         ({}, {"trainable_token_indices": [3]}, "cannot be merged exactly"),
-        ({"spec": "q4_0"}, {"modules_to_save": ["lm_head"]}, "exclude the head"),
     ],
 )
 def test_what_cannot_work_is_refused_at_once(options, lora, message, model_folder, tmp_path):
