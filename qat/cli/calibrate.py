@@ -64,6 +64,8 @@ def run(arguments: Sequence[str]) -> None:
             file_settings = calibrate(settings, reader.source.model, batches, path)
 
     model_settings = {"model": settings.model}
+    if settings.base_model is not None:
+        model_settings["base_model"] = settings.base_model
     if settings.revision is not None:
         model_settings["revision"] = settings.revision
     command = shlex.join(["qat", "train", *as_flags(model_settings | file_settings)])

@@ -65,6 +65,8 @@ class ModelSettings(DeviceSettings):
 
     model: Location = "HuggingFaceTB/SmolLM2-135M"
     """The hub name or folder of a model, or of a PEFT adapter."""
+    base_model: Location | None = None
+    """The float model to merge an adapter into, if it names another, as one from QLoRA may."""
     revision: str | None = None
     """The branch, tag or commit of a hub model; by default main."""
     task: Annotated[str, AfterValidator(TASKS.name_of)] | None = None

@@ -28,7 +28,9 @@ class SourceModel:
         self._settings = settings
         self.name = settings.model
         revision = commit or settings.revision
-        self.pretrained = Pretrained(settings.model, settings.trust_remote_code, revision)
+        self.pretrained = Pretrained(
+            settings.model, settings.trust_remote_code, revision, settings.base_model
+        )
         self.task_name = settings.task or _task_name(self.pretrained)
         self.task = TASKS[self.task_name]()
         self.pretrained.opened_by(self.task.auto_model)

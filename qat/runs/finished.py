@@ -54,16 +54,21 @@ class Finished:
     def reference(self) -> "PreTrainedModel | None":
         """The float model, if it is known."""
         if self._reference_name is not None:
-            return self._pretrained(self._reference_name, self._settings.revision).open()
+            settings = self._settings
+            return self._pretrained(
+                self._reference_name, settings.revision, settings.base_model
+            ).open()
         if self.folder is None:
             return None
         name = self.folder.float_model()
         if name is None:
             return None
         commit = None
+        base = None
         if not self.folder.settings().finetune:
             commit = recorded_commits(self.folder).get("model")
-        pretrained = self._pretrained(name, commit)
+            base = self._settings.base_model or self.folder.settings().base_model
+        pretrained = self._pretrained(name, commit, base)
         check_float_model(pretrained, self.folder)
         return pretrained.open()
 
@@ -77,6 +82,6 @@ class Finished:
             use_chat_template(processor, settings.chat_template)
         return processor
 
-    def _pretrained(self, name: str, revision: str | None) -> Pretrained:
-        pretrained = Pretrained(name, self._settings.trust_remote_code, revision)
+    def _pretrained(self, name: str, revision: str | None, base: str | None) -> Pretrained:
+        pretrained = Pretrained(name, self._settings.trust_remote_code, revision, base)
         return pretrained.opened_by(self.task.auto_model)

@@ -153,7 +153,9 @@ def _digest(name: str, settings: TrainSettings, commit: str | None) -> str | Non
     place = getattr(settings, name)
     if place is None:
         return None
-    if name in ("model", "teacher"):
+    if name == "model":
+        return Pretrained(place, settings.trust_remote_code, commit, settings.base_model).digest()
+    if name == "teacher":
         return Pretrained(place, settings.trust_remote_code, commit).digest()
     if name == "tokenizer":
         return _processor_digest(place, settings)

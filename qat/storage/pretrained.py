@@ -45,6 +45,7 @@ class Pretrained:
         name: A folder or a name on the hub, of a model or of an adapter.
         trust_remote_code: Whether to run the code that came with the model, if it needs that.
         revision: The revision of `name`; or that of its base, if `name` is an adapter's folder.
+        base: The model to merge the adapter `name` into, in place of the one that it names.
     """
 
     name: str
@@ -60,13 +61,17 @@ class Pretrained:
     """The dtype that the config says the weights are stored in."""
 
     def __init__(
-        self, name: str, trust_remote_code: bool = False, revision: str | None = None
+        self,
+        name: str,
+        trust_remote_code: bool = False,
+        revision: str | None = None,
+        base: str | None = None,
     ) -> None:
         import transformers
 
         self.auto = transformers.AutoModelForCausalLM
         self.trust_remote_code = trust_remote_code
-        self.adapter, self._base = _locate(name, revision)
+        self.adapter, self._base = _locate(name, revision, base)
         self.name = self._base.name
         self.places = [self._base]
         if self.adapter is not None:
@@ -240,19 +245,27 @@ class Pretrained:
         return reference is not None and "--" not in reference
 
 
-def _locate(name: str, revision: str | None) -> tuple[Adapter | None, Place]:
+def _locate(name: str, revision: str | None, base: str | None) -> tuple[Adapter | None, Place]:
     """Return the adapter, if `name` is one, and the place of the model or of the adapter's base."""
     with explaining(name):
         adapter_place = find_place(name, revision, ADAPTER_CONFIG)
         if adapter_place is None:
+            if base is not None:
+                raise OSError("it is no PEFT adapter, so leave out --base-model")
             return None, _model_place(name, revision)
         adapter = Adapter(adapter_place)
-        base_name = adapter.base()
+        base_name = base or adapter.base()
     # A local adapter has no revisions, so the user's is that of its base.
     if adapter_place.commit is not None or revision is None:
-        revision = adapter.settings.get("revision")
+        revision = None
+        if base is None:
+            revision = adapter.settings.get("revision")
     with explaining(base_name, "adapter's base"):
-        return adapter, _model_place(base_name, revision)
+        place = _model_place(base_name, revision)
+        quantization = read_json(place.folder / CONFIG).get("quantization_config") or {}
+        if quantization.get("quant_method") == "bitsandbytes":
+            raise OSError("it is quantized, as for QLoRA; name its float model as --base-model")
+    return adapter, place
 
 
 def _model_place(name: str, revision: str | None) -> Place:

@@ -88,6 +88,27 @@ def test_the_merged_model_is_pefts(name, tmp_path):
     tiny.same(teacher.state_dict(), base.state_dict())  # it rests on the same files
 
 
+def test_an_adapter_from_qlora_is_merged_into_the_float_base(run_settings, tmp_path):
+    base, adapter, nf4 = run_settings["model"], tmp_path / "adapter", tmp_path / "nf4"
+    expected = train(base, lora(), adapter)
+    config = transformers.AutoConfig.from_pretrained(base)
+    config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    config.save_pretrained(nf4)
+    settings = json.loads((adapter / "adapter_config.json").read_text())
+    settings |= {"base_model_name_or_path": str(nf4), "revision": "of-the-other-base"}
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+
+    with pytest.raises(ValueError, match="as --base-model"):
+        Pretrained(str(adapter))
+    with pytest.raises(ValueError, match="leave out --base-model"):
+        Pretrained(base, base=base)
+    tiny.close(logits(Pretrained(str(adapter), base=base).open()), logits(expected), 1e-4)
+    given = {"model": str(adapter), "base_model": base, "weights": "int8", "stages": "rtn"}
+    qat.train(**run_settings | given)
+    tiny.close(logits(qat.load(run_settings["output"])), logits(expected), 0.05)
+    assert qat.main(["eval", run_settings["output"]]) == 0
+
+
 def test_a_run_and_its_export_keep_an_untied_head_and_the_adapters_files(run_settings, tmp_path):
     adapter, base = tmp_path / "adapter", run_settings["model"]
     expected = train(base, lora(modules_to_save=["lm_head"]), adapter, 400)
