@@ -59,7 +59,7 @@ class QuantizedLayer(nn.Module):
             spec = replace(spec, input=spec.weight)
         copied_formats: dict[str, Any] = dict.fromkeys(follows - {"input"}, spec.input)
         # Keys and values are quantized by the attention module, not by its layers.
-        spec = replace(spec, kv=None, **copied_formats)
+        spec = replace(spec, kv=None, kv_window=0, **copied_formats)
         self.follows = follows
         for quantizer in self.quantizers().values():
             quantizer.configure(spec)

@@ -2,19 +2,18 @@
 
 Every such module hands its keys (after the rotary embedding) and values to `cache.update`, whatever
 attention backend follows. Wrapping the cache therefore quantizes the same tensors in training and
-in generation, each token once.
+in generation, each token once. With a window the cache holds floats, and is rounded as it is read.
 """
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from qat.layers.ranges import Observer, load_ranges
+from qat.layers.window import check_call, doubled_mask, windowed
 from qat.qtypes import QType
-from qat.qtypes.ops import check_operand, quantize, straight_through
+from qat.qtypes.ops import quantize, straight_through
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past")
 
@@ -24,10 +23,11 @@ class KeyValueQuantizer(Observer):
 
     RANGES = ("key_range", "value_range")
 
-    def __init__(self, qtype: QType, argument: str) -> None:
+    def __init__(self, qtype: QType, argument: str, window: int = 0) -> None:
         """`argument` is the keyword under which the attention module takes its cache."""
         super().__init__()
         self.qtype = qtype
+        self.window = window
         self.argument = argument
 
     def forward(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,18 +38,9 @@ class KeyValueQuantizer(Observer):
         return straight_through(x, quantize(x, self.qtype, whole_range=amax))
 
     def extra_repr(self) -> str:
+        if self.window:
+            return f"{self.qtype}, window={self.window}"
         return str(self.qtype)
-
-
-def round_before_window(
-    x: Tensor, round_values: Callable[[Tensor], Tensor], dim: int, window: int
-) -> Tensor:
-    """Apply `round_values` to all but the last `window` positions along `dim`."""
-    check_operand(x, dim)
-    if type(window) is not int or window < 0:
-        raise ValueError(f"a window is a number of positions, at least 0, not {window!r}")
-    old, recent = x.tensor_split([max(x.shape[dim] - window, 0)], dim)
-    return torch.cat((round_values(old), recent), dim)
 
 
 def cache_argument(module: nn.Module) -> str | None:
@@ -63,14 +54,15 @@ def cache_argument(module: nn.Module) -> str | None:
     return None
 
 
-def quantize_keys_and_values(attention: nn.Module, qtype: QType | None) -> None:
-    """Give the keys and values of `attention` this format, in place of any earlier one."""
+def quantize_keys_and_values(attention: nn.Module, qtype: QType | None, window: int = 0) -> None:
+    """Give the keys and values of `attention` this format and window, in place of any others."""
     current = getattr(attention, "kv_quantizer", None)
     if qtype is None:
         if current is not None:
             attention.add_module("kv_quantizer", None)  # the hooks stay, and do nothing
         return
     if current is not None and current.qtype == qtype:
+        current.window = window
         return
     if not hasattr(attention, "kv_quantizer"):
         attention.register_forward_pre_hook(_wrap_cache, with_kwargs=True)
@@ -78,7 +70,7 @@ def quantize_keys_and_values(attention: nn.Module, qtype: QType | None) -> None:
         attention.register_load_state_dict_pre_hook(load_ranges)
     argument = cache_argument(attention)
     assert argument is not None
-    attention.kv_quantizer = KeyValueQuantizer(qtype, argument).train(attention.training)
+    attention.kv_quantizer = KeyValueQuantizer(qtype, argument, window).train(attention.training)
 
 
 class _QuantizingCache:
@@ -91,7 +83,16 @@ class _QuantizingCache:
 
     def update(self, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         self.was_used = True
-        key, value = self.quantizer(key, value)
+        window = self.quantizer.window
+        if not window:
+            return self._store(*self.quantizer(key, value), *args, **kwargs)
+        queries = key.shape[-2]
+        keys, values = self._store(key, value, *args, **kwargs)
+        rounded_keys, rounded_values = self.quantizer(keys, values)
+        keys = windowed(keys, rounded_keys, queries, window)
+        return keys, windowed(values, rounded_values, queries, window)
+
+    def _store(self, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.cache is None:
             return key, value
         return self.cache.update(key, value, *args, **kwargs)
@@ -104,8 +105,17 @@ def _wrap_cache(attention: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     quantizer = attention.kv_quantizer
     if quantizer is None:
         return None
-    wrapper = _QuantizingCache(quantizer, kwargs.get(quantizer.argument))
-    return args, {**kwargs, quantizer.argument: wrapper}
+    cache = kwargs.get(quantizer.argument)
+    kwargs = {**kwargs, quantizer.argument: _QuantizingCache(quantizer, cache)}
+    if quantizer.window:
+        check_call(attention, cache, kwargs)
+        hidden_states = args[0] if args else kwargs["hidden_states"]
+        queries = hidden_states.shape[1]
+        if queries > 1:
+            kwargs["attention_mask"] = doubled_mask(
+                kwargs["attention_mask"], queries, quantizer.window, hidden_states.device
+            )
+    return args, kwargs
 
 
 def _check_cache_was_used(attention: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:

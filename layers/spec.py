@@ -45,6 +45,8 @@ class LayerSpec:
     output: QType | None
     kv: QType | None
     """The format of keys and values, in the attention modules that the rule matches."""
+    kv_window: int
+    """Each query sees the keys and values of this many of the latest positions in float."""
     sparsity: float | str
     """The share of each token's inputs to zero, smallest first, or "N:M" to keep N of every M."""
     threshold: float
@@ -65,6 +67,7 @@ class LayerSpec:
         hadamard: bool = False,
         output: QType | str | None = None,
         kv: QType | str | None = None,
+        kv_window: int = 0,
         sparsity: float | str = 0.0,
         threshold: float = 0.0,
         rotation: int = 0,
@@ -91,6 +94,11 @@ class LayerSpec:
             raise ValueError("a layer takes either a sparsity or a threshold, not both")
         if type(rotation) is not int or rotation not in _ROTATION_SIZES:
             raise ValueError(f"rotation must be 0 or a power of two up to 1024, not {rotation!r}")
+        if type(kv_window) is not int or kv_window < 0:
+            raise ValueError(f"kv_window is a number of positions, at least 0, not {kv_window!r}")
+        if kv_window and values["kv"] is None:
+            raise ValueError("kv_window needs a format as kv")
+        values["kv_window"] = kv_window
         values.update(hadamard=hadamard, sparsity=sparsity, threshold=threshold, rotation=rotation)
         for name, value in values.items():
             object.__setattr__(self, name, value)  # the class is frozen

@@ -14,7 +14,7 @@ from qat.utils.tables import table
 
 # These would give the plans, or the baseline, other formats or other data.
 _NOT_SHARED = {
-    *("plan", "weights", "inputs", "grads", "kv", "rotation", "sparsity", "ranking"),
+    *("plan", "weights", "inputs", "grads", "kv", "kv_window", "rotation", "sparsity", "ranking"),
     *("export", "target_size", "time", "continue_from", "stop_after"),
 }
 

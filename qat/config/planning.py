@@ -95,6 +95,7 @@ def _plan_of(settings: FormatSettings) -> Plan | LayerSpec | str:
         settings.inputs,
         settings.grads,
         kv=settings.kv,
+        kv_window=settings.kv_window,
         rotation=settings.rotation,
     )
 

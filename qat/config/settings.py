@@ -34,7 +34,7 @@ from qat.methods import METHODS
 from qat.tasks import TASKS
 from qat.utils.registry import Registry
 
-_FORMAT_FLAGS = "weights", "inputs", "grads", "kv", "rotation"
+_FORMAT_FLAGS = "weights", "inputs", "grads", "kv", "kv_window", "rotation"
 
 
 def _ordered_stages(aliases: list[str]) -> list[str]:
@@ -139,6 +139,8 @@ class FormatSettings(Settings):
     """The format of each layer's output gradient."""
     kv: str = "none"
     """The format of attention's keys and values."""
+    kv_window: NonNegativeInt = 0
+    """With --kv, how many of the latest positions each query sees in float."""
     rotation: NonNegativeInt = 0
     """The size of a Hadamard rotation of weights and inputs, which stays at run time."""
     plan: Location | None = None
@@ -160,7 +162,7 @@ class FormatSettings(Settings):
     def _one_plan(self) -> Self:
         changed = self._not_at_default(*_FORMAT_FLAGS)
         if self.plan is not None and changed:
-            raise ValueError(f"--plan sets the formats, so leave out --{changed[0]}")
+            raise ValueError(f"--plan sets the formats, so leave out {flag_of(changed[0])}")
         return self
 
     def _not_at_default(self, *names: str) -> list[str]:

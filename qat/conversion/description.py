@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 from torch import nn
 
 from qat.conversion.modes import quantized_layers, quantizers
+from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
-from qat.qtypes import QType
 from qat.qtypes.descriptor import definitions
 from qat.structure.sites import attention_modules
 
@@ -40,6 +40,7 @@ Manifest = TypedDict(
         "layers": dict[str, LayerRecord],
         "shared_scales": Sequence[Sequence[str]],  # groups of layers with one weight tensor scale
         "keys_and_values": dict[str, str],  # the format of each attention module's cache
+        "kv_windows": NotRequired[dict[str, int]],  # the float window of those that have one
     },
 )
 
@@ -47,16 +48,17 @@ Manifest = TypedDict(
 def describe(model: nn.Module) -> Manifest:
     """Return the manifest from which `restore` converts a float model to be like this one."""
     layers = quantized_layers(model)
-    kv_formats = key_value_formats(model)
-    layer_formats = [qtype for layer in layers.values() for qtype in layer.spec.qtypes]
+    kv_specs = key_value_specs(model)
+    specs = [*(layer.spec for layer in layers.values()), *kv_specs.values()]
     manifest: Manifest = {
-        "formats": definitions([*layer_formats, *kv_formats.values()]),
+        "formats": definitions(qtype for spec in specs for qtype in spec.qtypes),
         "class": None,
         "remote_code": None,
         "attention": None,
         "layers": {name: _layer_record(layer) for name, layer in layers.items()},
         "shared_scales": _shared_scale_groups(model, layers),
-        "keys_and_values": {name: qtype.desc for name, qtype in kv_formats.items()},
+        "keys_and_values": {name: str(spec.kv) for name, spec in kv_specs.items()},
+        "kv_windows": {name: spec.kv_window for name, spec in kv_specs.items() if spec.kv_window},
     }
     model_class = _importable_class(model)
     if model_class is not None:
@@ -68,14 +70,14 @@ def describe(model: nn.Module) -> Manifest:
     return manifest
 
 
-def key_value_formats(model: nn.Module) -> dict[str, QType]:
-    """Return the format of each attention module that quantizes its keys and values."""
-    formats = {}
+def key_value_specs(model: nn.Module) -> dict[str, LayerSpec]:
+    """Return the format and the window of each attention module that quantizes its cache."""
+    specs = {}
     for name, module in attention_modules(model).items():
         quantizer = getattr(module, "kv_quantizer", None)
         if quantizer is not None:
-            formats[name] = quantizer.qtype
-    return formats
+            specs[name] = LayerSpec(kv=quantizer.qtype, kv_window=quantizer.window)
+    return specs
 
 
 def _layer_record(layer: QuantizedLayer) -> LayerRecord:

@@ -36,7 +36,8 @@ def restore(model: nn.Module, manifest: Manifest) -> None:
     for names in manifest["shared_scales"]:
         share_weight_scale(model, names)
     for name, descriptor in manifest["keys_and_values"].items():
-        quantize_keys_and_values(model.get_submodule(name), QType(descriptor))
+        window = manifest.get("kv_windows", {}).get(name, 0)
+        quantize_keys_and_values(model.get_submodule(name), QType(descriptor), window)
 
 
 def restore_history(model: nn.Module, manifest: Manifest) -> None:

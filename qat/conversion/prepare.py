@@ -14,6 +14,7 @@ from qat.conversion.report import Report, report
 from qat.conversion.swapping import share_weight_scale, swap
 from qat.layers import LayerSpec
 from qat.layers.keyvalue import quantize_keys_and_values
+from qat.layers.window import check_attention
 from qat.qtypes import QType
 from qat.structure import families
 from qat.structure.sites import TOWER, Site, attention_modules, survey
@@ -63,7 +64,7 @@ def prepare(
 
     reconfigure(model, specs, share_scales)
     for attention, spec in attention_specs.items():
-        quantize_keys_and_values(attention, spec.kv)
+        quantize_keys_and_values(attention, spec.kv, spec.kv_window)
     if isinstance(plan, Plan) and plan.schedule:
         logger.warning("The model has the plan's first formats. A qat.Schedule makes its changes.")
     return report(model, decisions)
@@ -185,6 +186,8 @@ def _attention_specs(model: nn.Module, rules: Sequence[Rule]) -> dict[nn.Module,
         first_match = next((spec for pattern, spec in rules if matches(pattern, name)), None)
         if first_match is not None:
             specs[attention] = first_match
+            if first_match.kv_window:
+                check_attention(attention)
     return specs
 
 

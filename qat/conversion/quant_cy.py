@@ -21,9 +21,9 @@ from qat.layers import LayerSpec, QConv2d, QLinear, QSLinear, SLinear
 from qat.layers.base import QuantizedLayer
 from qat.layers.embedding import QEmbedding
 from qat.layers.experts import QExperts
-from qat.layers.keyvalue import round_before_window
 from qat.layers.linear import QConv1D
 from qat.layers.multihead import QMultiheadAttention
+from qat.layers.window import round_before_window
 from qat.qtypes import QType, fake_quantize
 from qat.qtypes.table import ALIASES
 from qat.structure.sites import survey

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from qat.conversion.description import key_value_formats
+from qat.conversion.description import key_value_specs
 from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
 from qat.structure.sites import Site, survey
@@ -89,8 +89,8 @@ def report(model: nn.Module, decisions: Mapping[str, LayerSpec | str]) -> Report
         all_matrices.update(site.matrices)
         if entry.spec is not None:
             covered_matrices.update(site.matrices)
-    for name, qtype in key_value_formats(model).items():
-        entries.append(Entry(name, "keys and values", 0, LayerSpec(kv=qtype)))
+    for name, spec in key_value_specs(model).items():
+        entries.append(Entry(name, "keys and values", 0, spec))
     return Report(
         entries=tuple(entries),
         total=sum(matrix.numel() for matrix in all_matrices),

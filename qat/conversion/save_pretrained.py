@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 FORMAT = "qat-prepared"
-VERSION = 1
+VERSION = 2  # version 1 has no "kv_windows"
 
 
 class PreparedManifest(Manifest):

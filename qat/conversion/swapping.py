@@ -127,7 +127,7 @@ def _convert(
 def _linear_class_for(spec: LayerSpec, current: type[QuantizedLayer]) -> type[QuantizedLayer]:
     """Choose between the quantized, the sparse and the quantized sparse linear layer."""
     if spec.sparsity or spec.threshold:
-        without_sparsity = replace(spec, sparsity=0.0, threshold=0.0, kv=None)
+        without_sparsity = replace(spec, sparsity=0.0, threshold=0.0, kv=None, kv_window=0)
         if without_sparsity == LayerSpec():
             return SLinear
         return QSLinear

@@ -27,7 +27,15 @@ if TYPE_CHECKING:
 
 _NO_EFFECT = ("transformers_version", "_name_or_path", "_from_model_config", "use_cache")
 _DTYPES = ("dtype", "torch_dtype")
-_LAYOUT_KEYS = ("formats", "class", "layers", "shared_scales", "keys_and_values", "packed")
+_LAYOUT_KEYS = (
+    "formats",
+    "class",
+    "layers",
+    "shared_scales",
+    "keys_and_values",
+    "kv_windows",
+    "packed",
+)
 _TOKENIZER_SETTINGS = (
     "chat_template",
     "response_schema",

@@ -97,4 +97,6 @@ def _cache_problems(model: nn.Module, kv_formats: Sequence[str]) -> list[Problem
     for name, quantizer in key_value_quantizers(model).items():
         if quantizer.qtype.desc not in kv_formats:
             names[f"quantized keys and values in {quantizer.qtype}; {way_out}"].append(name)
+        elif quantizer.window:
+            names["a window of keys and values in float; leave out `kv_window`"].append(name)
     return [Problem(reason, tuple(layers)) for reason, layers in names.items()]

@@ -20,7 +20,8 @@ from qat.utils.shards import read_shards, shard_files
 from qat.utils.tensors import read_metadata
 
 FORMAT = "qat-packed"
-VERSION = 2  # version 1 is one file, with only the model's own names in it
+# Version 2 has no "kv_windows". Version 1 is one file, with only the model's own names in it.
+VERSION = 3
 _UPCAST_BYTES_IN_MEMORY = 2**28  # further upcast tensors go to disk
 
 

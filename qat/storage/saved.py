@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 
 
 # Before version 3, every weight is a plain tensor. In version 1, no expert has ranges of its own.
-FORMAT, VERSION = "qat-model", 3
+FORMAT, VERSION = "qat-model", 4  # version 3 has no "kv_windows"
 # Not `model.safetensors`: `from_pretrained` would open that as a float model without a word.
 WEIGHTS = "qat.safetensors"
 MANIFEST = "qat.json"

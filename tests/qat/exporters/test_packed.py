@@ -99,11 +99,11 @@ def test_nothing_is_overwritten_or_half_written(tmp_path, monkeypatch):
 
 def test_truncated_and_newer_files(tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(packed, "VERSION", 3)
+        later.setattr(packed, "VERSION", 99)
         later.setattr("qat.utils.shards.SHARD_BYTES", 60_000)
         qat.export(trained("llama", LayerSpec("int4")), tmp_path)
     for load in (qat.load, transformers.AutoModelForCausalLM.from_pretrained):
-        with pytest.raises(ValueError, match="format version 3"):
+        with pytest.raises(ValueError, match="format version 99"):
             load(tmp_path)
     (tmp_path / "qat.json").write_text(json.dumps({"format": "qat-packed", "version": 1}))
     first = min(tmp_path.glob("*.safetensors"))

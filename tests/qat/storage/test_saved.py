@@ -87,7 +87,7 @@ def test_damaged_newer_and_misused_folders(tmp_path):
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(ValueError, match="truncated"):
         qat.load(tmp_path)
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 4}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 99}))
     with pytest.raises(ValueError, match="upgrade"):
         qat.load(tmp_path)
     with pytest.raises(ValueError, match=r"no qat\.json"):
