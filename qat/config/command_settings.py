@@ -94,6 +94,8 @@ class ClassifySettings(DeviceSettings):
     """Epochs that first fine-tune the float model on the data; 0 if it knows the classes."""
     epochs: NonNegativeInt = 5
     """Epochs of quantized training."""
+    monitor_every: PositiveInt | None = None
+    """Steps between measurements of each layer's numerics, for numerics.parquet."""
     batch_size: PositiveInt = 64
     """Images in one optimizer step, over all processes."""
     lr: Rate = 1e-3

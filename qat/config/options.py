@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 from datetime import datetime
+from pathlib import Path
 
 import torch
 
+from qat.config.scheduling import scheduled_plan
 from qat.config.settings import DataSettings, TrainSettings
 from qat.data.options import DataOptions
+from qat.numerics.tables import RUN_FILE
 from qat.pipeline.blockwise import StageOptions
 from qat.training.loop import TrainingOptions
 from qat.training.stage import TrainingConfig
@@ -90,7 +93,14 @@ def training_config(settings: TrainSettings, dtype: torch.dtype) -> TrainingConf
     """Return how the quantized model trains, if it does. `dtype` is the checkpoint's."""
     if not settings.training_steps:
         return None
-    options = _training_options(settings, dtype)
+    options = replace(
+        _training_options(settings, dtype),
+        monitor_every=settings.monitor_every,
+        scheduled_plan=scheduled_plan(settings),
+        share_scales=settings.share_scales,
+    )
+    if settings.output is not None:
+        options = replace(options, numerics_file=Path(settings.output, RUN_FILE))
     if settings.finetune:  # --steps, --lr and --teacher were those of tuning.
         options = replace(options, steps=settings.qat_steps, lr=None, earlier_steps=settings.steps)
     return TrainingConfig(

@@ -5,16 +5,17 @@ from pathlib import Path
 
 from torch import nn
 
-from qat.config.settings import FormatSettings
+from qat.config.settings import FormatSettings, TrainSettings
 from qat.conversion.calibration_files import check_model, check_names, read_ranking, read_sparsity
 from qat.conversion.mixes import MIXES, mix_name
 from qat.conversion.modes import quantized_layers
-from qat.conversion.plan import Plan, resolve
+from qat.conversion.plan import Plan, resolve, split_schedule
 from qat.conversion.prepare import prepare, reconfigure, report
 from qat.conversion.presets import PRESETS
 from qat.conversion.report import Report
 from qat.layers import LayerSpec
 from qat.qtypes import QType
+from qat.utils.files import PathLike
 
 _FILE_SUFFIXES = (".json", ".yaml", ".yml", ".pt")
 
@@ -86,8 +87,11 @@ def spec_of(text: str) -> LayerSpec:
     return LayerSpec(weights, inputs or None)
 
 
-def _plan_of(settings: FormatSettings) -> Plan | LayerSpec | str:
+def _plan_of(settings: FormatSettings) -> Plan | LayerSpec | PathLike:
     """Return the plan of the flags. A mix stays a name, since its formats depend on the model."""
+    if settings.plan is not None and isinstance(settings, TrainSettings):
+        first_formats, _ = split_schedule(settings.plan)  # The loop makes the changes.
+        return first_formats
     if settings.plan is not None:
         return mix_name(settings.plan) or resolve(settings.plan)
     return LayerSpec(

@@ -19,6 +19,7 @@ from qat.config.forecast import Forecast
 from qat.config.machine import Machine
 from qat.config.options import data_options, training_config, tuning_config
 from qat.config.planning import Planning
+from qat.config.scheduling import check_schedule
 from qat.config.settings import TrainSettings
 from qat.config.sizing import Sizing
 from qat.config.source import SourceModel
@@ -95,6 +96,7 @@ def resolve(
     budgets = _budgets(settings, source, machine, meta_model)
     settings = _with_choices(settings, budgets, "For this model and machine")
 
+    check_schedule(settings, meta_model, knows_steps=not settings.epochs)
     rows = guessed_rows(settings)
     config = _fitted(settings, source, machine, meta_model, rows, today)
     if settings.epochs and settings.dry_run:
@@ -113,6 +115,7 @@ def resolve_epochs(
     meta_model = source.pretrained.meta_model()
     restore(meta_model, config.formats)
     fitted = _fitted(config.unfitted, source, machine, meta_model, rows, config.data.today)
+    check_schedule(fitted.settings, meta_model, knows_steps=True)
     logger.info("An epoch has %d sequences: %d steps in all.", rows, fitted.settings.steps)
     logger.info("%s", fitted.forecast)
     return replace(fitted, layout=config.layout)  # The model has its place already.

@@ -144,7 +144,7 @@ class FormatSettings(Settings):
     rotation: NonNegativeInt = 0
     """The size of a Hadamard rotation of weights and inputs, which stays at run time."""
     plan: Location | None = None
-    """A preset or a plan file, in place of the formats above."""
+    """A preset, a format for the weights or a plan file, in place of the formats above."""
     exclude: Names = []
     """Patterns of layers to leave in float."""
     share_scales: bool = True
@@ -216,6 +216,9 @@ class TrainSettings(FormatSettings, DataSettings):
     """With --finetune, the optimizer steps of `train`."""
     eval_every: PositiveInt | None = None
     """Steps between evaluations on held-out data."""
+    monitor_every: PositiveInt | None = None
+    """Steps between measurements of each layer's rounding error, underflow and clipping in
+    `train`, for numerics.parquet, the report and the trackers."""
     batch_size: PositiveInt = 2
     """Sequences in one optimizer step, over all processes."""
     micro_batch_size: PositiveInt | None = None
@@ -344,6 +347,8 @@ class TrainSettings(FormatSettings, DataSettings):
             )
 
     def _check_needs_training(self) -> None:
+        if self.monitor_every and not self.training_steps:
+            raise ValueError("--monitor-every needs the stage `train`, with steps")
         for name in ("teacher", "retain", "epochs", "eval_every"):
             if getattr(self, name) and not self.trains:
                 raise ValueError(f"{flag_of(name)} needs the stage `train`, with steps")

@@ -1,6 +1,7 @@
 """The callback that runs our stages inside transformers' `Trainer`, and inside TRL's trainers."""
 
 import logging
+import sys
 import zlib
 from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -14,8 +15,9 @@ from transformers import TrainerCallback
 
 from qat.conversion.fused_head import HeadWatch, quantized_head, serve_fused_head
 from qat.conversion.modes import quantized_layers, quantizers, sharing_copy
-from qat.conversion.plan import Plan
+from qat.conversion.plan import Plan, split_schedule
 from qat.conversion.prepare import as_patterns, prepare
+from qat.conversion.schedule import Schedule
 from qat.exporters import exporting
 from qat.exporters.destination import Destination
 from qat.integrations import trainer_checkpoints as checkpoints
@@ -51,7 +53,7 @@ class QuantizationCallback(TrainerCallback):
     its subfolder `quantized-base`.
 
     Args:
-        plan: As for `prepare`.
+        plan: As for `prepare`. Its schedule may change the backward pass's formats.
         start_step: The optimizer steps in float; or, below 1, their share of all. If training ends
             earlier, the stages run then.
         stages: Any of "reshape" and "initialise", or of their other names.
@@ -81,7 +83,10 @@ class QuantizationCallback(TrainerCallback):
                 raise ValueError(f"{name} needs a second model, so only qat train runs it")
         if not (start_step >= 0 and calibration_tokens >= 1):
             raise ValueError("start_step is at least 0, and calibration_tokens at least 1")
-        self.plan = plan
+        self.plan, self._scheduled_plan = split_schedule(plan)
+        if self._scheduled_plan is not None and self._scheduled_plan.changes_forward:
+            raise ValueError("here a schedule can change only the backward pass's formats")
+        self._schedule: Schedule | None = None
         self.start_step = start_step
         self.stages = [name for name in METHODS.names if name in stage_names]
         self.calibration_tokens = calibration_tokens
@@ -103,6 +108,8 @@ class QuantizationCallback(TrainerCallback):
             self._formats_digest = _formats_digest(trial)
             if quantizers(base) and _formats_digest(base) != self._formats_digest:
                 raise ValueError("this model is prepared already, with another plan")
+        if self._scheduled_plan is not None:  # The steps are not known yet, but the layers are.
+            Schedule(trial, self._scheduled_plan, sys.maxsize)
         check_head(trial, args)
         if self.export is not None:
             exporting.check(trial, self.export, processing_class)
@@ -121,6 +128,7 @@ class QuantizationCallback(TrainerCallback):
     ) -> None:
         """Restore the quantized model, if training resumes from a checkpoint after the stages."""
         self._loading_hook.remove()
+        self._schedule = None
         is_from_model_init = self._initial_model not in model.modules()
         if is_from_model_init:
             if fsdp.is_fsdp(model):
@@ -149,6 +157,7 @@ class QuantizationCallback(TrainerCallback):
             start_step *= state.max_steps
         if state.global_step >= start_step:
             self._quantize_once(args, state, **kwargs)
+            self._follow_schedule(kwargs["model"], state)
 
     def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
         """Check, in the first step after the stages, that the loss has used the quantized head."""
@@ -218,6 +227,14 @@ class QuantizationCallback(TrainerCallback):
         state.best_global_step = None
         state.best_model_checkpoint = None
         state.stateful_callbacks[_STATE_KEY] = entry
+
+    def _follow_schedule(self, model: nn.Module, state: "TrainerState") -> None:
+        if self._scheduled_plan is None:
+            return
+        if self._schedule is None:
+            with unwrapped(model) as (base, _adapters):
+                self._schedule = Schedule(base, self._scheduled_plan, state.max_steps)
+        self._schedule.apply(state.global_step)
 
     def _resume(
         self, model: nn.Module, entry: dict[str, str], args: "TrainingArguments", step: int

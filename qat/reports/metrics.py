@@ -67,6 +67,9 @@ class About(TypedDict, total=False):
     formats: dict[str, int]
     """The number of layers that have each spec."""
     operands: list[Operands]
+    schedule: list[str]
+    """The first formats and each change to them, if the plan has a schedule. The two entries above
+    are then those of the saved model."""
     data: str | None
     eval_data: str | None
     sequences: int

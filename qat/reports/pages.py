@@ -108,6 +108,7 @@ def _about_rows(about: About) -> dict[str, str]:
         "Teacher": about["teacher"],
         "Formats": "\n".join(formats),
         "Operands": "\n".join(operands),
+        "Schedule": "\n".join(about.get("schedule", [])),
         "Data": f"{data}; {about['sequences']:,} sequences to train on",
         "Scored on": about["eval_data"] or "a part of that, which is held out of all training",
         "Steps": "\n".join(steps) or "none",

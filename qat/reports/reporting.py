@@ -20,6 +20,7 @@ from qat.config.settings import TrainSettings
 from qat.config.source import SourceModel
 from qat.conversion.modes import quantized_layers
 from qat.data.splits import Splits
+from qat.layers import LayerSpec
 from qat.methods.sensitivity import Sensitivity, linear_layers, measure_sensitivity
 from qat.pipeline.managed import Managed
 from qat.reports.metrics import About, Operands
@@ -104,6 +105,7 @@ def about(config: RunConfig, model: nn.Module, splits: Splits, files: list[Path]
         "teacher": settings.teacher,
         "formats": dict(Counter(str(layer.spec) for layer in quantized_layers(model).values())),
         "operands": _operands(model),
+        "schedule": _schedule(config),
         "data": settings.data,
         "eval_data": settings.eval_data,
         "sequences": splits.order.size,
@@ -132,6 +134,21 @@ def left_out(config: RunConfig, source: SourceModel, splits: Splits) -> dict[str
         reached = steps * settings.batch_size
         counts["sequences that the steps did not reach"] = splits.order.size - reached
     return {what: count for what, count in counts.items() if count > 0}
+
+
+def _schedule(config: RunConfig) -> list[str]:
+    """Return a line for each of the first specs and for each change, if the formats changed."""
+    if config.training is None or config.training.options.scheduled_plan is None:
+        return []
+    options = config.training.options
+    records = config.formats["layers"].values()
+    specs = Counter(str(LayerSpec.from_dict(record["spec"])) for record in records)
+    lines = [f"from step 1, {count} layers: {spec}" for spec, count in specs.items()]
+    for change in config.training.options.scheduled_plan.schedule:
+        values = ", ".join(f"{name}={value}" for name, value in change.settings)
+        step = change.steps_before(options.steps) + 1
+        lines.append(f"from step {step}, in {change.pattern}: {values}")
+    return lines
 
 
 def _versions() -> dict[str, str]:

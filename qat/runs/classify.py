@@ -3,18 +3,21 @@
 import copy
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import nn
 
 from qat.config.command_settings import ClassifySettings
-from qat.conversion.plan import Plan, resolve
+from qat.conversion.plan import Plan, resolve, split_schedule
 from qat.conversion.prepare import prepare
+from qat.conversion.schedule import Schedule
 from qat.data.images import read_images
 from qat.data.options import DataOptions
 from qat.layers import LayerSpec
 from qat.methods.stages import build_stages
+from qat.numerics.tables import RUN_FILE
 from qat.pipeline.blockwise import StageOptions
 from qat.pipeline.evaluator import Evaluator
 from qat.pipeline.placement import InPlace
@@ -56,7 +59,7 @@ def train_classifier(settings: ClassifySettings) -> ClassifierMetrics:
 
 
 def _train(settings: ClassifySettings, world: World, folder: RunFolder) -> ClassifierMetrics:
-    plan = _plan_of(settings)
+    plan, scheduled = split_schedule(_plan_of(settings))
     train_images, held_out_images, classes = read_images(settings.data, settings.seed)
     if not 2 * world.size <= settings.batch_size <= len(train_images):
         raise ValueError(f"--batch-size must lie between {2 * world.size} and {len(train_images)}")
@@ -70,11 +73,25 @@ def _train(settings: ClassifySettings, world: World, folder: RunFolder) -> Class
     reading = Reading(data_options, float_model, processor)
     splits = task.divide(train_images, held_out_images, reading)
     # A bad plan fails here, on a copy, and not after the float model has trained.
-    prepare(copy.deepcopy(float_model), plan, exclude=settings.exclude)
+    trial = copy.deepcopy(float_model)
+    prepare(trial, plan, exclude=settings.exclude)
+    epoch_steps = len(train_images) // settings.batch_size
+    if scheduled is not None:
+        if scheduled.changes_forward:
+            raise ValueError("here a schedule can change only the backward pass's formats")
+        Schedule(trial, scheduled, settings.epochs * epoch_steps)
+    del trial
 
     def training_stage(name: str, epochs: int, lr: float, distils: bool) -> Training:
-        steps = epochs * (len(train_images) // settings.batch_size)
+        steps = epochs * epoch_steps
         options = TrainingOptions(steps=steps, seed=settings.seed, lr=lr, train_embeddings=True)
+        if distils:
+            options = replace(
+                options,
+                monitor_every=settings.monitor_every,
+                numerics_file=folder.path / RUN_FILE,
+                scheduled_plan=scheduled,
+            )
         config = TrainingConfig(name, options, settings.batch_size, distils)
         inputs = TrainingInputs(task, splits, float_model=float_model, teacher=float_model)
         return Training(config, inputs, world)

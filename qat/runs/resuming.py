@@ -14,6 +14,7 @@ _REMEMBERED = {
     "checkpoint_minutes",
     "checkpoint_every",
     "eval_every",
+    "monitor_every",
     "log_with",
     "micro_batch_size",
     "activation_checkpointing",

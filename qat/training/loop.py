@@ -10,6 +10,7 @@ import math
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,11 +18,15 @@ import torch
 from torch import Tensor, nn
 
 from qat.conversion.modes import quantized_layers, set_fastforward
+from qat.conversion.plan import Plan
+from qat.conversion.schedule import Schedule
 from qat.fusion.policies import fuse
 from qat.layers import apex
 from qat.methods.adapters import add_adapters
 from qat.methods.compaction import compact_frozen
 from qat.methods.rates import learning_rates
+from qat.numerics.findings import Diverged
+from qat.numerics.run_log import RunLog
 from qat.structure.sites import ROUTER, survey, tower_modules
 from qat.tasks.base import Task
 from qat.training.checkpoints import Checkpoints
@@ -96,6 +101,12 @@ class TrainingOptions:
     """Without `checkpoint_every`, a checkpoint is due this long after the start or the last one."""
     stop_after: int | None = None
     eval_every: int | None = None
+    monitor_every: int | None = None
+    numerics_file: Path | None = None
+    """Where the monitor's table is kept."""
+    scheduled_plan: Plan | None = None
+    """The model's plan, if that has a schedule."""
+    share_scales: bool = True
     earlier_steps: int = 0
     """The steps of the run's earlier phases, which `stop_after` and the trackers count too."""
     dropout: bool = True
@@ -104,6 +115,13 @@ class TrainingOptions:
     """The checkpoint's dtype, in which frozen weights under LoRA are held."""
     untrained_rows: UntrainedRows = field(default_factory=UntrainedRows)
     """These rows of the embedding and the head train, whatever else does."""
+
+
+def schedule_for(model: nn.Module, options: TrainingOptions) -> Schedule | None:
+    """Return what changes the model's formats during these steps, if anything does."""
+    if options.scheduled_plan is None:
+        return None
+    return Schedule(model, options.scheduled_plan, options.steps, share_scales=options.share_scales)
 
 
 def make_trainable(
@@ -182,6 +200,8 @@ class Loop:
         self.seconds = 0.0
         self._last_saved_at = time.monotonic()
         self._timer_expired = False
+        self._schedule = schedule_for(student, options)
+        self._numerics = RunLog(student, options.monitor_every, options.numerics_file, world)
 
         # 1. Choose what trains, and hold the frozen weights in less room.
         resumed_names: set[str] = set()
@@ -235,7 +255,7 @@ class Loop:
 
         Raises:
             Stopped: `stop_after` was reached or a signal came, and a checkpoint is written.
-            ValueError: The loss or its gradient is not finite.
+            Diverged: The loss or its gradient is not finite.
         """
         if self.checkpoints is None:  # Nothing could be saved, so signals act at once.
             self._take_steps(caught=[])
@@ -274,12 +294,16 @@ class Loop:
                     self._evaluate(self.held_out, done)
                 if self.checkpoints is not None:
                     self._save_or_stop(self.checkpoints, done, stop_signal, caught)
+        self._numerics.save()
 
     # One step
 
     def _step(self, step: int, caught: list[int]) -> int:
         """Take one optimizer step. Return the stop signal that any process has caught, or 0."""
         options = self.options
+        if self._schedule is not None:
+            self._schedule.apply(step)
+        self._numerics.begin_step(step)
         batches = [batch for term in self.terms for batch in self._micro_batches(term, step)]
         loss_scale = self.scaler.scale(torch.ones((), device=self.world.device))
         local_loss = self.engine.backward(batches, loss_scale) / self.engine.copies
@@ -298,14 +322,16 @@ class Loop:
         # Under fp16 an overflowing gradient is routine: the scaler skips the update.
         gradient_is_usable = math.isfinite(norm) or self.scaler.is_enabled()
         if not (math.isfinite(loss) and gradient_is_usable):
-            raise ValueError(self._explain_divergence(step))
+            where = self._numerics.explain(lambda: self.engine.backward(batches, loss_scale))
+            raise Diverged(self._explain_divergence(step, where))
+        numerics = self._numerics.end_step(is_skipped=not math.isfinite(norm))
         if norm > options.max_grad_norm:
             scale_gradients(parameters, options.max_grad_norm / norm)
         factor = rate_factor(step, options.steps, options.warmup)
         self.optimizer.set_rates(factor)
         self.optimizer.step(self.scaler)
         self.losses.append(loss)
-        self._log(step, loss=loss, grad_norm=norm, lr_factor=factor)
+        self._log(step, loss=loss, grad_norm=norm, lr_factor=factor, **numerics)
         return agreed_signal(signal_counts)
 
     def _micro_batches(self, term: Term, step: int) -> list[MicroBatch]:
@@ -342,7 +368,7 @@ class Loop:
         device = self.world.device
         return torch.stack([torch.full((), float(vote), device=device) for vote in votes])
 
-    def _explain_divergence(self, step: int) -> str:
+    def _explain_divergence(self, step: int, where: str) -> str:
         """Advise a new run, since a resumed one keeps its rates and would fail again."""
         flag = "--lr"
         if self.options.lr is None:
@@ -350,7 +376,8 @@ class Loop:
         message = f"the loss or its gradient is not finite at step {step + 1}"
         if self.checkpoints is not None and self.checkpoints.latest() is not None:
             message += f"; {self.checkpoints.latest()} is the last good checkpoint"
-        message += f". Start again in a new --output with a lower {flag}"
+        message = f"{message}. {where}".rstrip()
+        message += f" Start again in a new --output with a lower {flag}"
         if self.scaler.is_enabled():
             message += f"; or {FP16_OVERFLOW}"
         return message
@@ -438,6 +465,7 @@ class Loop:
             "scaler": self.scaler.state_dict(),
             "scores": self.scores,
         }
+        self._numerics.save()
         checkpoints.save(len(self.losses), self._state_tensors(), record)
         self._last_saved_at = time.monotonic()
 
@@ -451,6 +479,7 @@ class Loop:
         self.scores = record.get("scores", [])  # Older checkpoints have none.
         self.scaler.load_state_dict(record["scaler"])
         self.optimizer.set_updates(record["updates"])
+        self._numerics.restore(len(self.losses))
         logger.info("Going on after step %d.", len(self.losses))
 
     # Setting up

@@ -22,7 +22,7 @@ from qat.pipeline.stage import NO_CHECKPOINTS, BlockCheckpoints, CalibrationData
 from qat.storage.weights import resting_copy
 from qat.tasks.base import Task
 from qat.training.checkpoints import Checkpoints
-from qat.training.loop import Loop, TrainingOptions, make_trainable
+from qat.training.loop import Loop, TrainingOptions, make_trainable, schedule_for
 from qat.training.teacher import TeacherCache
 from qat.training.terms import Listed, Term
 from qat.training.token_rows import ROWS, merge_token_rows
@@ -137,6 +137,7 @@ class Training(Stage):
         options = replace(config.options, untrained_rows=untrained)
         if not config.distils:
             spread_placed_latents(model, placement)
+        schedule = schedule_for(model, options)
         student, teacher = self._models_to_train(model, placement)
         loop = Loop(self._inputs.task, student, teacher, terms, options, world, steps, held_out)
         if self._step_limit is not None:
@@ -150,6 +151,8 @@ class Training(Stage):
         gc.collect()  # The parallel engines hold the optimizer's state in cycles.
         release_memory()
 
+        if schedule is not None:  # The loop may have had a copy, or no step left to take.
+            schedule.apply(options.steps - 1)
         if world.is_rank_zero:
             if world.splits_model:
                 _load_trained(model, options, cast(Checkpoints, steps))

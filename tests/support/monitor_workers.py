@@ -57,3 +57,9 @@ def on_a_second_device():
             assert step == 0 or in_passes == [], in_passes  # The first step fills caches.
             assert bool(at_the_end) == (step % 2 == 0)
     assert log.to_pandas().snr_db.between(14, 24).all() and len(log.table) == 2 * 14 * 6
+
+
+def train_in_each_mode(settings, modes):
+    for mode in modes:
+        qat.train(**settings | {"parallel": mode, "output": f"{settings['output']}-{mode}"})
+    dist.destroy_process_group()
