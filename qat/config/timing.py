@@ -45,7 +45,7 @@ def choose_for_time(
     def seconds_for(level: str, tokens: int) -> float:
         return seconds_of(settings.model_copy(update=choices_for(level, tokens)))
 
-    level = settings.effort
+    level: str = settings.effort
     if level == "auto":
         affordable = _SHARE_BEFORE_TRAINING * settings.time
         names = [name for name in LEVELS if seconds_for(name, _FEWEST_TOKENS) <= affordable]

@@ -77,6 +77,9 @@ def learning_rates(model: nn.Module, lr: float | None = None) -> dict[str, float
 
 
 def _typical_size(parameter: Tensor) -> float:
-    """Return the mean magnitude, to the nearest half power of two so that few rates differ."""
-    exponent = parameter.float().abs().mean().clamp(min=0.01).log2()
-    return float(2 ** (exponent * 2).round().div(2))
+    return nearest_half_octave(parameter.float().abs().mean().clamp(min=0.01))
+
+
+def nearest_half_octave(size: Tensor) -> float:
+    """Round a size to a half power of two, so that few rates differ."""
+    return float(2 ** (size.log2() * 2).round().div(2))

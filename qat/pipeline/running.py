@@ -124,10 +124,11 @@ class _Pipeline:
             log = stage.run(self._model, self._data, self._placement, checkpoints)
         except (NotApplicable, NotAStack) as error:
             if isinstance(error, NotAStack):  # It may have come after some blocks were changed.
-                can_go_back = self.progress.current in self._snapshots
-                if not (isinstance(stage, BlockwiseStage) and can_go_back):
+                previous = self.progress.current
+                if previous not in self._snapshots or not isinstance(stage, BlockwiseStage):
                     raise
-                self._restore(self.progress.current)
+                assert previous is not None
+                self._restore(previous)
             logger.warning("Skipping %s: %s.", stage.name, error)
             return StageResult(stage.name, kept=False, skipped=str(error))
         return StageResult(stage.name, log.seconds or time.perf_counter() - start, log)

@@ -24,6 +24,7 @@ from qat.fusion.policies import fuse
 from qat.layers import apex
 from qat.methods.adapters import add_adapters
 from qat.methods.compaction import compact_frozen
+from qat.methods.distillation_rates import distillation_rates
 from qat.methods.rates import learning_rates
 from qat.numerics.findings import Diverged
 from qat.numerics.run_log import RunLog
@@ -208,7 +209,7 @@ class Loop:
         if checkpoints is not None:
             resumed_names = checkpoints.trained()
         make_trainable(student, options, resumed_names)
-        rates = learning_rates(student, options.lr) | token_row_rates(student)
+        rates = self._rates_of(student) | token_row_rates(student)
         task_with_rows = apply_token_rows(student, task, options.policies)
         is_compact = False
         if not world.splits_model:
@@ -514,11 +515,21 @@ class Loop:
         for model in self.objective.models:
             fuse(model, norms=norms)
 
+    def _rates_of(self, student: nn.Module) -> dict[str, float]:
+        """Return the peak rates. Those of a run that only distils follow its length."""
+        options = self.options
+        if options.lr is not None or not all(term.distils for term in self.terms):
+            return learning_rates(student, options.lr)
+        step_tokens = self._positions_of_a_row() * sum(term.size for term in self.terms)
+        return distillation_rates(student, options.steps, options.steps * step_tokens)
+
+    def _positions_of_a_row(self) -> int:
+        return self.task.labels(self.terms[0].examples.batch([0])).numel()
+
     def _choose_micro_batch_size(self) -> int:
-        term = self.terms[0]
-        positions = self.task.labels(term.examples.batch([0])).numel()
-        size = self.options.micro_batch_size or usual_micro_batch(positions, self.world.mode)
-        return min(size, self._rows_of_each_replica(term))
+        usual = usual_micro_batch(self._positions_of_a_row(), self.world.mode)
+        size = self.options.micro_batch_size or usual
+        return min(size, self._rows_of_each_replica(self.terms[0]))
 
     def _build_optimizer(self, rates: dict[str, float], with_apex: bool) -> AdamW:
         groups = self._parameter_groups(rates)

@@ -21,6 +21,15 @@ import qat
 SOURCE = "EleutherAI/pythia-14m"
 VOCABULARY = 4096
 END = "<|endoftext|>"
+SETTINGS = {
+    "seq_len": 128,
+    "batch_size": 4,
+    "calibration_tokens": 16384,
+    "fisher_tokens": 8192,
+    "eval_windows": 128,
+    "mixed_precision": "no",
+}
+"""Every length starts from the same calibration, in fp32."""
 FORMATS = {
     "int4g32": {"weights": "int4g32"},
     "int3g64": {"weights": "int3g64"},
@@ -73,14 +82,13 @@ def main() -> None:
         for name in args.only:
             for trainable in args.trainable:
                 start = time.process_time()
-                settings = {"seq_len": 128, "eval_windows": 128, "mixed_precision": "no"}
                 metrics = qat.train(
                     model=str(model),
                     train_tokens=tokens,
                     trainable=trainable,
                     output=str(args.folder / f"{name}-{trainable}-{tokens}"),
                     resume=True,
-                    **(settings | FORMATS[name] | args.set),
+                    **(SETTINGS | FORMATS[name] | args.set),
                 )
                 before = metrics["stages"]["initialise"]["kl"]
                 after = metrics["stages"]["train"]["kl"]

@@ -9,6 +9,8 @@ import qat
 import tiny
 from qat import LayerSpec
 from qat.methods import layer_fit, rounding
+from qat.methods.adapters import projections
+from qat.methods.distillation_rates import distillation_rates, grid_rate
 from qat.methods.fisher import input_balance, output_fisher
 from qat.methods.rates import learning_rates
 from qat.pipeline.managed import placement_for_reading
@@ -209,3 +211,18 @@ def test_weights_learn_faster_in_wider_cells():
         qat.prepare(net := tiny.model(), LayerSpec(weights))
         rates.append(learning_rates(net)["model.layers.0.mlp.up_proj.weight"])
     assert rates[0] < rates[1] < rates[2]
+
+
+def test_distillation_rates_are_in_grid_steps_and_follow_the_length():
+    name = "model.layers.0.mlp.up_proj.weight"
+    for weights in ("int4g32", "int3g32"):
+        qat.prepare(net := tiny.model(), LayerSpec(weights))
+        layer = net.model.layers[0].mlp.up_proj
+        groups = layer.rounded().reshape(-1, 32).sort().values.diff()
+        step = groups.where(groups > 0, torch.inf).amin(-1).mean().item()
+        count = sum(each.weight.numel() for each in projections(net))
+        rate = distillation_rates(net, steps=1024, tokens=count)[name]
+        assert rate / step == pytest.approx(grid_rate(1024, 1), rel=0.3)
+    assert grid_rate(4096, 1) == pytest.approx(grid_rate(1024, 1) / 2)
+    assert grid_rate(1024, 0.001) < grid_rate(1024, 1) / 4
+    assert grid_rate(4, 0.001) == grid_rate(64, 0.001)

@@ -1,0 +1,84 @@
+"""The learning rates of distillation, in grid steps, for a run of a given length.
+
+Near the float model a weight's gradient is mostly noise. Under Adam its latent value then walks at
+random, by about rate x sqrt(steps). A code that such a walk flips does harm, so the walk must stay
+short, and the rate falls with the root of the steps. More tokens for each weight make more of the
+flips right ones, and so allow a longer walk.
+"""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+from qat.layers.linear import Projection
+from qat.methods.adapters import projections
+from qat.methods.rates import learning_rates, nearest_half_octave
+from qat.qtypes import fake_quantize
+
+_WALK = 0.26
+"""Rate x sqrt(steps), in grid steps, with one token for each weight."""
+_WALK_EXPONENT = 0.25
+_FEWEST_STEPS = 64
+"""A shorter run gets the rate of so many steps, since Adam's first steps all point one way."""
+_LARGEST_RATE = 0.015
+_USUAL_RATE = 0.004
+"""The rate in grid steps beside which `learning_rates` suits the scales, norms and biases."""
+_LORA_SHARE = 0.2
+"""A low-rank update moves many weights at once, and so flips more codes at the same rate."""
+_FINEST_BITS = 5
+"""A finer grid is not what limits a model, so its weights keep the rate of `learning_rates`."""
+
+
+def grid_rate(steps: int, tokens_a_weight: float) -> float:
+    """Return the peak rate of a latent weight, in grid steps."""
+    walk: float = _WALK * tokens_a_weight**_WALK_EXPONENT
+    return min(walk / math.sqrt(max(steps, _FEWEST_STEPS)), _LARGEST_RATE)
+
+
+@torch.no_grad()
+def distillation_rates(model: nn.Module, steps: int, tokens: int) -> dict[str, float]:
+    """Return the rate of each trainable parameter, by name, for `tokens` in so many `steps`."""
+    usual = learning_rates(model)
+    layers = [layer for layer in projections(model) if _has_coarse_grid(layer)]
+    if not layers:
+        return usual
+    weights = sum(layer.weight.numel() for layer in layers)
+    rate = grid_rate(steps, tokens / weights)
+
+    of_latents: dict[Tensor, float] = {}
+    for layer in layers:
+        of_latents[layer.weight] = rate * _grid_step(layer)
+        if layer.spec.weight is not None and layer.spec.weight.bits < 3:
+            of_latents[layer.weight] *= 2  # So much is lost there that the gradient is less noisy.
+        up = getattr(layer.quantizer.adapter, "up", None)
+        if up is not None:
+            of_latents[up] = _LORA_SHARE * of_latents[layer.weight]
+
+    factor = math.sqrt(rate / _USUAL_RATE)
+    parameters = dict(model.named_parameters())
+    return {name: of_latents.get(parameters[name], factor * usual[name]) for name in usual}
+
+
+def _has_coarse_grid(layer: Projection) -> bool:
+    qtype = layer.spec.weight
+    return qtype is not None and qtype.bits <= _FINEST_BITS
+
+
+def _grid_step(layer: Projection) -> float:
+    """Return about the mean distance between two values that a weight of this layer can take."""
+    assert layer.spec.weight is not None
+    mean_magnitude = layer.weight.float().abs().mean().clamp(min=1e-6)
+    return _step_over_magnitude(layer.spec.weight.desc) * nearest_half_octave(mean_magnitude)
+
+
+@cache
+def _step_over_magnitude(desc: str) -> float:
+    """Return a format's mean grid step on normal values, over their mean magnitude."""
+    values = torch.randn(128, 1024, generator=torch.Generator().manual_seed(0), device="cpu")
+    with torch.random.fork_rng(devices=[]):  # The format may round at random.
+        torch.default_generator.manual_seed(0)
+        errors = fake_quantize(values, desc) - values
+    # A value that lies anywhere in its cell is a quarter of a step from its grid point on average.
+    return float(4 * errors.abs().mean() / values.abs().mean())
