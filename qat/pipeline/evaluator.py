@@ -1,7 +1,6 @@
 """Scoring several models against one reference."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from itertools import islice
 
 import torch
@@ -9,12 +8,14 @@ from torch import nn
 
 from qat.conversion.modes import evaluating
 from qat.layers.loss import Logits
+from qat.pipeline.batching import BatchedPass, fitting_groups
 from qat.pipeline.forward import ForwardPass, advance_together
 from qat.pipeline.placement import InPlace, Placement
 from qat.tasks.base import Prediction, Task
 from qat.tasks.causal_lm import CausalLM
 from qat.tasks.evaluation import Metrics
 from qat.utils.batches import Batch, Inputs, as_dict
+from qat.utils.devices import fast_fp32
 
 _REMEMBERED_LOGIT_BYTES = 2**27
 
@@ -23,7 +24,8 @@ class Evaluator:
     """Held-out batches with a float model's outputs on them, to score others at half the cost.
 
     Only the inputs of the reference's head are remembered, or else its logits if those are few.
-    Otherwise it runs again, so it must not change.
+    Otherwise it runs again, so it must not change. Batches run together where the device has room,
+    and where no sequence's figures depend on that.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class Evaluator:
         self.task = task or CausalLM()
         self.placement = placement or InPlace()
         self._remembered: list[Logits] = []
+        self._sizes: Sequence[int] = ()
 
     def score(self, model: nn.Module | None = None) -> Metrics:
         """Return the metrics of `model`, or of the reference itself."""
@@ -46,10 +49,21 @@ class Evaluator:
     @torch.no_grad()
     def score_parts(self, model: nn.Module | None, sizes: Sequence[int]) -> list[Metrics]:
         """Return the metrics on consecutive parts of the batches, from one pass over the model."""
-        predictions = self._predictions(model)
-        metrics = [self.task.score(islice(predictions, size)) for size in sizes]
-        next(predictions, None)  # This lets the models go.
+        scored = self.reference if model is None else model
+        assert scored is not None
+        self._sizes = sizes
+        with fast_fp32(self.placement.device_for(scored)):
+            predictions = self._predictions(model)
+            metrics = [self.task.score(islice(predictions, size)) for size in sizes]
+            next(predictions, None)  # This lets the models go.
         return metrics
+
+    def _start(self, model: nn.Module) -> BatchedPass:
+        """Each part is grouped by itself, so that it has the very figures that it would alone."""
+        batches = iter(self.batches)
+        parts = [list(islice(batches, size)) for size in self._sizes]
+        groups = fitting_groups(self.task, model, self.placement, parts)
+        return BatchedPass(self.task, model, self.placement, groups)
 
     def _predictions(self, model: nn.Module | None) -> Iterator[Prediction]:
         if model is None:
@@ -57,13 +71,13 @@ class Evaluator:
                 yield batch, expected, expected
             return
         with evaluating(model):
-            forward_pass = ForwardPass(model, self.placement, self.batches)
-            outputs = forward_pass.outputs(partial(self.task.predict, model))
+            batched = self._start(model)
+            outputs = batched.predictions()
             if self.reference is None:
                 for batch, logits in outputs:
                     yield batch, logits, None
                 return
-            self._remember_head_inputs([forward_pass])
+            self._remember_head_inputs([batched.forward_pass])
             # The model runs first, so that the reference's head is not loaded beside its blocks.
             for (batch, logits), (_, expected) in zip(outputs, self._expected(), strict=True):
                 yield batch, logits, expected
@@ -85,20 +99,18 @@ class Evaluator:
         if reference is None or self._remembered or self.task.head(reference) is None:
             return
         with evaluating(reference):
-            forward_pass = ForwardPass(reference, self.placement, self.batches)
-            advance_together([forward_pass, *beside])
-            outputs = forward_pass.outputs(partial(self.task.predict, reference))
+            batched = self._start(reference)
+            advance_together([batched.forward_pass, *beside])
             keep = self.placement.activations.keep
             self._remembered = [
-                logits._replace(hidden=keep(logits.hidden)) for _, logits in outputs
+                logits._replace(hidden=keep(logits.hidden)) for _, logits in batched.predictions()
             ]
 
     def _compute_logits(self, reference: nn.Module) -> Iterator[tuple[Inputs, Logits]]:
         computed = []
         room = _REMEMBERED_LOGIT_BYTES
         with evaluating(reference):
-            forward_pass = ForwardPass(reference, self.placement, self.batches)
-            for batch, logits in forward_pass.outputs(partial(self.task.predict, reference)):
+            for batch, logits in self._start(reference).predictions():
                 room -= logits.hidden.nbytes
                 computed.append(logits)
                 if room < 0:

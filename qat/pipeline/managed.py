@@ -78,6 +78,9 @@ class Managed(Placement):
     def device_for(self, model: nn.Module) -> torch.device:
         return self.device
 
+    def _memory(self, device: torch.device) -> int:
+        return self.layout.memory
+
     @contextmanager
     def loaded(
         self,

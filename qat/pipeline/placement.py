@@ -7,13 +7,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 
+from qat.pipeline.layout import GPU_CONTEXT_BYTES
 from qat.storage.weights import Coded, Weight, assign_weights, map_weight
 from qat.structure.edits import Edits
-from qat.utils.devices import device_of
+from qat.utils.devices import device_of, free_memory
 from qat.utils.processes import ALONE, Processes
 from qat.utils.scratch import Scratch, spare_host_memory
 
 _ACTIVATION_BYTES = 2**28
+_BATCH_BYTES_ON_CPU = 2**26  # A larger batch is no faster there.
 
 
 class Placement(ABC):
@@ -52,6 +54,17 @@ class Placement(ABC):
             writable: Whether the block may be changed. Changes last only if they are committed.
             dtype: That to which a checkpoint's weights are upcast. None leaves each its own.
         """
+
+    def batch_bytes(self, model: nn.Module) -> int:
+        """Return the room for the temporaries of one call without gradients."""
+        device = self.device_for(model)
+        if device.type == "cpu":
+            return _BATCH_BYTES_ON_CPU
+        return max(self._memory(device) - GPU_CONTEXT_BYTES, 0) // 16
+
+    def _memory(self, device: torch.device) -> int:
+        """Return the bytes of the device that the work may use."""
+        return free_memory(device)
 
     def outside_blocks(self, model: nn.Module) -> AbstractContextManager[None]:
         """Make all but the blocks ready to run: the embeddings, the last norm and the head."""

@@ -10,7 +10,7 @@ from qat.tasks.base import Task
 from qat.training.teacher import CACHED, TeacherCache
 from qat.training.token_rows import ROWS
 from qat.utils.batches import Inputs
-from qat.utils.devices import autocast
+from qat.utils.devices import autocast, product_dtype
 
 
 class Objective(nn.Module):
@@ -64,7 +64,8 @@ class Objective(nn.Module):
         with autocast(batch["labels"].device, self.precision):
             if cached_hidden is not None:
                 weight, bias = self._teacher_head()
-                target = Logits(cached_hidden.flatten(0, -2), weight, bias, self.softcap)
+                hidden = cached_hidden.flatten(0, -2).to(product_dtype(self.precision))
+                target = Logits(hidden, weight, bias, self.softcap)
             elif distils and self.teacher is not None:
                 with torch.no_grad():
                     target = self.task.predict(self.teacher, batch, self.chunked)

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import psutil
@@ -84,6 +85,11 @@ def sampling_dtype(device: torch.device) -> torch.dtype:
     return torch.float32
 
 
+def product_dtype(precision: str) -> torch.dtype:
+    """Return the dtype of a matrix product's operands under a value of `--mixed-precision`."""
+    return {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+
+
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
     """Return torch's autocast without its cache, which would serve weights that have changed."""
     dtype = torch.float16 if precision == "fp16" else torch.bfloat16
@@ -118,6 +124,42 @@ def full_precision(device: torch.device, narrow: bool = False) -> Iterator[None]
     finally:
         for library, precision in zip(libraries, before, strict=True):
             library.fp32_precision = precision
+
+
+@contextmanager
+def fast_fp32(device: torch.device) -> Iterator[None]:
+    """Multiply fp32 matrices with oneDNN where that is exact. On AMD it is twice as fast as MKL.
+
+    Torch calls oneDNN for fp32 only if it may round the operands to bf16, and oneDNN makes use of
+    that only on processors with AMX.
+    """
+    if device.type != "cpu" or not _onednn_keeps_fp32():
+        yield
+        return
+    with _allowing_bf16_operands():
+        yield
+
+
+@cache
+def _onednn_keeps_fp32() -> bool:
+    """Return whether this CPU has bf16 but no AMX, and a trial product keeps every bit."""
+    if not has_bf16(torch.device("cpu")) or torch.cpu._is_amx_tile_supported():
+        return False
+    identity = torch.eye(256, dtype=torch.float32, device="cpu")
+    values = torch.full_like(identity, 1 + 2**-23)
+    with _allowing_bf16_operands(), torch.autocast("cpu", enabled=False):
+        return torch.equal(values @ identity, values)
+
+
+@contextmanager
+def _allowing_bf16_operands() -> Iterator[None]:
+    library: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = library.fp32_precision
+    try:
+        library.fp32_precision = "bf16"
+        yield
+    finally:
+        library.fp32_precision = before
 
 
 def free_memory(device: torch.device) -> int:
