@@ -5,19 +5,22 @@ parallelism can read what another wrote. It holds no scheduler, data loader or g
 follow from the step's number.
 """
 
+import copy
 import pickle
 import shutil
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata
 
+from qat.training.tensor_writer import TensorWriter
 from qat.training.world import World
 from qat.utils.checksums import seal
 from qat.utils.files import check_version, read_settings, write_json
@@ -27,6 +30,7 @@ FORMAT = "qat-checkpoint"
 VERSION = 1
 _PROGRESS = "progress.json"
 _INDEX = ".metadata"
+_DRAFT = ".checkpoint.partial"
 _MAX_PROGRESS_BYTES = 2**28  # The file holds the loss of every step.
 
 # All that the pickled index of a checkpoint may name, by module.
@@ -48,6 +52,14 @@ _INDEX_GLOBALS = {
 }
 
 
+class _Draft(NamedTuple):
+    """A checkpoint that does not have its name yet."""
+
+    step: int
+    progress: dict[str, Any]
+    writer: TensorWriter
+
+
 class Checkpoints:
     """The checkpoints in `folder`, of which only the latest is kept.
 
@@ -61,6 +73,7 @@ class Checkpoints:
         self.folder = folder
         self.world = world
         self.before_save = before_save
+        self._draft: _Draft | None = None
 
     def latest(self) -> Path | None:
         """Return the checkpoint with the highest step, or None if there is none."""
@@ -74,18 +87,62 @@ class Checkpoints:
         keys = _Reader(path).read_metadata().state_dict_metadata
         return {key.removeprefix("value/") for key in keys if key.startswith("value/")}
 
-    def save(self, step: int, tensors: Mapping[str, Tensor], progress: dict[str, Any]) -> None:
-        """Write `tensors`, and `progress` as JSON. Every process must call this."""
+    def save(
+        self,
+        step: int,
+        tensors: Mapping[str, Tensor],
+        progress: dict[str, Any],
+        background: bool = False,
+    ) -> None:
+        """Write `tensors`, and `progress` as JSON. Every process must call this.
+
+        With `background`, the checkpoint counts only after `finish`. The arguments may change as
+        soon as this returns.
+        """
+        self.finish()
         if self.before_save is not None:
             self.before_save()
-        draft = self.folder / ".checkpoint.partial"
-        with _plain_errors(draft):
-            dcp.save(dict(tensors), checkpoint_id=draft, no_dist=self.world.size == 1)
-        written_by_this_rank = list(draft.glob(f"__{self.world.rank}_*"))
-        for path in written_by_this_rank:
-            seal(path)
-        self.world.wait()
-        self.world.on_rank_zero(lambda: self._commit(draft, step, progress))
+        writer = TensorWriter(self.folder / _DRAFT, tensors, self.world, background)
+        self._draft = _Draft(step, copy.deepcopy(progress), writer)
+        if not background:
+            self.finish()
+
+    def finish(self) -> None:
+        """Wait for a checkpoint that is being written, and name it. Every process must call this.
+
+        Raises:
+            ValueError: Some process could not write its part.
+        """
+        if self._draft is None:
+            return
+        step, progress, writer = self._draft
+        self._draft = None
+        writer.finish()
+        self.world.on_rank_zero(lambda: self._commit(step, progress))
+
+    def finish_if_written(self) -> None:
+        """Do as `finish` if that need not wait for any process's disk."""
+        if self._draft is None:
+            return
+        is_writing = float(self._draft.writer.is_writing())
+        if not self.world.sum(torch.full((), is_writing, device=self.world.device)):
+            self.finish()
+
+    @contextmanager
+    def finishing_on_failure(self) -> Iterator[None]:
+        """Let no write outlast an error. A process that is alone still names its checkpoint.
+
+        One of several cannot, since the others may not have met the error.
+        """
+        try:
+            yield
+        except BaseException:
+            if self.world.size == 1:
+                self.finish()
+            elif self._draft is not None:
+                self._draft.writer.wait()
+                self._draft = None
+            raise
 
     def load(self, path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         """Fill `tensors` in place, and return the progress. Each process reads for itself."""
@@ -95,8 +152,9 @@ class Checkpoints:
             dcp.load(dict(tensors), storage_reader=_Reader(path), no_dist=True)
         return progress
 
-    def _commit(self, draft: Path, step: int, progress: dict[str, Any]) -> None:
+    def _commit(self, step: int, progress: dict[str, Any]) -> None:
         """Complete the draft, give it its name, and remove the older checkpoints."""
+        draft = self.folder / _DRAFT
         older = list(self.folder.glob("step-*"))
         write_json(draft / _PROGRESS, {"format": FORMAT, "version": VERSION, **progress})
         seal(draft / _PROGRESS)

@@ -117,6 +117,15 @@ class World(Processes):
             raise outcome
         return cast(T, outcome)
 
+    def gather(self, value: T) -> list[T]:
+        """Return the `value` of every process, by rank."""
+        if self.size == 1:
+            return [value]
+        self.wait()  # The group's own wait has a time limit.
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
     def wait(self) -> None:
         """Wait, with no time limit, until every process has come this far."""
         if self._links is not None:

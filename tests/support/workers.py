@@ -70,7 +70,7 @@ def train_until_killed(settings, attempt):
     attempt dies for certain between a checkpoint's tensors and its index."""
     rng = random.Random(attempt)
     owner, name, longest = (
-        (loop.Loop, "_step", 0.03) if attempt % 2 else (checkpoints.dcp, "save", 0.02)
+        (loop.Loop, "_step", 0.03) if attempt % 2 else (checkpoints.Checkpoints, "save", 0.02)
     )
     if attempt == 0:
         owner, name, longest = gptq.Gptq, "apply", 0.01
