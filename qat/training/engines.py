@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from qat.structure.stacks import stack_of
 from qat.training.gradients import total_norm
+from qat.training.narrow_gather import narrow_block, narrow_root
 from qat.training.objective import Objective
 from qat.training.randomness import seed_generators
+from qat.training.subnormals import SubnormalFlush
 from qat.training.tensor_parallel import layout_of_block, split_block
 from qat.training.world import World, fsdp_options
 from qat.utils.batches import as_dict
@@ -50,6 +52,9 @@ class Engine:
         self.module: Any = objective
         if not world.splits_model:
             materialise(objective, world.device)
+            # The bf16 instructions take subnormal values for zero by themselves.
+            if world.device.type == "cpu" and objective.precision == "no":
+                SubnormalFlush().apply(objective.student)
 
     def backward(self, batches: Sequence[MicroBatch], scale: Tensor | float) -> Tensor:
         """Accumulate the gradient of `scale` times the loss of all processes.
@@ -122,6 +127,8 @@ class Sharded(Engine):
                 materialise(block, world.device)
                 if world.tp_size > 1:
                     split_block(block, layout_of_block(model, block), mesh["tp"])
+                else:
+                    narrow_block(block, is_teacher=model is objective.teacher)
                 if self.replicas > 1:
                     fully_shard(block, **options)
             inside_blocks.update(stack_of(model).modules())
@@ -129,6 +136,7 @@ class Sharded(Engine):
         materialise(objective, world.device, skip=inside_blocks)
         if self.replicas > 1:
             options["reshard_after_forward"] = False  # The backward pass needs the head at once.
+            narrow_root(objective, inside_blocks)
             fully_shard(objective, **options)
 
 
