@@ -67,8 +67,7 @@ class BlockCompilation(Replacer):
         with _rounded_ahead(projections):
             if not self._has_failed:
                 try:
-                    # A backward graph would otherwise fail only once it is too late to fall back.
-                    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+                    with _compiler_settings():
                         return self._compiled(block, *args, **kwargs)
                 except torch._dynamo.exc.TorchDynamoException as error:
                     self._has_failed = True
@@ -85,6 +84,16 @@ def _call_block(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _call_layer(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return type(layer).forward(layer, *args, **kwargs)
+
+
+@contextmanager
+def _compiler_settings() -> Iterator[None]:
+    """Compile backward at once, while a failure can still be caught. DDP need not cut a block."""
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as functorch
+
+    with functorch.patch(force_non_lazy_backward_lowering=True), dynamo.patch(optimize_ddp=False):
+        yield
 
 
 @contextmanager
