@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -31,18 +32,32 @@ _ROPE_BY_LENGTH = ("dynamic", "longrope")
 
 
 class BatchedPass:
-    """A model's predictions on each of some batches, from one call for each group of them."""
+    """A model's predictions on each of some batches, from one call for each group of them.
+
+    `groups` holds the same batches in their groups. Without it each batch runs alone, and is not
+    asked for before its turn, since it may be made only then.
+    """
 
     def __init__(
-        self, task: Task, model: nn.Module, placement: Placement, groups: Sequence[Group]
+        self,
+        task: Task,
+        model: nn.Module,
+        placement: Placement,
+        batches: Sequence[Batch],
+        groups: Sequence[Group] | None,
     ) -> None:
         self._predict = partial(task.predict, model)
         self._groups = groups
-        self.forward_pass = ForwardPass(model, placement, [joined(group) for group in groups])
+        if groups is not None:
+            batches = [joined(group) for group in groups]
+        self.forward_pass = ForwardPass(model, placement, batches)
 
     def predictions(self) -> Iterator[tuple[Inputs, Logits]]:
         """Yield each batch, on the model's device, with its logits. Use each before the next."""
         outputs = self.forward_pass.outputs(self._predict)
+        if self._groups is None:
+            yield from outputs
+            return
         for (inputs, logits), group in zip(outputs, self._groups, strict=True):
             if len(group) == 1:
                 yield inputs, logits
@@ -77,18 +92,26 @@ def fitting_tokens(task: Task, model: nn.Module, placement: Placement, length: i
 
 
 def fitting_groups(
-    task: Task, model: nn.Module, placement: Placement, parts: Sequence[Sequence[Batch]]
-) -> list[Group]:
-    """Return the batches of all parts, in groups that fit the device and lie within one part."""
-    device = placement.device_for(model)
-    can_join = rows_are_independent(task, model)
+    task: Task,
+    model: nn.Module,
+    placement: Placement,
+    batches: Sequence[Batch],
+    sizes: Sequence[int],
+) -> list[Group] | None:
+    """Return the batches in groups that fit the device, or None if each must run alone.
+
+    Consecutive parts of these `sizes` are grouped apart, so that each has the very figures that it
+    would have alone.
+    """
+    if not rows_are_independent(task, model):
+        return None
+    padding = padding_share(model, placement.device_for(model))
+    remaining = iter(batches)
     groups = []
-    for batches in parts:
-        tokens = 0
-        if can_join:
-            length = max((_token_shape(batch)[1] for batch in batches), default=0)
-            tokens = fitting_tokens(task, model, placement, max(length, 1))
-        groups += grouped(batches, tokens, padding_share(model, device))
+    for size in sizes:
+        part = list(islice(remaining, size))
+        length = max((_token_shape(batch)[1] for batch in part), default=0)
+        groups += grouped(part, fitting_tokens(task, model, placement, max(length, 1)), padding)
     return groups
 
 

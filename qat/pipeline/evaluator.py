@@ -59,11 +59,8 @@ class Evaluator:
         return metrics
 
     def _start(self, model: nn.Module) -> BatchedPass:
-        """Each part is grouped by itself, so that it has the very figures that it would alone."""
-        batches = iter(self.batches)
-        parts = [list(islice(batches, size)) for size in self._sizes]
-        groups = fitting_groups(self.task, model, self.placement, parts)
-        return BatchedPass(self.task, model, self.placement, groups)
+        groups = fitting_groups(self.task, model, self.placement, self.batches, self._sizes)
+        return BatchedPass(self.task, model, self.placement, self.batches, groups)
 
     def _predictions(self, model: nn.Module | None) -> Iterator[Prediction]:
         if model is None:

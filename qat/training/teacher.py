@@ -121,8 +121,9 @@ class TeacherCache:
         dtype = product_dtype(precision)
         hidden = {}
         with autocast(device, precision), fast_fp32(device):
-            outputs = BatchedPass(self._task, self._teacher, placement, groups).predictions()
-            for row, (_, logits) in zip(rows, outputs, strict=True):
+            batches = [batch for group in groups for batch in group]
+            batched = BatchedPass(self._task, self._teacher, placement, batches, groups)
+            for row, (_, logits) in zip(rows, batched.predictions(), strict=True):
                 if not self._has(row):
                     hidden[str(row)] = placement.activations.keep(logits.hidden.to(dtype))
         path = self.folder / f"rows-{next(iter(hidden))}.safetensors"

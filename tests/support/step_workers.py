@@ -56,7 +56,9 @@ def distil(world, **options):
     options = loop.TrainingOptions(steps=2, seed=0, lr=1e-3, policies=True, **options)
     training = loop.Loop(CausalLM(), student, teacher, [term], options, world)
     training.run()
-    return training.losses, {name: p.detach().full_tensor() for name, p in training.parameters.items()}
+    return training.losses, {
+        name: p.detach().full_tensor() for name, p in training.parameters.items()
+    }
 
 
 def compare_gathers():

@@ -73,7 +73,10 @@ def test_resident_streamed_and_in_memory_weights_are_the_same(
     metrics = qat.train(**given)
     same(qat.load(given["output"]).state_dict(), resident.state_dict())
     same(tiny.logits(resident), tiny.logits(net))
-    assert metrics["trained"]["kl"] == qat.evaluate(net, splits.evaluation, teacher).kl
+    kl = metrics["trained"]["kl"]
+    assert kl == Evaluator(teacher, splits.evaluation).score(net).kl
+    # That runs each row alone, so its sums take another order.
+    assert kl == pytest.approx(qat.evaluate(net, splits.evaluation, teacher).kl, rel=1e-4)
     assert (
         metrics["sample"]
         and "Sensitivity by layer" in Path(given["output"], "report.html").read_text()
