@@ -52,16 +52,17 @@ def nearest(spec: LayerSpec) -> LayerSpec:
 
 
 def served_weight(weight: QType) -> QType:
-    """Return MLX's variant of a format, or the format itself if MLX has none."""
-    name = base_name(weight)
+    """Return MLX's own variant of a format, or the format itself if MLX has none.
+
+    MLX stores an offset for each group of any integers, so they may as well use it.
+    """
     if weight.desc == "nvfp4":  # mlx-lm's linear layers have no global scale.
         return QType("nvf4")
-    if _HELD.fullmatch(weight.desc) or not is_integer(weight):
-        return weight
-    if element_bits(weight) not in _BITS or weight.format.block[1] not in _GROUP_SIZES:
-        return weight
-    # MLX stores a zero point's product with the scale, which needs more bits than either has.
-    return QType(name.replace("uint", "affine"))
+    bits, size = element_bits(weight), weight.format.block[1]
+    has_even_levels = is_integer(weight) or weight.desc in ("q4_1", "q5_1")
+    if has_even_levels and bits in _BITS and size in _GROUP_SIZES:
+        return QType(f"affine{bits}g{size}")
+    return weight
 
 
 def obstacle(layer: QuantizedLayer) -> str | None:

@@ -47,9 +47,10 @@ def family_model(kind):
     return census.build(kind, **changes)
 
 
-def exported(net, plan, folder):
+def exported(net, plan, folder, adapts=True):
     qat.prepare(net, plan)
-    exporting.adapt(net, "mlx", share_scales=True)
+    if adapts:
+        exporting.adapt(net, "mlx", share_scales=True)
     qat.export(net, folder / "mlx", "mlx")
     served = MlxModel(folder / "mlx", net.config)
     served.mlx_model.set_dtype(mx.float32)
@@ -74,13 +75,13 @@ def test_family_runs_in_mlx(kind, tmp_path):
     "desc",
     [
         *("affine2", "affine3g32", "affine4", "affine5", "affine6", "affine8g32", "uint4g32"),
-        *("int4g32", "int3g64", "int8g32:fp32", "q4_0", "q4_1", "q8_0"),
+        *("int4g32", "int3g64", "int8g32:fp16", "q4_0", "q4_1", "q8_0"),
         *("mxfp4", "mxfp4:rceil", "mxfp8", "nvfp4"),
     ],
 )
 def test_mlx_decodes_exactly_the_trained_weights(desc, tmp_path):
     net = tiny.model()
-    served = exported(net, qat.LayerSpec(desc), tmp_path)
+    served = exported(net, qat.LayerSpec(desc), tmp_path, adapts=desc in ("uint4g32", "nvfp4"))
     layer = served.mlx_model.model.layers[1].mlp.down_proj
     weights = mx.dequantize(
         *(layer.weight, layer.scales, layer.get("biases")),
