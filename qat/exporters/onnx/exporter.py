@@ -163,7 +163,7 @@ def _as_onnx(tensor: Tensor, dtype: ir.DataType) -> ir.Tensor:
 def _as_torch(value: ir.Value) -> Tensor:
     """Copy an initializer, with 4-bit codes as bytes and 16-bit floats in fp32."""
     stored = value.const_value
-    dtype = None
+    dtype: type[np.generic] | None = None
     if stored.dtype == ir.DataType.UINT4:
         dtype = np.uint8
     elif stored.dtype.is_floating_point():

@@ -134,7 +134,8 @@ def _on_host_in_fp32(buffer: Tensor) -> Tensor:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """Hold back the exporter's remarks on its own workings, and the graph that a failure prints."""
-    loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnx_ir", "onnxscript")]
+    libraries = ("torch.onnx", "onnx_ir", "onnxscript", "transformers")
+    loggers = [logging.getLogger(name) for name in libraries]
     levels = [logger.level for logger in loggers]
     try:
         for logger in loggers:
