@@ -32,7 +32,7 @@ class CalibrateSettings(DataSettings):
     thresholds: bool = False
     """sparsity: write fixed thresholds in place of ratios."""
     weights: str = "mxfp4"
-    """mixfp: the weights' format."""
+    """mixfp: the weights' format, or a preset."""
     inputs: str | None = None
     """mixfp: the inputs' format; by default the weights'."""
     formats: Names = ["int3g32", "int4g64", "int4g32", "int5g64", "int6g64", "int8"]
@@ -52,6 +52,7 @@ def run(arguments: Sequence[str]) -> None:
     from qat.runs.reading import open_for_reading
     from qat.utils.scratch import scratch_near
 
+    settings = _with_formats_of_preset(settings)
     _check_formats_and_target(settings)
     path = _output_path(settings)
     check_replaceable(path, settings.overwrite, _FILE_FORMATS[settings.kind])
@@ -70,6 +71,17 @@ def run(arguments: Sequence[str]) -> None:
         model_settings["revision"] = settings.revision
     command = shlex.join(["qat", "train", *as_flags(model_settings | file_settings)])
     print(f"Wrote {path}. Use it with: {command}")
+
+
+def _with_formats_of_preset(settings: CalibrateSettings) -> CalibrateSettings:
+    """Spell out the formats of the weights and the inputs, if `--weights` names a preset."""
+    from qat.conversion.presets import PRESETS
+
+    preset = PRESETS.get(settings.weights.lower())
+    if preset is None:
+        return settings
+    inputs = settings.inputs or str(preset.input or "none")
+    return settings.model_copy(update={"weights": str(preset.weight), "inputs": inputs})
 
 
 def _check_formats_and_target(settings: CalibrateSettings) -> None:

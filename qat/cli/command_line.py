@@ -1,6 +1,6 @@
 """The entry point of `qat`: it runs a subcommand, and turns expected failures into one line."""
 
-import argparse
+import difflib
 import errno
 import importlib
 import logging
@@ -11,19 +11,49 @@ from contextlib import contextmanager
 from qat.cli.terminal import is_rank_zero
 
 COMMANDS = {
-    "train": "quantize a model and win back what rounding loses; --finetune also fine-tunes it",
-    "data": "show samples as a model will see them, with the learned tokens marked",
+    "train": "quantize a model and win back what rounding loses, or fine-tune too",
+    "data": "show samples as a model will see them, with what is learned marked",
+    "chat": "talk to a run's quantized model, its float one, or an export",
+    "verify": "run an export in its runtime, and compare it with the trained model",
     "eval": "measure perplexity, KL or lm-eval's tasks against the float model",
-    "chat": "talk to a run's quantized model, its float one, or both",
-    "calibrate": "choose sparsity, wider formats or a whole plan from measurements",
+    "export": "write a trained model for a runtime, or upload an export",
+    "formats": "list the number formats, presets and mixes",
     "compare": "measure several formats on one model, or lay runs side by side",
-    "sweep": "train several plans beside a float baseline, and report each gap over seeds",
-    "export": "write a trained model for a runtime",
-    "verify": "run an export in llama.cpp, vLLM or transformers, and compare it with the model",
+    "calibrate": "choose sparsity, wider formats or a whole plan from measurements",
+    "sweep": "train several plans over several seeds, and report each one's gap",
     "classify": "train a quantized image classifier",
-    "formats": "list the number formats and presets",
     "info": "print versions and the active backends",
 }
+
+_OTHER_NAMES = {
+    **dict.fromkeys(("quantize", "compress", "oneshot", "run"), "train"),
+    **dict.fromkeys(("finetune", "fine-tune", "sft", "lora"), "train --finetune"),
+    **dict.fromkeys(("convert", "push", "upload"), "export"),
+    **dict.fromkeys(("generate", "inference"), "chat"),
+    **dict.fromkeys(("evaluate", "perplexity"), "eval"),
+    "resume": "train --resume",
+    "env": "info",
+}
+
+_HELP = """\
+usage: qat COMMAND [flags]
+
+Quantization-aware training for PyTorch and Hugging Face models.
+
+From your chats to a GGUF file, for llama.cpp or Ollama:
+  qat data chats.jsonl --model MODEL
+  qat train --finetune --model MODEL --data chats.jsonl --export gguf
+
+From a model on the hub to vLLM:
+  qat train --model MODEL --export vllm
+
+Which format suits a model:
+  qat compare --model MODEL --formats int4g32,nvfp4,w4a8
+
+Commands:
+{commands}
+
+`qat COMMAND --help` lists its flags, and `qat --version` prints the version."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,16 +87,26 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse_command(arguments: Sequence[str]) -> str:
-    """Return the subcommand that the first word names. Without one, print the help and exit."""
-    parser = argparse.ArgumentParser(
-        prog="qat",
-        description="Quantization-aware training for PyTorch and Hugging Face models.",
-        epilog="`qat COMMAND --help` lists its flags. --traceback shows where an error arose.",
-    )
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        commands.add_parser(name, help=summary)
-    return parser.parse_args(arguments[:1] or ["--help"]).command
+    """Return the subcommand that the first word names. For any other word, answer and exit."""
+    word = next(iter(arguments), "--help")
+    if word in COMMANDS:
+        return word
+    if word in ("--help", "-h", "help"):
+        commands = "\n".join(f"  {name:<10} {summary}" for name, summary in COMMANDS.items())
+        print(_HELP.format(commands=commands))
+        raise SystemExit(0)
+    if word in ("--version", "-V", "version"):
+        from importlib.metadata import version
+
+        print(f"qat {version('qat-toolkit')}")
+        raise SystemExit(0)
+
+    advice = "`qat --help` lists them."
+    closest = difflib.get_close_matches(word, COMMANDS, n=1, cutoff=0.7)
+    if word in _OTHER_NAMES or closest:
+        advice = f"Did you mean `qat {_OTHER_NAMES.get(word) or closest[0]}`?"
+    print(f"qat: error: there is no command {word!r}. {advice}", file=sys.stderr)
+    raise SystemExit(2)
 
 
 @contextmanager

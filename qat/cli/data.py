@@ -26,6 +26,8 @@ class PreviewSettings(DataSettings):
     It takes the data flags of `qat train`, and opens only the model's config and tokenizer.
     """
 
+    chosen = {"seq_len": "chosen to keep the samples whole"}
+
     data: Location
     """A file, folder, glob or hub data set."""
     samples: NonNegativeInt = 3

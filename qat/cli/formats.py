@@ -1,6 +1,8 @@
 """`qat formats`: lists the number formats, the presets and llama.cpp's mixes."""
 
+import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qat.cli.parsing import parse
@@ -11,35 +13,58 @@ from qat.utils.tables import table
 if TYPE_CHECKING:
     from torch import Tensor
 
+LISTING = Path(__file__).with_name("formats.txt")
+"""The usual list, as `qat formats --device cpu` measures it. Reading it needs no torch."""
+
+_MIXES_TITLE = "llama.cpp's mixes, which give sensitive layers and the head more bits"
 _HEADER = ("format", "bits", "one scale for", "element range", "MSE on N(0, 1)")
 _EXAMPLES = ("int4g32", "int4g128", "uint4g128", "nvfp4:4over6", "mxfp4:rceil", "e2m1k8b16c")
 
 
 class FormatsSettings(DeviceSettings):
-    """List number formats, with their bits, range and error on Gaussian data."""
+    """List number formats, with their bits, range and error on Gaussian data. --weights takes
+    any of these formats, presets and mixes."""
 
     formats: Names = []
-    """Descriptors to show, in place of the usual list."""
+    """Formats or presets to measure, in place of the usual list."""
 
 
 def run(arguments: Sequence[str]) -> None:
     """Print the named formats; or all of them, with the presets and the mixes."""
     settings = parse(FormatsSettings, "formats", arguments, positional="formats")
+    if settings.formats or "device" in settings.model_fields_set or not LISTING.exists():
+        print(_measured(settings))
+    else:
+        print(LISTING.read_text(encoding="utf-8"), end="")
+
+
+def _measured(settings: FormatsSettings) -> str:
     import torch
 
     from qat.conversion.mixes import MIXES
+    from qat.conversion.plan import mix_of, named_spec
     from qat.conversion.presets import PRESETS
     from qat.qtypes.table import FORMATS
     from qat.utils.devices import choose_device
 
+    descriptors = [*FORMATS, *_EXAMPLES]
+    presets = list(PRESETS)
+    mixes = list(MIXES)
+    if settings.formats:
+        presets = [name.lower() for name in settings.formats if name.lower() in PRESETS]
+        mixes = list(filter(None, map(mix_of, settings.formats)))
+        others = [name for name in settings.formats if mix_of(name) is None]
+        descriptors = [str(named_spec(name).weight or "none") for name in others]
+        descriptors += [MIXES[name].usual for name in mixes]
+
     gaussian = torch.randn(1024, 1024, generator=torch.Generator().manual_seed(0))
     gaussian = gaussian.to(choose_device(settings.device))
-    descriptors = settings.formats or [*FORMATS, *_EXAMPLES]
-    print(table(_HEADER, [_row(descriptor, gaussian) for descriptor in descriptors]))
-    if not settings.formats:
-        presets = [(name, str(spec)) for name, spec in PRESETS.items()]
-        print(f"\n{table(('preset', 'spec'), presets)}")
-        print(f"\nllama.cpp's mixes, for --plan: {', '.join(MIXES)}")
+    parts = [table(_HEADER, [_row(descriptor, gaussian) for descriptor in descriptors])]
+    if presets:
+        parts.append(table(("preset", "spec"), [(name, str(PRESETS[name])) for name in presets]))
+    if mixes:
+        parts.append(textwrap.fill(f"{_MIXES_TITLE}: {', '.join(mixes)}", 100))
+    return "\n\n".join(parts)
 
 
 def _row(descriptor: str, gaussian: "Tensor") -> tuple[str, ...]:

@@ -1,17 +1,18 @@
 """What every command does first: it reads its flags and YAML file, and sets the process up."""
 
 import argparse
-import difflib
 import io
 import logging
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, get_origin
 
 from pydantic_settings import BaseSettings, CliSettingsSource
 
-from qat.config.base import Settings
+from qat.cli.help import help_text
+from qat.config.base import Settings, flag_of
+from qat.config.suggestions import suggestion
 from qat.training import launcher
 from qat.utils.files import read_settings, unique
 from qat.utils.heap import Heap
@@ -35,22 +36,20 @@ def parse(cls: type[S], command: str, arguments: Sequence[str], positional: str 
         arguments: The words after that name.
         positional: The setting, if any, whose value may come first and without its flag.
     """
+    if "--help" in arguments or "-h" in arguments:
+        print(help_text(cls, command, positional))
+        raise SystemExit(0)
     if positional and arguments and not arguments[0].startswith("-"):
         arguments = [f"--{positional}", *arguments]
-    parser = _Parser(
-        prog=f"qat {command}", usage="%(prog)s [flags]", description=cls.__doc__, allow_abbrev=False
-    )
-    parser.add_argument(
-        "--config", type=os.path.expanduser, help="A YAML file of any of these settings; flags win."
-    )
-    parser.add_argument("--traceback", action="store_true", help="Show where an error arose.")
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", type=os.path.expanduser)
+    parser.add_argument("--traceback", action="store_true")
     flag_source = _add_flags(parser, cls)
 
-    parsed, unknown = parser.parse_known_args([_with_hyphens(word) for word in arguments])
+    words = [_with_hyphens(word) for word in arguments]
+    parsed, unknown = parser.parse_known_args(words)
     if unknown:
-        known_flags = parser._option_string_actions
-        closest = difflib.get_close_matches(unknown[0], known_flags, n=1, cutoff=0)[0]
-        raise ValueError(f"qat {command} takes no {unknown[0]!r}. Did you mean {closest}?")
+        raise ValueError(_refusal(cls, command, unknown[0], words))
 
     from_file = _read_config(parsed.config)
     flag_source(parsed_args=parsed)  # This call hands it the values, and the next returns them.
@@ -58,6 +57,36 @@ def parse(cls: type[S], command: str, arguments: Sequence[str], positional: str 
     from_flags.pop("config", None)
     from_flags.pop("traceback", None)
     return cls.checked(from_file | from_flags)
+
+
+def _refusal(cls: type[Settings], command: str, word: str, words: Sequence[str]) -> str:
+    """Word the error for `word`, which is neither a flag of the command nor a flag's value."""
+    if word.startswith("-"):
+        word = word.partition("=")[0]
+        name = word.lstrip("-").replace("-", "_")
+        known = [ours for ours in (*cls.model_fields, "config") if ours not in cls.hidden]
+        advice = suggestion(name, known, flag_of)
+    else:
+        advice = _advice_on_value(cls, words[: words.index(word)])
+    advice = advice or f"`qat {command} --help` lists its flags."
+    return f"qat {command} takes no {word!r}. {advice}"
+
+
+def _advice_on_value(cls: type[Settings], earlier: Sequence[str]) -> str | None:
+    """Say what to do with a value that has no flag, by the words that come before it."""
+    flags = [word.partition("=")[0] for word in earlier if word.startswith("--")]
+    if not flags:
+        if "model" in cls.model_fields:
+            return "If that is the model, give it as --model."
+        return None
+    field = cls.model_fields.get(flags[-1].removeprefix("--").replace("-", "_"))
+    if field is None:
+        return None
+    if field.annotation is bool:
+        return f"{flags[-1]} is a switch, and takes no value."
+    if get_origin(field.annotation) is list:
+        return f"Join the values of {flags[-1]} with commas."
+    return f"{flags[-1]} takes one value; put one with spaces or a * in quotes."
 
 
 def _add_flags(parser: argparse.ArgumentParser, cls: type[Settings]) -> Any:

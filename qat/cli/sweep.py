@@ -15,13 +15,20 @@ from qat.utils.tables import table
 # These would give the plans, or the baseline, other formats or other data.
 _NOT_SHARED = {
     *("plan", "weights", "inputs", "grads", "kv", "kv_window", "rotation", "sparsity", "ranking"),
-    *("export", "target_size", "time", "continue_from", "stop_after"),
+    *("export", "push_to_hub", "public", "target_size", "time", "continue_from", "stop_after"),
 }
 
 
 class SweepSettings(TrainSettings):
     """Train several plans on the same data and seeds, beside a float baseline, and report each
     gap with its error over the seeds. The other flags are those of `qat train`."""
+
+    # Each plan must get the same steps and batches, so `--effort` does not choose those.
+    chosen = TrainSettings.chosen | {
+        "steps": "48, or chosen by --epochs or --train-tokens",
+        "qat_steps": "48, or chosen by --train-tokens",
+    }
+    hidden = _NOT_SHARED
 
     plans: Locations
     """Each is a preset, a format or a plan file."""

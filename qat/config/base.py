@@ -4,11 +4,10 @@ Flags, their help and the keys of a YAML file all derive from a settings class. 
 nor any that defines such a class may import torch, so that `--help` answers at once.
 """
 
-import difflib
 import os
 import re
-from collections.abc import Mapping
-from typing import Annotated, Self
+from collections.abc import Collection, Mapping
+from typing import Annotated, ClassVar, Self
 
 from pydantic import (
     AfterValidator,
@@ -23,6 +22,7 @@ from pydantic import (
     field_validator,
 )
 
+from qat.config.suggestions import suggestion
 from qat.exporters import EXPORTERS
 
 YES = ("yes", "true", "on")
@@ -99,6 +99,11 @@ class Settings(BaseModel):
         coerce_numbers_to_str=True,
     )
 
+    chosen: ClassVar[dict[str, str]] = {}
+    """What the help states as the default of each setting that the command may choose itself."""
+    hidden: ClassVar[Collection[str]] = ()
+    """Inherited settings that the command refuses, and that its help leaves out."""
+
     @field_validator("*", mode="wrap")
     @classmethod
     def _accept_exponent(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
@@ -116,8 +121,8 @@ class Settings(BaseModel):
         values = {str(key).replace("-", "_"): value for key, value in values.items()}
         for key in values:
             if key not in cls.model_fields:
-                closest = difflib.get_close_matches(key.lower(), cls.model_fields, n=1, cutoff=0)[0]
-                raise ValueError(f"there is no setting {key!r}. Did you mean {closest!r}?")
+                advice = suggestion(key, cls.model_fields, repr)
+                raise ValueError(f"there is no setting {key!r}. {advice or '--help lists them.'}")
         try:
             return cls(**values)
         except ValidationError as error:

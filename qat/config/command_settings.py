@@ -81,7 +81,7 @@ class ClassifySettings(DeviceSettings):
     image_size: PositiveInt | None = None
     """Images are cropped and resized to this; by default the model's processor decides."""
     weights: str = "mxfp4"
-    """The weights' format."""
+    """The weights' format, or a preset such as w8a8, which sets --inputs too."""
     inputs: str = "mxfp4"
     """The format of each layer's inputs."""
     grads: str = "none"

@@ -2,16 +2,17 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
+from qat.config.base import flag_of
 from qat.config.settings import FormatSettings, TrainSettings
 from qat.conversion.calibration_files import check_model, check_names, read_ranking, read_sparsity
 from qat.conversion.mixes import MIXES, mix_name
 from qat.conversion.modes import quantized_layers
-from qat.conversion.plan import Plan, resolve, split_schedule
+from qat.conversion.plan import Plan, mix_of, named_spec, resolve, split_schedule
 from qat.conversion.prepare import prepare, reconfigure, report
-from qat.conversion.presets import PRESETS
 from qat.conversion.report import Report
 from qat.layers import LayerSpec
 from qat.qtypes import QType
@@ -77,14 +78,20 @@ class Planning:
 
 def spec_of(text: str) -> LayerSpec:
     """Return the spec that `text` names, as WEIGHTS, as WEIGHTS/INPUTS or as a preset."""
-    name = text.strip().lower()
-    mix = mix_name(text)
-    if mix and name != MIXES[mix].usual:
-        raise ValueError(f"{text} is a mix, for --plan; its usual format is {MIXES[mix].usual}")
-    if name in PRESETS:
-        return PRESETS[name]
     weights, _, inputs = text.partition("/")
-    return LayerSpec(weights, inputs or None)
+    mix = mix_of(weights)
+    if mix is not None:
+        raise ValueError(
+            f"{weights} is a mix of formats, which `qat train` and `qat eval` take as --weights; "
+            f"here, name its usual format, {MIXES[mix].usual}"
+        )
+    return with_operands(weights, input=inputs or "none")
+
+
+def with_operands(weights: str, **operands: Any) -> LayerSpec:
+    """Return the spec of a format or a preset, with those of the `operands` that are set."""
+    changes = {name: value for name, value in operands.items() if value not in ("none", 0)}
+    return replace(named_spec(weights), **changes)
 
 
 def _plan_of(settings: FormatSettings) -> Plan | LayerSpec | PathLike:
@@ -94,10 +101,18 @@ def _plan_of(settings: FormatSettings) -> Plan | LayerSpec | PathLike:
         return first_formats
     if settings.plan is not None:
         return mix_name(settings.plan) or resolve(settings.plan)
-    return LayerSpec(
+    if Path(settings.weights).suffix.lower() in _FILE_SUFFIXES:
+        raise ValueError(f"--weights takes a format's name; give {settings.weights} as --plan")
+    mix = mix_of(settings.weights)
+    if mix is not None:
+        others = settings.changed("inputs", "grads", "kv", "kv_window", "rotation")
+        if others:
+            raise ValueError(f"{mix} is a mix for weights alone, so leave out {flag_of(others[0])}")
+        return mix
+    return with_operands(
         settings.weights,
-        settings.inputs,
-        settings.grads,
+        input=settings.inputs,
+        grad=settings.grads,
         kv=settings.kv,
         kv_window=settings.kv_window,
         rotation=settings.rotation,

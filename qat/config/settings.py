@@ -35,6 +35,13 @@ from qat.tasks import TASKS
 from qat.utils.registry import Registry
 
 _FORMAT_FLAGS = "weights", "inputs", "grads", "kv", "kv_window", "rotation"
+_CHOSEN_BY_EFFORT = (
+    *("calibration_tokens", "fisher_tokens", "sample_tokens", "mix"),
+    *("qat_steps", "batch_size", "eval_windows"),
+)
+_CHOSEN_TO_FIT = (
+    *("trainable", "optimizer", "micro_batch_size", "activation_checkpointing", "cache_teacher"),
+)
 
 
 def _ordered_stages(aliases: list[str]) -> list[str]:
@@ -132,9 +139,10 @@ class FormatSettings(Settings):
     """The number formats and the sparsity that the layers get."""
 
     weights: str = "nvfp4"
-    """The weights' format; `qat formats` lists them."""
+    """A format such as int4g32, a preset such as w4a16, or one of llama.cpp's mixes such as q4_k_m.
+    `qat formats` lists them."""
     inputs: str = "none"
-    """The format of each layer's inputs."""
+    """The format of each layer's inputs, or activations, such as int8 or fp8."""
     grads: str = "none"
     """The format of each layer's output gradient."""
     kv: str = "none"
@@ -144,7 +152,7 @@ class FormatSettings(Settings):
     rotation: NonNegativeInt = 0
     """The size of a Hadamard rotation of weights and inputs, which stays at run time."""
     plan: Location | None = None
-    """A preset, a format for the weights or a plan file, in place of the formats above."""
+    """A file with each layer's formats, or whatever --weights takes, in place of other formats."""
     exclude: Names = []
     """Patterns of layers to leave in float."""
     share_scales: bool = True
@@ -160,12 +168,12 @@ class FormatSettings(Settings):
 
     @model_validator(mode="after")
     def _one_plan(self) -> Self:
-        changed = self._not_at_default(*_FORMAT_FLAGS)
+        changed = self.changed(*_FORMAT_FLAGS)
         if self.plan is not None and changed:
             raise ValueError(f"--plan sets the formats, so leave out {flag_of(changed[0])}")
         return self
 
-    def _not_at_default(self, *names: str) -> list[str]:
+    def changed(self, *names: str) -> list[str]:
         """Return those of these format settings that the user has changed."""
         fields = FormatSettings.model_fields
         return [name for name in names if getattr(self, name) != fields[name].default]
@@ -173,7 +181,14 @@ class FormatSettings(Settings):
 
 class TrainSettings(FormatSettings, DataSettings):
     """Quantize a model, and win back what rounding loses. It learns nothing new from --data
-    unless --finetune is given."""
+    unless --finetune is given. The run logs each value that it chooses."""
+
+    chosen = {
+        **dict.fromkeys(_CHOSEN_BY_EFFORT, "chosen by --effort"),
+        **dict.fromkeys(_CHOSEN_TO_FIT, "chosen to fit the machine"),
+        "seq_len": "chosen by --effort, or to keep learned samples whole",
+        "steps": "chosen by --effort, or by --epochs",
+    }
 
     # What is learned, and by which stages
     finetune: bool = False
@@ -228,8 +243,7 @@ class TrainSettings(FormatSettings, DataSettings):
     from_scratch: bool = False
     """Train from random weights, with next-token loss. --model gives the config."""
     trainable: Literal["all", "scales", "lora"] = "all"
-    """Everything; scales, norms and biases; or those and LoRA adapters. By default the most that
-    fits."""
+    """Everything; scales, norms and biases; or those and LoRA adapters."""
     optimizer: Literal["adamw", "adamw-8bit"] = "adamw"
     """adamw-8bit keeps its state in a quarter of the memory, and needs torchao."""
     cache_teacher: bool = True
@@ -272,9 +286,9 @@ class TrainSettings(FormatSettings, DataSettings):
     output: Location | None = None
     """The run's folder, new or empty; by default one under runs/."""
     dry_run: bool = False
-    """Print the memory, disk and time that the run would take, from the config alone."""
+    """Print the run's choices, memory, disk and time, from the model's config alone."""
     resume: bool = False
-    """Go on from the last checkpoint in --output."""
+    """Go on from the last checkpoint in --output. The folder may also follow this flag."""
     checkpoint_minutes: NonNegative = 10.0
     """Minutes between two saves of finished work, in any stage."""
     checkpoint_every: PositiveInt | None = None
@@ -358,7 +372,7 @@ class TrainSettings(FormatSettings, DataSettings):
             return
         if self.export is None or self.from_scratch:
             raise ValueError("--target-size needs --export, and a trained model to measure")
-        changed = self._not_at_default("plan", "ranking", *_FORMAT_FLAGS)
+        changed = self.changed("plan", "ranking", *_FORMAT_FLAGS)
         if changed:
             raise ValueError(f"--target-size chooses the formats, so leave out --{changed[0]}")
 

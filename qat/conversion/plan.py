@@ -20,6 +20,17 @@ FORMAT = "qat-plan"
 VERSION = 3  # version 2 has no "schedule", and version 1 no "formats" either
 _SUFFIXES = (".yaml", ".yml", ".json")
 
+# What other tools call their schemes, and how to ask for the same.
+_OTHER_NAMES = {
+    **dict.fromkeys(("4", "4bit", "4-bit"), "take int4g32, or q4_k_m for llama.cpp"),
+    **dict.fromkeys(("8", "8bit", "8-bit", "w8a16"), "take int8, or q8_0 for llama.cpp"),
+    **dict.fromkeys(("gptq", "awq"), "it is one of the stages, and usually goes with w4a16"),
+    "w4a16_asym": "take uint4g128",
+    "nvfp4a16": "take nvfp4, which leaves the inputs in float",
+    "fp8_dynamic": "take fp8 for the weights and for the inputs",
+    "fp8_block": "take fp8:128x128 for the weights, and fp8g128 for the inputs",
+}
+
 Rule = tuple[str, LayerSpec | None]
 """A pattern, and the spec of the layers that it matches. None leaves them in float."""
 
@@ -96,24 +107,36 @@ class Plan:
         write_json(path, self.to_dict())
 
 
+def mix_of(name: str) -> str | None:
+    """Return the mix that `name` means where a format may stand too. There, `q4_0` is a format."""
+    mix = mix_name(name)
+    if mix is None or name.strip().lower() == MIXES[mix].usual:
+        return None
+    return mix
+
+
 def named_spec(name: str) -> LayerSpec:
     """Return the preset called `name`, or else the spec with weights in the format `name`."""
     key = name.strip().lower()
     if key in PRESETS:
         return PRESETS[key]
-    mix = mix_name(key)
-    if mix is not None and key != MIXES[mix].usual:
+    if key in _OTHER_NAMES:
+        raise ValueError(f"{name!r} is no format here; {_OTHER_NAMES[key]}")
+    mix = mix_of(key)
+    if mix is not None:
         raise ValueError(
             f"{name!r} is one of llama.cpp's mixes, which plan a whole language model and cannot "
             f"stand in a rule. For one format, write {{weight: {MIXES[mix].usual}}} or use a "
-            "LayerSpec or --weights"
+            "LayerSpec"
         )
     try:
         return LayerSpec(weight=name)
     except ValueError as error:
-        closest = ", ".join(difflib.get_close_matches(key, [*PRESETS, *MIXES], cutoff=0))
+        closest = difflib.get_close_matches(key, [*PRESETS, *MIXES])
+        if not closest:
+            raise
         raise ValueError(
-            f"{name!r} is not a preset, a format or a plan file. Closest presets: {closest}. "
+            f"{name!r} is neither a preset nor a format. Closest presets: {', '.join(closest)}. "
             f"As a format: {error}"
         ) from None
 

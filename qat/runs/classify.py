@@ -10,8 +10,10 @@ import torch
 from torch import nn
 
 from qat.config.command_settings import ClassifySettings
+from qat.config.planning import with_operands
 from qat.conversion.plan import Plan, resolve, split_schedule
 from qat.conversion.prepare import prepare
+from qat.conversion.presets import PRESETS
 from qat.conversion.schedule import Schedule
 from qat.data.images import read_images
 from qat.data.options import DataOptions
@@ -124,7 +126,10 @@ def _train(settings: ClassifySettings, world: World, folder: RunFolder) -> Class
 def _plan_of(settings: ClassifySettings) -> Plan | LayerSpec:
     if settings.plan is not None:
         return resolve(settings.plan)
-    return LayerSpec(settings.weights, settings.inputs, settings.grads)
+    inputs = settings.inputs
+    if settings.weights.lower() in PRESETS and "inputs" not in settings.model_fields_set:
+        inputs = "none"  # The preset says what they are.
+    return with_operands(settings.weights, input=inputs, grad=settings.grads)
 
 
 def _metrics(

@@ -49,6 +49,7 @@ import contextlib, sys, qat
 for arguments in ([], *([command] for command in {list(COMMANDS)})):
     with contextlib.suppress(SystemExit):
         qat.main([*arguments, "--help"])
+assert qat.main(["formats"]) == 0 and qat.main(["train", "--wieghts=int8"]) == 1
 assert "torch" not in sys.modules
 [getattr(qat, name) for name in qat.__all__ if name != "QuantizationCallback"]  # it is theirs too
 assert not sys.modules.keys() & {{"transformers", "accelerate", "datasets"}}
