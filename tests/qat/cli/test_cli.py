@@ -173,7 +173,8 @@ def test_calibrate_train_evaluate_and_export(
     metrics = json.loads(Path("run/metrics.json").read_text())
     run_script("scripts/fast_forward_eval.py", "run", "--as-json")
     assert json.loads(capsys.readouterr().out)["quantized"]["kl"] == metrics["trained"]["kl"]
-    assert qat.main(["eval", *data_flags, *flags(mixed)[1:], "--as-json"]) == 0
+    forward = {name: value for name, value in mixed.items() if name != "grads"}
+    assert qat.main(["eval", *data_flags, *flags(forward)[1:], "--as-json"]) == 0
     assert json.loads(capsys.readouterr().out)["quantized"]["kl"] == metrics["rounded"]["kl"]
     assert qat.main(["export", "run", "--output", "packed"]) == 0
     assert qat.main(["eval", "packed", "--eval-data", run_settings["data"]]) == 0

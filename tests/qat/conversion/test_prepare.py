@@ -79,7 +79,7 @@ def test_a_format_stands_for_weights_in_that_format():
     assert Plan([("mlp", "e2m1k8b32C")]).rules[0][1] == LayerSpec("e2m1k8b32C")
     assert Plan([("mlp", "q4_0")]).rules[0][1] == LayerSpec("q4_0")
     assert "model.embed_tokens" in qat.prepare(tiny.model(), "q4_0").changed
-    with pytest.raises(ValueError, match=r"Closest presets: .*Closest: int4g32"):
+    with pytest.raises(ValueError, match="Closest: int4g32"):
         qat.prepare(tiny.model(), "itn4g32")
 
 

@@ -166,8 +166,13 @@ def test_overwrite_replaces_only_a_file_of_the_same_kind(command, run_settings, 
         (tmp_path / name).write_text(text)
         assert qat.main([*command, *given, f"--output={tmp_path / name}"]) == 1
         assert (tmp_path / name).read_text() == text
+    result = "result.json"
+    if command[0] == "compare":  # It names its page, and writes the JSON beside that.
+        result = "result.html"
+        assert qat.main([*command, *given, f"--output={tmp_path / 'rows.html'}"]) == 1
+        assert (tmp_path / "rows.json").read_text() == others["rows.json"]
     for _ in range(2):
-        assert qat.main([*command, *given, f"--output={tmp_path / 'result.json'}"]) == 0
+        assert qat.main([*command, *given, f"--output={tmp_path / result}"]) == 0
 
 
 def test_the_first_process_alone_reads_the_data(run_settings, tmp_path):
