@@ -31,7 +31,7 @@ from qat.storage.weights import (
     weight_of,
 )
 from qat.structure.edits import Edit, Edits
-from qat.structure.stacks import Forward, blocks_or_none, hidden_and_rest, patched_forwards
+from qat.structure.stacks import Forward, blocks_or_none, head_of, hidden_and_rest, patched_forwards
 from qat.utils.devices import free_memory
 from qat.utils.processes import ALONE, Processes
 from qat.utils.scratch import ALIGNMENT, Scratch
@@ -101,8 +101,16 @@ class Managed(Placement):
         finally:
             self._loaded_blocks.remove(block)
 
-    def outside_blocks(self, model: nn.Module) -> AbstractContextManager[None]:
-        return self._loading(_outside(model), torch.float32)
+    def outside_blocks(
+        self, model: nn.Module, with_head: bool = True
+    ) -> AbstractContextManager[None]:
+        modules = _outside(model)
+        head = head_of(model)
+        # The first parameter tells callers the model's device.
+        if not with_head and head is not None and head is not _first_owner(modules):
+            left_out = set(head.modules())
+            modules = [module for module in modules if module not in left_out]
+        return self._loading(modules, torch.float32)
 
     @contextmanager
     def whole(self, model: nn.Module, dtype: torch.dtype = torch.float32) -> Iterator[None]:
@@ -399,6 +407,11 @@ def _outside(model: nn.Module) -> list[nn.Module]:
     """Return the modules that lie in none of the model's blocks."""
     inside = {module for block in blocks_or_none(model) for module in block.modules()}
     return [module for module in model.modules() if module not in inside]
+
+
+def _first_owner(modules: Iterable[nn.Module]) -> nn.Module | None:
+    """Return the first module that has parameters of its own."""
+    return next((module for module in modules if list(module.parameters(recurse=False))), None)
 
 
 def _own_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:

@@ -66,7 +66,9 @@ class Placement(ABC):
         """Return the bytes of the device that the work may use."""
         return free_memory(device)
 
-    def outside_blocks(self, model: nn.Module) -> AbstractContextManager[None]:
+    def outside_blocks(
+        self, model: nn.Module, with_head: bool = True
+    ) -> AbstractContextManager[None]:
         """Make all but the blocks ready to run: the embeddings, the last norm and the head."""
         return nullcontext()
 

@@ -65,7 +65,7 @@ class SequentialCache(ActivationCache):
         self._shared_arguments: dict[Tensor, Tensor] = {}
         self._passed: tuple[Tensor, int] | None = None
 
-        with placement.outside_blocks(model):
+        with placement.outside_blocks(model, with_head=False):  # Each call ends at a block.
             try:
                 self._probe_first_block()
                 self._record_arguments()
