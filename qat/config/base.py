@@ -65,6 +65,12 @@ def _split_at_commas(value: object) -> object:
     return value
 
 
+def _ordered_targets(aliases: list[str]) -> list[str]:
+    """Return export targets under their main names and in one order, however they were given."""
+    names = {EXPORTERS.name_of(alias) for alias in aliases}
+    return [name for name in EXPORTERS.names if name in names]
+
+
 def _path_as_text(value: object) -> object:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
@@ -81,6 +87,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Length = Annotated[int, Field(ge=2)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Target = Annotated[str, AfterValidator(EXPORTERS.name_of)]
+Targets = Annotated[Names, AfterValidator(_ordered_targets)]
 Tokens = Annotated[int, Field(gt=0), BeforeValidator(_count_from_text)]
 Seconds = Annotated[
     int, Field(gt=0), BeforeValidator(_seconds_from_text), PlainSerializer(_seconds_as_text)

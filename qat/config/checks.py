@@ -4,10 +4,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qat.config.base import flag_of
+from qat.config.export_formats import shared_format
 from qat.config.machine import Machine
 from qat.config.settings import DataSettings, TrainSettings
 from qat.config.source import SourceModel
 from qat.exporters import exporting
+from qat.exporters.problems import refusal
 from qat.layers import apex
 from qat.tasks.causal_lm import CausalLM
 from qat.training.optimizers import AdamW8bit
@@ -71,8 +73,26 @@ def check_meta_model(
     processor = None
     if not is_bare_forecast(settings):
         processor = source.processor
-    if settings.export is not None:
-        exporting.check(meta_model, settings.export, processor)
+    _check_targets_agree(settings, source, meta_model)
+    for target in settings.export:
+        exporting.check(meta_model, target, processor)
+
+
+def _check_targets_agree(
+    settings: TrainSettings, source: SourceModel, meta_model: "PreTrainedModel"
+) -> None:
+    """Refuse formats that one of several runtimes lacks. Its own way out may not suit the rest."""
+    if len(settings.runtimes) < 2:
+        return
+    for target in settings.runtimes:
+        problems = exporting.problems_of_layers(meta_model, target)
+        if problems:
+            float_model = source.pretrained.meta_model()
+            shared = shared_format(float_model, settings.runtimes, settings.exclude)
+            raise ValueError(
+                f"{refusal(target, problems)}. But for {' and '.join(settings.runtimes)} at once, "
+                f"take --weights {shared} and no other format"
+            )
 
 
 def _check_sequence_lengths(settings: TrainSettings, allowed: int) -> None:

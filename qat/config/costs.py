@@ -169,12 +169,15 @@ class Costs:
         return 4 * self._teacher_of(config).width * tokens
 
     def export_bytes(self) -> int | None:
-        """Return the size of the export, if the run makes one."""
+        """Return the size of all the run's exports, if it makes any."""
         settings = self.settings
-        if settings.export is None:
+        if not settings.export:
             return None
         unchanged = unchanged_parameters(settings, self._model)
-        return exporting.expected_bytes(self._model, settings.export, self.dtype, unchanged)
+        return sum(
+            exporting.expected_bytes(self._model, target, self.dtype, unchanged)
+            for target in settings.export
+        )
 
     def disk(self, settings: TrainSettings) -> int:
         """Return the most that the folder holds, if the timer saves every stage and the host's
@@ -193,7 +196,7 @@ class Costs:
         saved = self._saved_bytes(settings)
         # Once the model is saved the stages' folders go, but the run still maps their files.
         exporting_bytes = 0
-        if settings.export is not None:
+        if settings.export:
             exporting_bytes = (self.export_bytes() or 0) + 4 * sizes.outside
         activations = 0
         if self._stages:

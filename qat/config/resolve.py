@@ -14,6 +14,7 @@ from qat.config import checks
 from qat.config.base import as_flags
 from qat.config.costs import Costs, guessed_rows, guessed_tokens
 from qat.config.effort import CHOSEN, Effort
+from qat.config.export_formats import formats_for_exports, log_bits
 from qat.config.fitting import fit
 from qat.config.forecast import Forecast
 from qat.config.machine import Machine
@@ -88,6 +89,8 @@ def resolve(
     checks.check_machine(settings, machine)
     checks.check_task(settings, source)
     settings = _with_choices(settings, _length_of_data(settings, source, today), "For the data")
+    formats = formats_for_exports(settings, source)
+    settings = _with_choices(settings, formats, f"For {' and '.join(settings.export)}")
 
     guess = None
     if settings.target_size is not None:
@@ -188,10 +191,11 @@ def _converted(
     """Return a meta model with the formats of the flags, or of `plan`. Final ones are logged."""
     meta_model = source.pretrained.meta_model()
     left = Planning(settings, plan).apply(meta_model).left
-    if settings.export is not None:
-        exporting.adapt(meta_model, settings.export, settings.share_scales)
+    changes = exporting.adapt_to_all(meta_model, settings.export, settings.share_scales)
     if is_final:
-        logger.info("%s", report(meta_model, left))
+        for paragraph in (*changes, report(meta_model, left)):
+            logger.info("%s", paragraph)
+        log_bits(settings, meta_model)
     if settings.low_bit_products:
         set_low_bit_products(meta_model)
     checks.check_meta_model(settings, source, meta_model, machine)

@@ -26,7 +26,7 @@ from qat.config.base import (
     Seed,
     Settings,
     Share,
-    Target,
+    Targets,
     Tokens,
     flag_of,
 )
@@ -186,6 +186,7 @@ class TrainSettings(FormatSettings, DataSettings):
     chosen = {
         **dict.fromkeys(_CHOSEN_BY_EFFORT, "chosen by --effort"),
         **dict.fromkeys(_CHOSEN_TO_FIT, "chosen to fit the machine"),
+        "weights": "the best for --export and the model's widths, or else nvfp4",
         "seq_len": "chosen by --effort, or to keep learned samples whole",
         "steps": "chosen by --effort, or by --epochs",
     }
@@ -297,10 +298,12 @@ class TrainSettings(FormatSettings, DataSettings):
     """Checkpoint and stop once this step is done, to resume later."""
     log_with: Names = []
     """Accelerate's trackers, such as tensorboard or wandb."""
-    export: Target | None = None
-    """packed, compressed-tensors, vllm or gguf: train with its numerics, and export when done."""
+    export: Targets = []
+    """Any of gguf (llama.cpp, Ollama), vllm, mlx, onnx, compressed-tensors (transformers) and
+    packed (qat). The run trains with the runtime's numerics, and ends by writing its file."""
     push_to_hub: str | None = None
-    """Upload the export to this repository on the Hugging Face Hub, as NAME or OWNER/NAME."""
+    """Upload the export to this repository on the Hugging Face Hub, as NAME or OWNER/NAME. For
+    several exports, the name must hold {export}, which stands for each one's runtime."""
     public: bool = False
     """Let that repository be public. Otherwise it must be private, or is created so."""
     target_size: Bytes | None = None
@@ -370,11 +373,28 @@ class TrainSettings(FormatSettings, DataSettings):
     def _check_target_size(self) -> None:
         if self.target_size is None:
             return
-        if self.export is None or self.from_scratch:
+        if not self.export or self.from_scratch:
             raise ValueError("--target-size needs --export, and a trained model to measure")
+        if len(self.export) > 1:
+            raise ValueError(
+                "--target-size fits the formats to one runtime's file, so name one --export; "
+                "`qat export` can then write the run for others that hold those formats"
+            )
         changed = self.changed("plan", "ranking", *_FORMAT_FLAGS)
         if changed:
             raise ValueError(f"--target-size chooses the formats, so leave out --{changed[0]}")
+
+    @property
+    def names_formats(self) -> bool:
+        """Whether the user has said what the weights' formats are, or has implied the default."""
+        if "weights" in self.model_fields_set or self.target_size is not None:
+            return True
+        return bool(self.changed("plan", "ranking", "inputs", "grads", "rotation"))
+
+    @property
+    def runtimes(self) -> list[str]:
+        """The exports that hold only some formats, as all but `packed` do."""
+        return [target for target in self.export if target != "packed"]
 
     @property
     def distils(self) -> bool:

@@ -40,12 +40,12 @@ class Sizing:
     """
 
     def __init__(self, settings: TrainSettings, source: SourceModel) -> None:
-        assert settings.export is not None and settings.target_size is not None
+        assert settings.target_size is not None
         self._settings = settings
         self._source = source
-        self._target = settings.export
+        (self._target,) = settings.export
         self._target_size = settings.target_size
-        self._exporter = exporting.exporter_for(settings.export)
+        self._exporter = exporting.exporter_for(self._target)
 
         meta_model = source.pretrained.meta_model()
         self._column_runs: dict[str, int] = {}
@@ -54,7 +54,7 @@ class Sizing:
         choices = [self._choice(group) for group in self._groups(meta_model)]
         self._choices = [choice for choice in choices if choice.nbytes]
         if not self._choices:
-            raise ValueError(f"{settings.export} has no format for any layer of this model")
+            raise ValueError(f"{self._target} has no format for any layer of this model")
         self._smallest_export = self._smallest_export_bytes(meta_model)
 
     def guess(self) -> Plan:

@@ -16,7 +16,7 @@ EXPORTERS: Registry["Exporter"] = Registry(
     ("packed", "qat.exporters.packed:Packed"),
     ("compressed-tensors", "qat.exporters.compressed:CompressedTensors"),
     ("vllm", "qat.exporters.compressed:Vllm"),
-    ("gguf", "qat.exporters.gguf.exporter:Gguf"),
-    ("onnx", "qat.exporters.onnx.exporter:Onnx"),
-    ("mlx", "qat.exporters.mlx.exporter:Mlx"),
+    ("gguf", "qat.exporters.gguf.exporter:Gguf", "llama.cpp", "ollama"),
+    ("onnx", "qat.exporters.onnx.exporter:Onnx", "onnxruntime"),
+    ("mlx", "qat.exporters.mlx.exporter:Mlx", "mlx-lm"),
 )

@@ -94,6 +94,10 @@ class Exporter(ABC):
                 break
         return min(refused, key=refused.__getitem__)
 
+    def default_exclusions(self, model: nn.Module) -> list[str]:
+        """Return patterns of the layers that must stay in float beside `default_weights`."""
+        return []
+
     def joined(self, model: nn.Module) -> list[tuple[str, ...]]:
         """Name the sets of layers that the runtime runs as one matrix, with one tensor scale."""
         return []

@@ -104,6 +104,11 @@ class CompressedTensors(Exporter):
             return "mxfp4"
         return super().default_weights(model)
 
+    def default_exclusions(self, model: nn.Module) -> list[str]:
+        if gpt_oss.is_family(model):
+            return ["self_attn"]
+        return []
+
     def usage(self, model: "PreTrainedModel", name: str) -> dict[str, str]:
         objections = self.runtime_objections(model)
         lines = {}

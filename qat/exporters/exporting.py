@@ -1,7 +1,7 @@
 """What other packages ask of a target: to check a model, adapt it, size it and export it."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from qat.conversion.modes import (
     check_prepared,
     quantized_layers,
     quantizers,
+    sharing_copy,
     tensor_scaled,
 )
 from qat.conversion.prepare import reconfigure, share_weight_scale
@@ -25,7 +26,8 @@ from qat.exporters.destination import Destination
 from qat.exporters.drafts import finish_file, finish_folder, write_draft
 from qat.exporters.finite import check_finite
 from qat.exporters.model_notes import remember_model
-from qat.exporters.problems import refusal
+from qat.exporters.problems import Problem, refusal
+from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
 from qat.layers.quantizer import Quantizer
 from qat.pipeline.packing import packed_copy
@@ -114,6 +116,7 @@ def export(
         ValueError: The runtime cannot hold a layer, a tensor is not finite, `path` is in use, or
             the file did not read back. Nothing at `path` has changed then.
     """
+    format = EXPORTERS.name_of(format)
     exporter = exporter_for(format)
     path = Path(path)
     destination = Destination(path, is_folder=exporter.file_name is None, overwrite=overwrite)
@@ -192,22 +195,51 @@ def check(model: nn.Module, format: str, tokenizer: Tokenizer) -> None:
         logger.warning("%s", limit)
 
 
+def problems_of_layers(model: nn.Module, format: str) -> list[Problem]:
+    """Return what the runtime cannot hold of single layers, without what concerns the model."""
+    return [problem for problem in exporter_for(format).problems(model, None) if problem.layers]
+
+
 def adapt(model: nn.Module, format: str, share_scales: bool) -> None:
     """Give each layer the runtime's variant of its formats: its scale rules and scale types."""
-    exporter = exporter_for(format)
-    specs = {}
-    changes = {}
-    for name, layer in quantized_layers(model).items():
-        specs[name] = exporter.as_served(layer.spec)
-        if specs[name] != layer.spec:
-            changes[layer.spec] = specs[name]
-    for old, new in changes.items():
-        logger.info("For %s, %s becomes %s.", format, old, new)
-    if changes:
-        reconfigure(model, specs, share_scales)
+    for change in adapt_to_all(model, [format], share_scales):
+        logger.info("%s", change)
+
+
+def adapt_to_all(model: nn.Module, formats: Sequence[str], share_scales: bool) -> list[str]:
+    """Take each runtime's variant of the formats in turn, unless another then refuses a layer.
+
+    Returns:
+        A sentence on each change.
+    """
+    sentences = []
+    for format in formats:
+        exporter = exporter_for(format)
+        before = {name: layer.spec for name, layer in quantized_layers(model).items()}
+        after = {name: exporter.as_served(spec) for name, spec in before.items()}
+        changes = {before[name]: spec for name, spec in after.items() if spec != before[name]}
+        others = [other for other in formats if other != format]
+        if changes and not _loses_layers(model, after, others):
+            reconfigure(model, after, share_scales)
+            sentences += [f"For {format}, {old} becomes {new}." for old, new in changes.items()]
     if share_scales:
-        for names in exporter.joined(model):
-            share_weight_scale(model, names)
+        for format in formats:
+            for names in exporter_for(format).joined(model):
+                share_weight_scale(model, names)
+    return sentences
+
+
+def _loses_layers(model: nn.Module, specs: Mapping[str, LayerSpec], formats: Sequence[str]) -> bool:
+    """Tell whether, with these specs, any runtime would refuse a layer that it now holds."""
+    if not formats:
+        return False
+    trial = sharing_copy(model)
+    reconfigure(trial, specs, share_scales=True)
+
+    def refused(candidate: nn.Module, format: str) -> set[str]:
+        return {name for each in problems_of_layers(candidate, format) for name in each.layers}
+
+    return any(refused(trial, format) - refused(model, format) for format in formats)
 
 
 def exporter_for(format: str) -> Exporter:

@@ -29,16 +29,27 @@ logger = logging.getLogger(__name__)
 # source's loss, and from so many nats.
 _TOLERATED_SHARE = 0.01
 _TOLERATED_NATS = 0.01
+_TARGET = "{export}"
 
 
-def checked_repository(settings: TrainSettings) -> Repository | None:
-    """Return the repository of `--push-to-hub`, if there is one. Refuse one that would not do."""
-    if settings.push_to_hub is None:
-        return None
-    if settings.export is None:
+def checked_repositories(settings: TrainSettings) -> dict[str, Repository]:
+    """Return each export's repository under `--push-to-hub`, and refuse one that would not do."""
+    name = settings.push_to_hub
+    if name is None:
+        return {}
+    if not settings.export:
         raise ValueError("--push-to-hub uploads the export, so it needs --export")
-    is_folder = exporting.exporter_for(settings.export).file_name is None
-    return Repository.checked(settings.push_to_hub, settings.public, is_folder)
+    if len(settings.export) > 1 and _TARGET not in name:
+        raise ValueError(
+            f"each export goes to a repository of its own, so put {_TARGET} in the name, as in "
+            f"--push-to-hub {shlex.quote(f'{name}-{_TARGET}')}"
+        )
+    repositories = {}
+    for target in settings.export:
+        is_folder = exporting.exporter_for(target).file_name is None
+        own_name = name.replace(_TARGET, target)
+        repositories[target] = Repository.checked(own_name, settings.public, is_folder)
+    return repositories
 
 
 def check_first_batch(
@@ -81,7 +92,7 @@ def check_export_size(settings: TrainSettings, metrics: RunMetrics) -> None:
     """Fail a finished run whose export is larger than was asked for."""
     if settings.target_size is None:
         return
-    name = export_name(str(settings.export))
+    name = export_name(settings.export[0])
     excess = metrics["about"]["files"][name] - settings.target_size
     if excess > 0:
         raise ValueError(

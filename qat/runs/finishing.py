@@ -84,8 +84,8 @@ def finish(
     files = [folder.model]
     if outcome.tuning is not None:
         files.append(folder.tuned)
-    if settings.export is not None:
-        files.append(_export(config, outcome, placement, folder, settings.export))
+    for target in settings.export:
+        files.append(_export(config, outcome, placement, folder, target))
         release_memory()
 
     writing = reporting.optional("generations", lambda: _writing(config, outcome, data, placement))

@@ -36,7 +36,8 @@ class RunRecord(ContentDigests, total=False):
     format: str
     version: int
     settings: dict[str, Any]
-    """What `TrainSettings.record` returns. Versions 1 and 2 have fewer settings."""
+    """What `TrainSettings.record` returns. Earlier versions have fewer settings, and up to 3
+    `export` is one name or None."""
     started: str
     """The date and time, in ISO format."""
     inputs: dict[str, RecordedInput]

@@ -74,7 +74,7 @@ def run(given: TrainSettings) -> RunMetrics | DryRun:
     claiming = claimed_folder(given.output, given.model, world, given.resume, given.dry_run)
     with world.running(), claiming as folder:
         settings = world.on_rank_zero(lambda: resumed_settings(given, folder))
-        repository = world.on_rank_zero(lambda: checks.checked_repository(settings))
+        repositories = world.on_rank_zero(lambda: checks.checked_repositories(settings))
         metrics = world.on_rank_zero(lambda: _review_folder(settings, folder))
         if metrics is None:
             machine = Machine.of(world, settings.max_memory)
@@ -89,9 +89,10 @@ def run(given: TrainSettings) -> RunMetrics | DryRun:
             with scratch_near(folder.path), _advice_on_stopping(folder):
                 metrics = _quantize(config, source, machine, folder, world)
     checks.check_export_size(settings, metrics)
-    if repository is not None and world.is_rank_zero and not settings.dry_run:
-        export = folder.path / checks.export_name(str(settings.export))
-        logger.info("Uploaded %s to %s", export, repository.push(export))
+    if world.is_rank_zero and not settings.dry_run:
+        for target, repository in repositories.items():
+            export = folder.path / checks.export_name(target)
+            logger.info("Uploaded %s to %s", export, repository.push(export))
     return metrics
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from qat.config.checks import check_has_data
 from qat.config.command_settings import EvalSettings
+from qat.config.export_formats import log_bits
 from qat.config.options import data_options
 from qat.config.planning import Planning
 from qat.config.settings import FormatSettings
@@ -49,6 +50,7 @@ def round_to_nearest(settings: EvalSettings, reader: DataReader) -> tuple[nn.Mod
     """Return the float model in the given formats, with the data that calibrated it, if any did."""
     model = reader.source.pretrained.open()
     Planning(settings).apply(model)
+    log_bits(settings, model)
     if not (settings.freeze_inputs and tensor_scaled(model)):
         return model, None
     check_has_data(settings, reader.source)

@@ -156,3 +156,14 @@ def test_a_run_is_refused_before_it_begins(export, message, hub, run_settings, t
     with pytest.raises(ValueError, match=message):
         qat.train(**run_settings, export=export, push_to_hub="open")
     assert not (tmp_path / "run").exists()
+
+
+def test_each_of_several_exports_gets_a_repository(hub, run_settings, tmp_path):
+    given = run_settings | {"export": "packed,mlx", "stages": "none", "eval_windows": 1}
+    with pytest.raises(ValueError, match=r"--push-to-hub 'small-\{export\}'"):
+        qat.train(**given, push_to_hub="small")
+    qat.train(**given, push_to_hub="small-{export}")
+    assert hub.repos == {
+        f"ada/small-{name}": {"private": True, "files": contents(tmp_path / "run" / name)}
+        for name in ("packed", "mlx")
+    }

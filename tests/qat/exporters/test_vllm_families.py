@@ -108,10 +108,8 @@ def test_gpt_oss_is_refused_what_its_layout_lacks(plan, message, tmp_path):
 def test_a_run_exports_the_family(kind, run_settings, tokenizer, tmp_path):
     BENCHMARK["float_model"](BENCHMARK["Case"](kind, None), tmp_path / "float")
     tokenizer.save_pretrained(tmp_path / "float")
-    given = {"model": str(tmp_path / "float"), "weights": "int4g32", "export": "vllm"}
+    given = {"model": str(tmp_path / "float"), "export": "vllm"}
     given |= {"stages": "none", "eval_windows": 1}
-    if kind == "gpt_oss":
-        given |= {"weights": "mxfp4", "exclude": "self_attn"}
     qat.train(**run_settings | given)
     source = load_file(tmp_path / "float/model.safetensors")
     tensors = load_file(tmp_path / "run/vllm/model.safetensors")

@@ -63,7 +63,7 @@ def test_a_refused_run_leaves_nothing(output, rounding, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"export": "gguf"},
+        {"export": "gguf", "weights": "int4g32"},
         {"export": "vllm", "weights": "hif4"},
         {"seq_len": 10**6},
         {"chat_template": "missing.jinja"},
