@@ -15,6 +15,10 @@ Line = tuple[np.ndarray, np.ndarray]
 """The x and the y of a line's points."""
 
 WIDTH = 7.5  # inches
+_PLAIN_SIZE = (5.6, 3.0)  # A chart with one pair of axes stays readable on a phone.
+# Fewer points show no trend. A single step's loss is noisy, so its curve needs more.
+FEWEST_POINTS = 5
+_FEWEST_STEPS = 10
 _COLOUR = "#c8401a"
 _HELD_OUT_COLOUR = "#1a5fc8"
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
@@ -47,17 +51,20 @@ def curve(
     held_out: Sequence[Sequence[float]] = (),
     step_tokens: int | None = None,
 ) -> str:
-    """Return a chart of each step's value, or "" if the y axis can show none of them.
+    """Return a chart of each step's value, or "" if they are few or the y axis can show none.
 
     `held_out` holds pairs of a step and a value, for a second line. The x axis counts tokens if
     those of a step are known, and otherwise steps.
     """
-    if not any(value > 0 for value in values):
+    if len(values) < _FEWEST_STEPS or not any(value > 0 for value in values):
         return ""
     unit = step_tokens or 1
 
     def draw(axes: "Axes") -> None:
-        axes.plot(np.arange(1, len(values) + 1) * unit, values, color=_COLOUR, gid="curve")
+        if not 0 < 10 * min(values) < max(values):
+            axes.set_yscale("linear")
+        steps = np.arange(1, len(values) + 1)
+        axes.plot(steps * unit, values, color=_COLOUR, gid="curve", label="each batch")
         if held_out:
             steps, held_out_values = np.array(held_out).T
             axes.plot(steps * unit, held_out_values, "o-", color=_HELD_OUT_COLOUR, label="held out")
@@ -67,13 +74,13 @@ def curve(
 
 
 def overlay(lines: Mapping[str, Line], x_label: str, y_label: str) -> str:
-    """Return a chart with a line for each label, or "" if none of them has a point.
+    """Return a chart with a line for each label, or "" if none of them has more than a few points.
 
     The y axis is logarithmic if the values are positive and span more than a factor of ten.
     """
-    values = np.concatenate([y for _, y in lines.values()])
-    if not len(values):
+    if all(len(y) < FEWEST_POINTS for _, y in lines.values()):
         return ""
+    values = np.concatenate([y for _, y in lines.values()])
 
     def draw(axes: "Axes") -> None:
         if not 0 < 10 * values.min() < values.max():
@@ -106,14 +113,14 @@ def line_style(index: int) -> dict[str, Any]:
     return {"color": f"C{index % 10}", "linestyle": dashes[index // 10 % 3], "linewidth": 1.3}
 
 
-def figure_svg(draw: Callable[["Figure"], None], height: float) -> str:
-    """Return the figure that `draw` fills, as wide as a page and `height` inches high."""
+def figure_svg(draw: Callable[["Figure"], None], height: float, width: float = WIDTH) -> str:
+    """Return the figure that `draw` fills. Its sizes are in inches."""
     import matplotlib
     from matplotlib.figure import Figure
 
     file = io.StringIO()
     with matplotlib.rc_context(_STYLE):
-        figure = Figure((WIDTH, height))
+        figure = Figure((width, height))
         draw(figure)
         figure.savefig(file, format="svg", metadata=_NO_METADATA)
     document = file.getvalue()
@@ -132,4 +139,5 @@ def _svg(draw: Callable[["Axes"], None], x_label: str, y_label: str) -> str:
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         draw(axes)
 
-    return figure_svg(draw_figure, 3.4)
+    width, height = _PLAIN_SIZE
+    return figure_svg(draw_figure, height, width)

@@ -1,7 +1,7 @@
 """The figures on how the models' answers end, as `metrics.json` holds them and in words."""
 
 from collections.abc import Mapping
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 
 class Endings(TypedDict):
@@ -36,19 +36,21 @@ def generation_sentences(generation: Generation | None) -> list[str]:
     """Return the sentences of the closing summary, and of the report."""
     if generation is None:
         return []
-    models = generation["models"]
-    kind = "texts that it went on with"
+    limit = generation["max_tokens"]
     if generation["are_questions"]:
-        kind = "prompts that it answered"
-    sentence = (
-        f"Of {generation['prompts']} {kind}, the quantized model {_shares(models['quantized'])}"
-    )
-    sentence += f" past {generation['max_tokens']:,} tokens"
-    if "float" in models:
-        sentence += f"; the float model {_shares(models['float'])}"
-    sentences = [f"{sentence}."]
+        sentences = [
+            f"The model ended {_count(generation, 'ended')} answers within {limit:,} tokens"
+            f"{_in_float(generation, 'ended')}, and looped in {_count(generation, 'looped')}"
+            f"{_in_float(generation, 'looped')}."
+        ]
+    else:
+        sentences = [
+            "Not tested, since the held-out data asks no questions.",
+            f"Going on with texts for up to {limit:,} tokens, the model looped in "
+            f"{_count(generation, 'looped')}{_in_float(generation, 'looped')}.",
+        ]
     if generation["kl"] is not None:
-        sentences.append(f"KL on what the quantized model wrote: {generation['kl']:.4g}.")
+        sentences.append(f"The KL on what it wrote is {generation['kl']:.3g}.")
     if generation["stops_less"]:
         sentences.append(
             "The quantized model often fails to stop where the float model does. Train for longer, "
@@ -72,8 +74,14 @@ def generation_table(
     return header, rows
 
 
-def _shares(endings: Endings) -> str:
-    return (
-        f"ended {endings['ended']:.0%}, looped in {endings['looped']:.0%} and ran on in "
-        f"{endings['ran_long']:.0%}"
-    )
+def _count(generation: Generation, ending: Literal["ended", "looped"]) -> str:
+    """Return how many of the quantized model's answers end so, as in "7 of 8"."""
+    prompts = generation["prompts"]
+    return f"{generation['models']['quantized'][ending] * prompts:.0f} of {prompts}"
+
+
+def _in_float(generation: Generation, ending: Literal["ended", "looped"]) -> str:
+    """Return a remark with that count for the float model, if the run has one."""
+    if "float" not in generation["models"]:
+        return ""
+    return f" (float: {generation['models']['float'][ending] * generation['prompts']:.0f})"

@@ -2,7 +2,16 @@
 
 from typing import NotRequired, TypedDict
 
+from qat.data.repeats import Repeats
 from qat.reports.generation import Generation
+from qat.tasks import TASKS
+from qat.tasks.causal_lm import CausalLM
+from qat.tasks.evaluation import distance
+
+EARLIER = "earlier"
+"""The stage in which a run with `--continue-from` takes the earlier run's weights."""
+OWN_FOLDERS = {"model": "to export or to train further", "tuned": "the tuned float model"}
+"""What each of a run's `files` that is not an export holds."""
 
 Figures = TypedDict(
     "Figures",
@@ -64,6 +73,13 @@ class About(TypedDict, total=False):
 
     model: str
     teacher: str | None
+    continue_from: str | None
+    task: str
+    trust_remote_code: bool
+    parameters: int
+    quantized_weights: int
+    bits: float
+    """What the formats take for each quantized weight, scales included."""
     formats: dict[str, int]
     """The number of layers that have each spec."""
     operands: list[Operands]
@@ -74,12 +90,17 @@ class About(TypedDict, total=False):
     eval_data: str | None
     sequences: int
     held_out: int
+    repeats: Repeats | None
     batch_size: int
     steps: dict[str, int]
     learns: bool
     """Whether the run learned the data's labels, and did not only distil."""
+    distils: bool
+    """Whether the stages minimised the distance to a model, and not the loss on the labels."""
     files: dict[str, int]
     """The bytes of each file or folder that the run wrote."""
+    possible_exports: list[str]
+    """In a run without an export, the common targets that can hold its model."""
     versions: dict[str, str]
     command: str
 
@@ -162,8 +183,25 @@ def is_scored_on_own_text(metrics: RunMetrics) -> bool:
     return not (about.get("data") or about.get("eval_data"))
 
 
+def is_language_model(metrics: RunMetrics) -> bool:
+    """Return whether the model is a causal language model. In an old run, a sample says so."""
+    task = metrics.get("about", {}).get("task")
+    if task is None:
+        return bool(metrics.get("sample"))
+    return issubclass(TASKS[task], CausalLM)
+
+
+def only_follows_float(metrics: RunMetrics) -> bool:
+    """Return whether the stages aimed at the float model, so that any distance to it is a loss."""
+    about = metrics.get("about", {})
+    distils = about.get("distils", "source" in metrics or not about.get("learns"))
+    trained = metrics["trained"]
+    return distils and "teacher_kl" not in trained and distance(trained)[1] is not None
+
+
 def loss_name(metrics: RunMetrics) -> str:
-    """Return what the run's `losses` are: a KL if it only distilled."""
-    if metrics.get("about", {}).get("learns", True):
-        return "loss"
-    return "KL"
+    """Return what the run's `losses` are: a KL if `train` distilled."""
+    about = metrics.get("about", {})
+    if about.get("distils", not about.get("learns", True)):
+        return "KL"
+    return "loss"

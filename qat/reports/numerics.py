@@ -9,6 +9,7 @@ import pyarrow as pa
 from qat.numerics.findings import Finding, find_anomalies
 from qat.numerics.tables import SCHEMA, Grids
 from qat.reports import numerics_charts
+from qat.reports.charts import FEWEST_POINTS
 from qat.reports.numerics_charts import TITLES
 
 _OVERLAID = ("snr_db", "underflow", "clipped", "bias", "largest")
@@ -41,6 +42,8 @@ def numerics_section(given: Mapping[str, pa.Table | None]) -> NumericsSection | 
         first = [(TITLES["snr_db"], numerics_charts.curves(grids, "snr_db"))]
         if len(grids) == 1:
             (only,) = grids.values()
+            if len(only.steps) < FEWEST_POINTS:  # The map shows so few measurements better.
+                first.clear()
             limits = {name: numerics_charts.limits([only], name) for name in _MAPPED}
             snr_map, *others = [
                 (f"{TITLES[name]}, by layer", numerics_charts.maps(only, name, limits[name]))

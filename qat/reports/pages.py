@@ -17,8 +17,8 @@ from qat.reports.generation import generation_table
 from qat.reports.metrics import About, RunMetrics, loss_name
 from qat.reports.numerics import numerics_section
 from qat.reports.reporting import optional
-from qat.reports.tables import comparison_table, gradients_table, run_table
-from qat.reports.verdict import verdict
+from qat.reports.tables import SAVED, comparison_table, gradients_table, run_table
+from qat.reports.verdict import Verdict
 from qat.tasks.evaluation import distance
 from qat.utils.files import PathLike
 from qat.utils.staging import staged
@@ -75,15 +75,17 @@ def write_run_page(
     write_page(
         path,
         "run.html",
-        title=f"Training {model}",
+        title=f"{model}, quantized",
         table=run_table(metrics),
         charts=curves,
         generations=metrics["generations"],
         endings=generation_table(metrics.get("generation"), column_names),
         names=column_names,
-        notes=verdict(metrics),
+        verdict=Verdict.of(metrics),
+        saved=SAVED,
         numerics=numerics,
         about=_about_rows(metrics["about"]),
+        command=metrics["about"]["command"],
         **heat_maps,
     )
 
@@ -97,26 +99,30 @@ def _about_rows(about: About) -> dict[str, str]:
         for row in about["operands"]
     ]
     steps = [
-        f"{name}: {count:,} of {about['batch_size']} sequences"
+        f"{name}: {_counted(count, 'step')}, each on {_counted(about['batch_size'], 'sequence')}"
         for name, count in about["steps"].items()
     ]
-    files = [f"{name}: {size / 1e6:,.1f} MB" for name, size in about["files"].items()]
     versions = [f"{package} {version}" for package, version in about["versions"].items()]
     data = about["data"] or "text that the model sampled"
     rows = {
         "Model": about["model"],
         "Teacher": about["teacher"],
+        "Earlier run": about.get("continue_from"),
         "Formats": "\n".join(formats),
         "Operands": "\n".join(operands),
         "Schedule": "\n".join(about.get("schedule", [])),
         "Data": f"{data}; {about['sequences']:,} sequences to train on",
         "Scored on": about["eval_data"] or "a part of that, which is held out of all training",
         "Steps": "\n".join(steps) or "none",
-        "Files": "\n".join(files),
         "Versions": "\n".join(versions),
-        "Command": about["command"],
     }
     return {title: text for title, text in rows.items() if text}
+
+
+def _counted(count: int, noun: str) -> str:
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,17 @@ from qat.config.resolve import RunConfig
 from qat.config.settings import TrainSettings
 from qat.config.source import SourceModel
 from qat.conversion.modes import quantized_layers
+from qat.data.repeats import find_repeats
 from qat.data.splits import Splits
+from qat.exporters.exporting import exporter_for, packed_bytes
 from qat.layers import LayerSpec
 from qat.methods.sensitivity import Sensitivity, linear_layers, measure_sensitivity
 from qat.pipeline.managed import Managed
-from qat.reports.metrics import About, Operands
+from qat.reports.metrics import OWN_FOLDERS, About, Operands
 from qat.reports.verdict import HELD_OUT
+from qat.storage.processors import load_processor
+from qat.tasks import TASKS
+from qat.tasks.causal_lm import CausalLM
 from qat.utils.devices import calibration_autocast
 
 if TYPE_CHECKING:
@@ -100,9 +105,23 @@ def sensitivity(
 def about(config: RunConfig, model: nn.Module, splits: Splits, files: list[Path]) -> About:
     """Return what was run, and the sizes of the `files` that it wrote."""
     settings = config.settings
+    is_language_model = issubclass(TASKS[str(settings.task)], CausalLM)
+    repeats = None
+    if settings.data is not None:
+        repeats = optional("the search for repeated data", lambda: find_repeats(splits))
+    targets = None
+    if is_language_model and all(path.name in OWN_FOLDERS for path in files):
+        targets = optional("the choice of an export", lambda: _targets(settings, model, files[0]))
+    quantized_weights, quantized_bytes = _quantized_sizes(model)
     return {
         "model": settings.model,
         "teacher": settings.teacher,
+        "continue_from": settings.continue_from,
+        "task": str(settings.task),
+        "trust_remote_code": settings.trust_remote_code,
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "quantized_weights": quantized_weights,
+        "bits": 8 * quantized_bytes / max(quantized_weights, 1),
         "formats": dict(Counter(str(layer.spec) for layer in quantized_layers(model).values())),
         "operands": _operands(model),
         "schedule": _schedule(config),
@@ -110,10 +129,13 @@ def about(config: RunConfig, model: nn.Module, splits: Splits, files: list[Path]
         "eval_data": settings.eval_data,
         "sequences": splits.order.size,
         "held_out": len(splits.validation),
+        "repeats": repeats,
         "batch_size": settings.batch_size,
         "steps": {phase.name: phase.options.steps for phase in config.training_configs},
         "learns": settings.learns,
+        "distils": settings.distils,
         "files": {path.name: _bytes_in(path) for path in files},
+        "possible_exports": targets or [],
         "versions": _versions(),
         "command": _command(settings),
     }
@@ -134,6 +156,27 @@ def left_out(config: RunConfig, source: SourceModel, splits: Splits) -> dict[str
         reached = steps * settings.batch_size
         counts["sequences that the steps did not reach"] = splits.order.size - reached
     return {what: count for what, count in counts.items() if count > 0}
+
+
+def _quantized_sizes(model: nn.Module) -> tuple[int, int]:
+    """Return the number of quantized weights, and the bytes of their codes and scales."""
+    sizes = {}  # A tied weight counts once.
+    for layer in quantized_layers(model).values():
+        for name, weight in layer.named_parameters(recurse=False):
+            if layer.spec.weight and name in layer.weight_names():
+                sizes[weight] = packed_bytes(weight, layer.spec.weight)
+    return sum(weight.numel() for weight in sizes), sum(sizes.values())
+
+
+def _targets(settings: TrainSettings, model: nn.Module, saved: Path) -> list[str]:
+    """Return those of the common runtimes that can hold a language model, which lies in `saved`."""
+    tokenizer = load_processor(str(saved), "AutoTokenizer", settings.trust_remote_code)
+    targets = []
+    for target in ("gguf", "vllm"):
+        with suppress(ValueError):  # Its library is not installed.
+            if not exporter_for(target).problems(model, tokenizer):
+                targets.append(target)
+    return targets
 
 
 def _schedule(config: RunConfig) -> list[str]:

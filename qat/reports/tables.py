@@ -5,17 +5,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qat.reports.comparison import Outcome
-from qat.reports.metrics import Figures, RunMetrics, TaskScore, is_scored_on_own_text
+from qat.reports.metrics import EARLIER, Figures, RunMetrics, TaskScore, is_scored_on_own_text
 
 Table = tuple[list[str], list[list[str]]]
 """A header, and rows of cells."""
+SAVED = " (saved)"
+"""This ends the name of the row whose model a run has saved."""
 
 # The title and the number format of each figure that a table can show, in the order of the columns.
 _COLUMNS = {
     "loss": ("held-out loss", ".4f"),
     "perplexity": ("perplexity", ".2f"),
     "kl": ("KL to float", ".4f"),
-    "kl_own_text": ("KL on its own text", ".4f"),
+    "kl_own_text": ("KL on general text", ".4f"),
     "teacher_kl": ("KL to teacher", ".4f"),
     "top1": ("top-1 agreement", ".1%"),
     "accuracy": ("accuracy", ".1%"),
@@ -57,16 +59,19 @@ def tasks_table(scores: Sequence[TaskScore]) -> Table:
 
 
 def run_table(metrics: RunMetrics) -> Table:
-    """Return a row for the float model, for plain rounding, for each stage and for the result."""
+    """Return a row for the float model, for plain rounding and for each stage.
+
+    The name of the row whose model was saved says so.
+    """
     is_finetuned = "source" in metrics
-    stages = {f"  {name}": figures for name, figures in metrics["stages"].items()}
+    stages = {_stage_title(name): figures for name, figures in metrics["stages"].items()}
     if is_finetuned:
         models = {"source": metrics["source"], "tuned float": metrics["float"]}
     else:
         models = {"float": metrics["float"]}
     models["rounded"] = metrics["rounded"]
     models.update(stages)
-    models["trained"] = metrics["trained"]
+    saved = ["rounded", *(name for name, figures in stages.items() if figures.get("kept"))][-1]
 
     shown = {}
     for name, figures in models.items():
@@ -78,7 +83,13 @@ def run_table(metrics: RunMetrics) -> Table:
 
     header, rows = metrics_table(shown)
     for row, (name, figures) in zip(rows, models.items(), strict=True):
-        row.append(_time_cell(figures, is_stage=name in stages))
+        if name == saved:
+            row[0] += SAVED
+        elif figures.get("kept") is False:
+            row[0] += " (undone)"
+        elif "skipped" in figures:
+            row[0] += " (skipped)"
+        row.append(_time_cell(stages.get(name, {})))
     return [*header, "time"], rows
 
 
@@ -107,20 +118,40 @@ def _cell(figures: Mapping[str, Any], key: str, style: str) -> str:
     error = figures.get(f"{key}_error")
     if value is None:
         return "-"
-    if error:
-        return f"{value:{style}} ± {error:{style}}"
-    return f"{value:{style}}"
+    return _with_error(value, error, style)
 
 
-def _time_cell(figures: Figures, is_stage: bool) -> str:
-    if "skipped" in figures:
-        return "skipped"
-    text = ""
-    if is_stage and "seconds" in figures:
-        text = f"{figures['seconds']:.0f} s"
-    if figures.get("kept") is False:
-        text += ", undone"
-    return text
+def _with_error(value: float, error: float | None, style: str) -> str:
+    """Return a value and its standard error in a style such as ".4f", but neither as 0.0000."""
+    if style.endswith("f") and _shows_as_zero(value, style):
+        if not value and not error:
+            return "0"
+        if value and _shows_as_zero(error or 0, style):
+            style = ".1e"
+    if not error or _shows_as_zero(error, style):
+        return f"{value:{style}}"
+    return f"{value:{style}} ± {error:{style}}"
+
+
+def _shows_as_zero(value: float, style: str) -> bool:
+    return format(abs(value), style) == format(0, style)
+
+
+def _stage_title(name: str) -> str:
+    if name == EARLIER:
+        return "the earlier run"
+    return f"after {name}"
+
+
+def _time_cell(figures: Figures) -> str:
+    seconds = figures.get("seconds")
+    if seconds is None:
+        return ""
+    if seconds < 1:
+        return "< 1 s"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:,.0f} min"
 
 
 def _with_loss_for_perplexity(figures: Figures) -> dict[str, object]:

@@ -115,7 +115,7 @@ def test_mixing_keeps_skill_on_other_text_and_the_command_repeats_the_run(run_se
     assert broad < 0.9 * plain
     found = mixed["trained"]
     assert found["validation"] == pytest.approx((found["kl"] + found["kl_own_text"]) / 2)
-    assert "on its own text" in Path(given["output"], "report.html").read_text()
+    assert "KL on general text" in Path(given["output"], "report.html").read_text()
     words = shlex.split(mixed["about"]["command"])[1:]
     assert qat.main([*words, f"--output={tmp_path / 'again'}"]) == 0
     assert json.loads((tmp_path / "again/metrics.json").read_text())["losses"] == mixed["losses"]

@@ -82,13 +82,13 @@ def test_epochs_and_scores_on_the_way(finished):
 def test_the_report_says_what_was_run(finished):
     folder = Path(finished["output"])
     page = BeautifulSoup((folder / "report.html").read_text(), "html.parser")
-    cells = [cell.text for cell in page.select("td")]
-    assert {"source", "tuned float", "rounded", "trained", "<b>in winter"} <= set(cells)
+    cells = [cell.text for cell in page.select("td, dd")]
+    assert {"source", "tuned float", "rounded", "<b>in winter"} <= set(cells)
     assert not page.select("b") and "does not learn" not in page.text
     assert "int3g32" in page.text and torch.__version__ in page.text
     size = sum(file.stat().st_size for file in (folder / "packed").iterdir())
     assert finished["about"]["files"]["packed"] == size
-    (command,) = (cell for cell in cells if cell.startswith("qat train"))
+    command = page.select("pre.command")[-1].text
     again = parse(TrainSettings, "train", shlex.split(command)[2:])
     assert again.record() == RunFolder(folder).read()["settings"]
 
@@ -116,7 +116,7 @@ def test_a_run_that_does_not_tune_says_so(tuning, capsys):
     page = Path(given["output"], "report.html").read_text()
     printed, logged = capsys.readouterr()
     assert "does not learn" in logged
-    assert all(text.index("does not learn") < text.index("Won back") for text in (printed, page))
+    assert all(text.index("does not learn") < text.index("Your data") for text in (printed, page))
 
 
 def test_tuning_says_what_it_held_out_and_did_not_learn(tuning, finished, capsys):

@@ -50,7 +50,6 @@ def test_a_monitored_scheduled_and_resumed_run_trains_the_same_bits(run_settings
     assert [event.value for event in logged] == pytest.approx(rows.snr_db.tolist())
     page = (output / "report.html").read_text()
     assert "Signal-to-noise ratio (dB), by layer" in page and "grad=hif4" in page
-    assert ">training tokens</text>" in page and ">KL</text>" in page
 
 
 def test_a_run_from_scratch_ships_its_last_formats(run_settings, tmp_path, monkeypatch):

@@ -29,7 +29,7 @@ def test_a_run_wins_back_kl_and_reloads_to_the_same_figure(run_settings):
     again = qat.evaluate(qat.load(folder), RunFolder(folder).read_held_out(), tiny.model())
     assert again.kl == metrics["trained"]["kl"]
     assert list(folder.glob("logs/events*")) and not (folder / "work").exists()
-    assert 'id="curve"' in (folder / "report.html").read_text()
+    assert " (saved)</td>" in (folder / "report.html").read_text()
 
 
 @pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])

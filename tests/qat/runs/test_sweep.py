@@ -17,7 +17,7 @@ def gaps_in(settings):
 
 
 def test_each_gap_is_to_the_float_run_with_the_same_seed(run_settings, capsys):
-    settings = run_settings | {"from_scratch": True, "steps": 3, "plans": "int2:tensor", "seeds": 2}
+    settings = run_settings | {"from_scratch": True, "steps": 5, "plans": "int2:tensor", "seeds": 2}
     assert sweep.run(as_flags(settings)) == 0
     output = Path(settings["output"])
 
