@@ -182,7 +182,12 @@ def test_a_changed_model_is_not_resumed(run_settings, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "part", ["qat.tasks.causal_lm.CausalLM.show", "qat.reports.reporting.measure_sensitivity"]
+    "part",
+    [
+        "qat.runs.generation_check.greedy_answers",
+        "qat.reports.reporting.find_repeats",
+        "qat.reports.reporting.measure_sensitivity",
+    ],
 )
 def test_a_failing_part_of_the_report_costs_nothing_else(part, run_settings, monkeypatch, caplog):
     monkeypatch.setattr(part, lambda *_: 1 / 0)

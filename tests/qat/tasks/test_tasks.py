@@ -140,6 +140,7 @@ def test_a_run_of_each_task(case, data, settings, tmp_path, capsys):
     assert metrics["stages"]["initialise"]["kept"] and after < 0.8 * before
     assert len(metrics["losses"]) == 2 and distance(metrics["float"])[1] == 0
     assert "Sensitivity" in (tmp_path / "run/report.html").read_text().title() or case == "resnet"
+    assert metrics["about"]["repeats"]["samples"] > 0
 
     assert qat.main(["eval", str(tmp_path / "run/packed"), "--as-json"]) == 0
     assert distance(json.loads(capsys.readouterr().out)["quantized"])[1] == pytest.approx(after)
