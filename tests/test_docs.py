@@ -51,15 +51,6 @@ def commands(page):
 def test_examples_run(page, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("qat.fusion.policies._POLICIES", {})
-    if page.name == "README.md":
-        pairs = zip(tiny.sentences(60), tiny.sentences(60, 1), strict=True)
-        turns = (
-            [{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in pairs
-        )
-        Path("chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in turns))
-        (command,) = (words for words in commands(page) if "chats.jsonl" in words)
-        short = "--seq-len=100", "--steps=2", "--qat-steps=2"
-        assert qat.main([*command, f"--model={model_folder}", *short]) == 0
     families, scope = FAMILIES.copy(), {"__name__": "example"}
     try:
         for code in fenced(page, "python"):
@@ -68,6 +59,22 @@ def test_examples_run(page, model_folder, tmp_path, monkeypatch):
         FAMILIES[:] = families
         forget_formats()
     assert scope.keys() & {"model", "packed"}
+
+
+def test_the_readme_ends_in_files_that_runtimes_take(model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pairs = zip(tiny.sentences(60), tiny.sentences(60, 1), strict=True)
+    turns = (
+        [{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in pairs
+    )
+    Path("chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in turns))
+    for command in commands(ROOT / "README.md"):
+        short = ["--seq-len=100"]
+        if command[0] == "train":
+            short += ["--steps=2", "--calibration-tokens=400", "--eval-windows=2"]
+        assert qat.main([*command, f"--model={model_folder}", *short]) == 0
+    files = re.findall(r"(?:llama-cli -m|vllm serve|-f) (runs/\S+)", PAGES[0].read_text())
+    assert len(files) == 3 and all(Path(file).exists() for file in files)
 
 
 def test_a_method_a_task_and_an_exporter_take_a_file_and_a_row(run_settings, monkeypatch):

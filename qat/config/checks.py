@@ -85,7 +85,7 @@ def _check_targets_agree(
     if len(settings.runtimes) < 2:
         return
     for target in settings.runtimes:
-        problems = exporting.problems_of_layers(meta_model, target)
+        problems = exporting.exporter_for(target).problems_of_layers(meta_model)
         if problems:
             float_model = source.pretrained.meta_model()
             shared = shared_format(float_model, settings.runtimes, settings.exclude)

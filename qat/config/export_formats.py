@@ -61,7 +61,9 @@ def shared_format(model: nn.Module, targets: Sequence[str], exclude: Sequence[st
         trial = sharing_copy(model)
         prepare(trial, LayerSpec(descriptor), exclude=exclude)
         exporting.adapt_to_all(trial, targets, share_scales=True)
-        problems = {target: exporting.problems_of_layers(trial, target) for target in targets}
+        problems = {
+            target: exporting.exporter_for(target).problems_of_layers(trial) for target in targets
+        }
         refusals[descriptor] = {target: each for target, each in problems.items() if each}
         if not refusals[descriptor]:
             return descriptor

@@ -48,7 +48,7 @@ class Exporter(ABC):
     """Whether the runtime measures the tensor scales of activations, or needs them frozen."""
     vocabulary_bytes: ClassVar[int] = 72
     """What the tokenizer takes for each token, roughly."""
-    weight_formats: ClassVar[tuple[str, ...]] = ("int4g32", "q4_k", "iq4_nl", "int8", "q8_0")
+    weight_formats: ClassVar[tuple[str, ...]] = ("int4g32", "int8")
     """What `default_weights` chooses from, the best first. It need not hold them all."""
 
     @abstractmethod
@@ -72,6 +72,10 @@ class Exporter(ABC):
         """Read `path` back, and raise a ValueError unless it holds what the model computes with."""
 
     # For training with the runtime's numerics.
+
+    def problems_of_layers(self, model: nn.Module) -> list[Problem]:
+        """List only those `problems` that name layers. Override this if the others are slow."""
+        return [problem for problem in self.problems(model, None) if problem.layers]
 
     def as_served(self, spec: LayerSpec) -> LayerSpec:
         """Return the same formats with the runtime's scale rules and scale types."""

@@ -26,7 +26,7 @@ from qat.exporters.destination import Destination
 from qat.exporters.drafts import finish_file, finish_folder, write_draft
 from qat.exporters.finite import check_finite
 from qat.exporters.model_notes import remember_model
-from qat.exporters.problems import Problem, refusal
+from qat.exporters.problems import refusal
 from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
 from qat.layers.quantizer import Quantizer
@@ -195,11 +195,6 @@ def check(model: nn.Module, format: str, tokenizer: Tokenizer) -> None:
         logger.warning("%s", limit)
 
 
-def problems_of_layers(model: nn.Module, format: str) -> list[Problem]:
-    """Return what the runtime cannot hold of single layers, without what concerns the model."""
-    return [problem for problem in exporter_for(format).problems(model, None) if problem.layers]
-
-
 def adapt(model: nn.Module, format: str, share_scales: bool) -> None:
     """Give each layer the runtime's variant of its formats: its scale rules and scale types."""
     for change in adapt_to_all(model, [format], share_scales):
@@ -237,7 +232,8 @@ def _loses_layers(model: nn.Module, specs: Mapping[str, LayerSpec], formats: Seq
     reconfigure(trial, specs, share_scales=True)
 
     def refused(candidate: nn.Module, format: str) -> set[str]:
-        return {name for each in problems_of_layers(candidate, format) for name in each.layers}
+        problems = exporter_for(format).problems_of_layers(candidate)
+        return {name for problem in problems for name in problem.layers}
 
     return any(refused(trial, format) - refused(model, format) for format in formats)
 

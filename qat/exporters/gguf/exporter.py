@@ -35,6 +35,7 @@ class Gguf(Exporter):
 
     file_name = "model.gguf"
     vocabulary_bytes = 36
+    weight_formats = ("q4_k", "iq4_nl")
 
     def problems(self, model: "PreTrainedModel", tokenizer: Tokenizer) -> list[Problem]:
         problems = layer_problems(model, _nearest, _obstacle) or _order_problems(model)

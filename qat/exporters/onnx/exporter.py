@@ -38,8 +38,10 @@ class Onnx(Exporter):
     weight_formats = ("int4g32",)
 
     def problems(self, model: nn.Module, tokenizer: Tokenizer) -> list[Problem]:
-        problems = layer_problems(model, schemes.nearest, schemes.obstacle)
-        return problems or model_problems(_objection(model))
+        return self.problems_of_layers(model) or model_problems(_objection(model))
+
+    def problems_of_layers(self, model: nn.Module) -> list[Problem]:
+        return layer_problems(model, schemes.nearest, schemes.obstacle)
 
     def write(
         self, model: "PreTrainedModel", folder: Path, tokenizer: Tokenizer

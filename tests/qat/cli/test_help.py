@@ -4,7 +4,6 @@ import re
 import shlex
 from importlib import import_module
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,8 +19,6 @@ from qat.config.planning import Planning
 from qat.config.resolve import resolve
 from qat.config.settings import FormatSettings, TrainSettings
 from qat.config.source import SourceModel
-
-ROOT = Path(__file__).parents[3]
 
 
 def printed(capsys, *arguments):
@@ -67,7 +64,7 @@ def test_the_help_leads_with_a_dozen_flags_and_has_each_once(capsys):
 
 def test_each_example_is_accepted(capsys, monkeypatch):
     texts = [printed(capsys, command, "--help") for command in COMMANDS]
-    texts += [printed(capsys), (ROOT / "README.md").read_text()]
+    texts.append(printed(capsys))
     examples = [words for text in texts for words in commands_in(text) if words[0] in COMMANDS]
     assert len(examples) > 20
     for words in examples:

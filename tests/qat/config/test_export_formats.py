@@ -8,6 +8,7 @@ import torch
 
 import qat
 import tiny
+from qat.config.export_formats import shared_format
 from qat.config.machine import Machine
 from qat.config.resolve import resolve
 from qat.config.settings import TrainSettings
@@ -59,6 +60,12 @@ def resolved(tmp_path, caplog):
 )
 def test_the_format_follows_the_runtimes_and_the_widths(given, formats, resolved):
     assert resolved(**given) == formats
+
+
+def test_all_runtimes_but_llama_cpp_share_integers():
+    pytest.importorskip("onnxscript")
+    targets = ["compressed-tensors", "vllm", "onnx", "mlx"]
+    assert shared_format(tiny.model(), targets, exclude=[]) == "int4g32"
 
 
 def test_a_mix_that_does_not_fit_the_widths_says_what_it_costs(resolved, caplog):
