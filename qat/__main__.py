@@ -1,3 +1,3 @@
-from qat.cli import main
+from qat.cli import program
 
-raise SystemExit(main())
+program()

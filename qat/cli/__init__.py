@@ -4,6 +4,6 @@ Each of those has a function `run`, which takes the words after the subcommand a
 exit status. It imports torch only once it has parsed them, so that `--help` answers at once.
 """
 
-from qat.cli.command_line import main
+from qat.cli.command_line import main, program
 
-__all__ = ["main"]
+__all__ = ["main", "program"]

@@ -1,12 +1,16 @@
 """The entry point of `qat`: it runs a subcommand, and turns expected failures into one line."""
 
+import atexit
 import difflib
 import errno
+import gc
 import importlib
 import logging
+import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import NoReturn
 
 from qat.cli.terminal import is_rank_zero
 
@@ -35,6 +39,8 @@ _OTHER_NAMES = {
     "env": "info",
 }
 
+_OBJECTS_BETWEEN_COLLECTIONS = 2_000_000
+
 _HELP = """\
 usage: qat COMMAND [flags]
 
@@ -54,6 +60,32 @@ Commands:
 {commands}
 
 `qat COMMAND --help` lists its flags, and `qat --version` prints the version."""
+
+
+def program() -> NoReturn:
+    """Run this process's own command line, and end the process.
+
+    A command that only looks and prints would spend a third of its time in Python's housekeeping:
+    the garbage collector walks torch and transformers again and again while they are imported, and
+    they are then taken apart at the exit. Such a command is spared both.
+    """
+    arguments = sys.argv[1:]
+    if arguments[:1] not in (["data"], ["formats"]) and "--dry-run" not in arguments:
+        sys.exit(main(arguments))
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    statuses: list[int] = []
+    atexit.register(_exit_at_once, statuses)  # The handlers that libraries add later run before it.
+    statuses.append(main(arguments))
+    sys.exit(statuses[0])
+
+
+def _exit_at_once(statuses: Sequence[int]) -> None:
+    """End the process without unloading its modules, if `main` has returned a status."""
+    if statuses:
+        with suppress(BrokenPipeError):
+            sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(statuses[0])
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from importlib import import_module
 from importlib.metadata import version
 
@@ -49,6 +51,16 @@ def check_parses(words, monkeypatch):
 
 def test_version(capsys):
     assert printed(capsys, "--version") == f"qat {version('qat-toolkit')}\n"
+
+
+@pytest.mark.parametrize(
+    "line, status, said",
+    [("formats", 0, "mxfp4_moe"), ("train --dry-run --stpes 1", 1, "--steps"), ("data -h", 0, "")],
+)
+def test_a_quick_exit_keeps_the_status_and_the_output(line, status, said):
+    words = [sys.executable, "-m", "qat", *line.split()]
+    process = subprocess.run(words, capture_output=True, text=True)
+    assert process.returncode == status and said in process.stdout + process.stderr
 
 
 def test_the_help_leads_with_a_dozen_flags_and_has_each_once(capsys):
