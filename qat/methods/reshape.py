@@ -35,6 +35,7 @@ from qat.structure.folds import Fold, listed_folds
 from qat.structure.sizes import Cost, Sizes
 from qat.structure.stacks import shared_parameters, stacks
 from qat.utils.batches import Batch
+from qat.utils.tensors import map_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -141,7 +142,15 @@ class Reshape(BlockwiseStage):
 
     def _observe_and_fold(self, step: BlockStep, specs: Mapping[nn.Module, LayerSpec]) -> None:
         """Find the folds of a block by trial, and use them if it then computes the same."""
-        run = partial(step.float_inputs[0].run, step.block)
+        dtype = next(step.block.parameters()).dtype
+
+        def in_dtype_of_block(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.is_floating_point():
+                return tensor.to(torch.promote_types(tensor.dtype, dtype))
+            return tensor
+
+        # The trials run without autocast, under which a convolutional stem gives 16-bit inputs.
+        run = partial(map_tensors(in_dtype_of_block, step.float_inputs[0]).run, step.block)
         check = EquivalenceCheck(step.block, run, step.processes)
         folds = observed_folds(step.block, run, check, self._shared_parameters)
         with on_trial([step.block]) as trial:

@@ -131,6 +131,14 @@ def settings(tmp_path):
     return given | {"weights": "int3g32", "steps": 2, "eval_windows": 2, "mixed_precision": "no"}
 
 
+def test_a_resnet_calibrates_in_bf16_and_runs_in_onnx(data, settings, tmp_path):
+    pytest.importorskip("onnxruntime")
+    saved("resnet", tmp_path / "model")
+    given = {"weights": "int8", "inputs": "int8", "mixed_precision": "bf16", "steps": 0}
+    qat.train(**settings | given, data=str(data / "photos"), export="onnx")
+    assert qat.main(["verify", str(tmp_path / "run")]) == 0
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_of_each_task(case, data, settings, tmp_path, capsys):
     original, (_, _, task, source) = saved(case, tmp_path / "model"), CASES[case]
