@@ -43,6 +43,7 @@ _OPTIONS = {
     "span": ("row", "tensor"),
     "scale rule": ("rceil", "ceil", "even", "4over6"),
     "scale type": tuple(SCALE_TYPES),
+    "scale sign": ("pos",),
     "rounding": ("sr",),
 }
 
@@ -299,6 +300,8 @@ def _apply_option(fmt: Format, name: str, aspect: str, option: str) -> Format:
         changed = _with_scale_rule(fmt, option)
     elif aspect == "scale type":
         changed = _with_scale_type(fmt, option)
+    elif aspect == "scale sign" and type(fmt.rule) is AbsMax:
+        changed = replace(fmt, positive_scales=min(fmt.rule.search_factors(fmt)) < 0)
     elif aspect == "rounding" and fmt.element is not None:
         changed = replace(fmt, stochastic=True)
     if changed is None:

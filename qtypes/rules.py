@@ -323,7 +323,7 @@ class AbsMax(_FloatScale):
         # A narrow integer has one more level below zero than above. A negative scale gives that
         # level to the positive side, where the block's extreme may lie.
         is_lopsided = element.bits <= 4 and element.lowest == -element.highest - 1
-        if is_lopsided and self.measure(fmt) is Measure.LARGEST:
+        if is_lopsided and self.measure(fmt) is Measure.LARGEST and not fmt.positive_scales:
             factors += [-factor for factor in factors]
         return factors
 

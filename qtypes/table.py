@@ -35,6 +35,8 @@ class Format:
     """The value to which NVFP4's global scale maps the tensor's amax, or 0 for no global scale."""
     four_over_six: bool = False
     """Whether a block's amax is mapped to 4 instead of 6 where that gives less error."""
+    positive_scales: bool = False
+    """Whether the search for scales keeps to positive ones."""
     stochastic: bool = False
     """Whether elements are rounded stochastically."""
     scale_element: Element = el.E4M3

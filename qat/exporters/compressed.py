@@ -10,6 +10,7 @@ import math
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -18,7 +19,14 @@ import torch
 from torch import Tensor, nn
 
 from qat.conversion.manifest import describe
-from qat.exporters import compressed_guards, compressed_rules, gpt_oss, vllm, vllm_limits
+from qat.exporters import (
+    compressed_guards,
+    compressed_rules,
+    gpt_oss,
+    negative_scales,
+    vllm,
+    vllm_limits,
+)
 from qat.exporters.as_source import SourceNames, carried_tensors, changed_dtype, float_tensors
 from qat.exporters.base import HELD_BYTES, Exporter, Tokenizer
 from qat.exporters.compressed_config import quantization_config, rotation_name
@@ -57,6 +65,15 @@ class CompressedTensors(Exporter):
     def problems(self, model: "PreTrainedModel", tokenizer: Tokenizer) -> list[Problem]:
         if gpt_oss.has_quantized_experts(model):
             return _problems_of_gpt_oss(model)
+        problems = self._problems_of_formats(model)
+        if problems or not negative_scales.layers_with_zero_points(model):
+            return problems
+        with negative_scales.stored_formats(model):
+            problems = self._problems_of_formats(model)
+        cause = "negative scales, which need zero points unless it is trained with --export, so "
+        return [replace(problem, reason=cause + problem.reason) for problem in problems]
+
+    def _problems_of_formats(self, model: "PreTrainedModel") -> list[Problem]:
         problems = layer_problems(
             model, compressed_rules.nearest, compressed_rules.obstacle, compressed_rules.KV_FORMATS
         )
@@ -131,7 +148,13 @@ class CompressedTensors(Exporter):
             limits.append(
                 f"This is for transformers alone; to serve it, export to 'vllm'. There, {reason}."
             )
-        return limits + compressed_guards.limits(model)
+        if negative_scales.layers_with_zero_points(model):
+            limits.append(
+                "Some kernels misread negative scales, so 4-bit groups are stored with zero points "
+                "and the same values. Training with --export saves those 4 bits for each group."
+            )
+        with negative_scales.stored_formats(model):
+            return limits + compressed_guards.limits(model)
 
     def float_bytes(self, parameter: Tensor, source: torch.dtype, unchanged: bool) -> int:
         if unchanged:
@@ -162,9 +185,7 @@ class Vllm(CompressedTensors):
 
     hub_layout = True
 
-    def problems(self, model: "PreTrainedModel", tokenizer: Tokenizer) -> list[Problem]:
-        if gpt_oss.has_quantized_experts(model):
-            return _problems_of_gpt_oss(model)
+    def _problems_of_formats(self, model: "PreTrainedModel") -> list[Problem]:
         obstacle = partial(vllm.obstacle, model)
         problems = layer_problems(model, vllm.nearest, obstacle, compressed_rules.KV_FORMATS)
         return problems or model_problems(vllm.objection(model))
@@ -205,8 +226,11 @@ def _coded_tensors(model: nn.Module, names: SourceNames) -> Iterator[tuple[str, 
                 for key, tensor in gpt_oss.encode(layer, stack).items():
                     yield f"{names.module(name)}.{key}", tensor
         return
+    with_zero_points = negative_scales.layers_with_zero_points(model)
     for layer, name, linears_by_matrix in _quantized_parameters(model, names):
         for matrix, linears in zip(layer.pack(name), linears_by_matrix, strict=True):
+            if layer in with_zero_points:
+                matrix = negative_scales.with_zero_points(matrix)
             encoded = encode(matrix, layer.spec.input, pieces=len(linears))
             for linear, tensors in zip(linears, encoded, strict=True):
                 for key, tensor in tensors.items():
@@ -222,9 +246,12 @@ def _confirm_weights(model: nn.Module, names: SourceNames, stored: dict[str, Ten
                 decoded = gpt_oss.decode(by_module[names.module(name)], stack)
                 confirm(f"{name}.{stack}", decoded.cpu(), layer.rounded(stack, torch.bfloat16))
         return
+    with negative_scales.stored_formats(model):
+        specs = {layer: layer.spec for layer in rounded_layers(model).values()}
     for layer, name, linears_by_matrix in _quantized_parameters(model, names):
-        assert layer.spec.weight is not None
-        scheme = scheme_of(layer.spec.weight, layer.spec.input)
+        spec = specs[layer]
+        assert spec.weight is not None
+        scheme = scheme_of(spec.weight, spec.input)
         trained = layer.rounded(name, torch.bfloat16)
         if not isinstance(layer, QExperts):
             trained = trained[None]
@@ -244,7 +271,8 @@ def _weight_count(model: nn.Module) -> int:
 def _quantization_config(model: "PreTrainedModel", names: SourceNames) -> dict[str, Any]:
     if gpt_oss.has_quantized_experts(model):
         return gpt_oss.quantization_config()
-    return quantization_config(model, names)
+    with negative_scales.stored_formats(model):
+        return quantization_config(model, names)
 
 
 def _problems_of_gpt_oss(model: "PreTrainedModel") -> list[Problem]:

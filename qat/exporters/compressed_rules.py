@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from qat.exporters import negative_scales
 from qat.exporters.as_source import SourceNames
 from qat.exporters.weights import base_name, key_value_quantizers, rounded_layers, weight_shape
 from qat.layers import LayerSpec
@@ -23,14 +24,14 @@ if TYPE_CHECKING:
 KV_FORMATS = ("fp8e4m3:tensor", "fp8e4m3:tensor:bf16")
 # A weight's codes and scales are stored, so the rule that chose them does not matter.
 _WEIGHTS = re.compile(
-    r"(u?int[2-8]|int8sym|fp8e4m3)(g\d+|:tensor)?(:(bf16|fp16|fp32))?|fp8e4m3:128x128(:bf16)?"
-    r"|(mxfp4|mxfp8e4m3)(:(rceil|ceil|even))?|nvfp4(:4over6)?"
+    r"(u?int[2-8]|int8sym|fp8e4m3)(g\d+|:tensor)?(:(bf16|fp16|fp32))?(:pos)?"
+    r"|fp8e4m3:128x128(:bf16)?|(mxfp4|mxfp8e4m3)(:(rceil|ceil|even))?|nvfp4(:4over6)?"
 )
 # transformers computes the scales of inputs, by these rules.
 _SERVED_INPUTS = {"mxfp4": "mxfp4:even", "mxfp8e4m3": "mxfp8e4m3:rceil"}
 _INPUTS = re.compile(r"(int[48]|fp8e4m3)(g\d+|:tensor)?(:bf16)?|mxfp4:even|mxfp8e4m3:rceil|nvfp4")
 # It decodes experts as it loads them, from no more than codes and one level of scales.
-_EXPERTS = re.compile(r"(int[2-8](sym)?(g\d+|:tensor)?|fp8e4m3(:tensor)?)(:..\d\d)?|mxfp4.*")
+_EXPERTS = re.compile(r"(int[2-8](sym)?(g\d+|:tensor)?|fp8e4m3(:tensor)?)(:..\d\d)?(:pos)?|mxfp4.*")
 
 
 def served_weight(weight: QType | None) -> QType | None:
@@ -40,12 +41,22 @@ def served_weight(weight: QType | None) -> QType | None:
     return QType(re.sub(":(fp32|fp16|bf16)", "", weight.desc) + ":bf16")
 
 
+def trained_weight(weight: QType | None) -> QType | None:
+    """Return the format to train in: the served one, with positive scales where those matter."""
+    served = served_weight(weight)
+    if served is None or served.format.positive_scales:
+        return served
+    if negative_scales.AT_RISK.fullmatch(base_name(served)) and served.format.rule.is_free:
+        return QType(f"{served}:pos")
+    return served
+
+
 def as_served(spec: LayerSpec) -> LayerSpec:
     """Return the same formats with transformers' scale rules and scale types."""
     inputs = spec.input
     if inputs is not None and inputs.desc in _SERVED_INPUTS:
         inputs = QType(_SERVED_INPUTS[inputs.desc])
-    return replace(spec, weight=served_weight(spec.weight), input=inputs)
+    return replace(spec, weight=trained_weight(spec.weight), input=inputs)
 
 
 def nearest(spec: LayerSpec) -> LayerSpec:

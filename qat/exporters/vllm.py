@@ -72,7 +72,7 @@ _ALSO_JOINED = (
 
 def as_served(spec: LayerSpec) -> LayerSpec:
     """Return the same formats with vLLM's scale rules and scale types."""
-    weight = compressed_rules.served_weight(spec.weight)
+    weight = compressed_rules.trained_weight(spec.weight)
     return replace(spec, weight=weight, input=_served_inputs(spec.input))
 
 
@@ -262,7 +262,7 @@ def _kernels(weight: QType) -> _Kernels:
 
 def _without_scale_options(weight: QType) -> str:
     """Drop the options that chose a weight's scales. Once those are stored, they do not matter."""
-    return re.sub(":(bf16|fp16|fp32|rceil|ceil|even|4over6)", "", weight.desc)
+    return re.sub(":(bf16|fp16|fp32|rceil|ceil|even|4over6|pos)", "", weight.desc)
 
 
 def _ungrouped(weight: QType) -> QType:

@@ -141,6 +141,8 @@ class Case(NamedTuple):
     family: str
     plan: Plan | LayerSpec
     target: str = "vllm"
+    has_negative_scales: bool = False
+    """Whether the scales are searched as in a run without `--export`."""
     opener: str | None = None
     """The class that opens the float model, if that is not the one that saved it."""
 
@@ -174,6 +176,7 @@ def all_cases() -> dict[str, Case]:
         "head": Case("llama", Plan([("*", INT4)])),
         "head of GPT-NeoX": Case("gpt_neox", Plan([("*", INT4)])),
         "mix": Case("llama", Plan([("mlp", W8A8), ("layers.1", INT4)])),
+        "negative scales": Case("llama", INT4, has_negative_scales=True),
         "biases": Case("qwen2", INT4),
         "kv": Case("llama", replace(INT4, kv=qat.QType("fp8:tensor"))),
         "kv alone": Case("llama", LayerSpec(kv="fp8:tensor")),
@@ -243,7 +246,10 @@ def export_case(case: Case, path: Path) -> Expected:
     """Export a tiny random model for this case, and return what vLLM is compared with."""
     model = float_model(case, path.with_suffix(".float"))
     qat.prepare(model, case.plan)
-    exporting.adapt(model, case.target, share_scales=True)
+    if case.has_negative_scales:
+        qat.initialise(model, [torch.tensor([IDS])])
+    else:
+        exporting.adapt(model, case.target, share_scales=True)
     qat.calibrate_inputs(model, [torch.tensor([IDS])])
     qat.export(model, path, case.target)
 

@@ -18,7 +18,7 @@ from qat.qtypes.codes import pack_bits, unpack_bits
 _BITS = (2, 3, 4, 5, 6, 8)
 _GROUP_SIZES = (32, 64, 128)
 _HELD = re.compile(
-    r"affine[2-68](g32|g128)?|int[2-68]g(32|64|128)(:fp16)?|q[458]_0|q[45]_1"
+    r"affine[2-68](g32|g128)?|int[2-68]g(32|64|128)(:fp16)?(:pos)?|q[458]_0|q[45]_1"
     r"|(mxfp4|mxfp8e4m3)(:rceil|:ceil|:even)?|nvf4"
 )
 _FLOAT_MODES = {"mxfp4": "mxfp4", "mxfp8e4m3": "mxfp8", "nvf4": "nvfp4"}

@@ -67,9 +67,9 @@ def test_inputs_are_rounded_as_the_runtime_rounds_them(asked, target, inputs, tm
 @pytest.mark.parametrize(
     "plan, kind, message",
     [
-        ("w4a8", "llama", "would work is weight=int4g128$"),
-        (LayerSpec("int4g32", "int4g32"), "llama", "would work is weight=int4g32$"),
-        (LayerSpec("int4g128", "int8:tensor"), "llama", "would work is weight=int4g128$"),
+        ("w4a8", "llama", "would work is weight=int4g128:pos$"),
+        (LayerSpec("int4g32", "int4g32"), "llama", "would work is weight=int4g32:pos$"),
+        (LayerSpec("int4g128", "int8:tensor"), "llama", "would work is weight=int4g128:pos$"),
         (LayerSpec("fp8", "fp8g128"), "llama", "would work is .*input=fp8e4m3$"),
         (LayerSpec("int8:tensor"), "llama", "would work is weight=int8(:bf16)?$"),
         (LayerSpec("uint4:tensor"), "llama", "would work is weight=uint4(:bf16)?$"),
@@ -114,7 +114,7 @@ def test_a_run_is_refused_before_it_begins(run_settings):
 def test_each_accepted_scheme_is_in_the_benchmark_and_each_way_out_is_accepted():
     def kind(spec):
         """Without what the stored codes and scales make irrelevant."""
-        return re.sub(":(bf16|fp16|fp32|rceil|4over6)|sym", "", str(spec.weight)), spec.input
+        return re.sub(":(bf16|fp16|fp32|rceil|4over6|pos)|sym", "", str(spec.weight)), spec.input
 
     exporter = exporting.exporter_for("vllm")
     script = Path(__file__).parents[3] / "scripts/benchmarks/vllm_schemes.py"
