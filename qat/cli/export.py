@@ -25,7 +25,8 @@ class ExportSettings(DeviceSettings):
     output: Location | None = None
     """The folder to write, or for gguf the file. Without it, --push-to-hub uploads an export."""
     format: Target = "packed"
-    """packed is for qat, compressed-tensors for transformers, vllm for vLLM, gguf for llama.cpp."""
+    """packed is for qat, compressed-tensors for transformers, vllm for vLLM, gguf for llama.cpp,
+    onnx for ONNX Runtime, mlx for mlx-lm."""
     tokenizer: Location | None = None
     """The tokenizer's name or folder, if there is none beside the model."""
     trust_remote_code: bool = False

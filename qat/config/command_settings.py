@@ -116,7 +116,7 @@ class VerifySettings(DeviceSettings):
     model: Location | None = None
     """The trained model: a run's folder, or a saved or packed model. By default that which the
     export was made from, or the run's beside it."""
-    runtime: Literal["llama.cpp", "vllm", "transformers"] | None = None
+    runtime: Literal["llama.cpp", "vllm", "transformers", "onnxruntime", "mlx-lm"] | None = None
     """Use this one alone, even if the export is not meant for it."""
     vllm_python: Location | None = None
     """The Python of an environment that has vLLM; by default this one, or that of `vllm`."""

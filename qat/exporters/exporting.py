@@ -95,7 +95,7 @@ def export(
             PEFT adapter from `QuantizationCallback` is merged into a copy. If FSDP2 has sharded
             the model, every process must make this call, and rank 0 writes.
         path: The folder to write, or for "gguf" the file.
-        format: "packed", "compressed-tensors", "vllm" or "gguf".
+        format: "packed", "compressed-tensors", "vllm", "gguf", "onnx" or "mlx".
         tokenizer: By default the one beside the model's own files.
         overwrite: Whether to replace an earlier export. Files that it did not write, or that were
             changed since, are never replaced.

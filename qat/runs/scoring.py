@@ -28,7 +28,7 @@ def score(settings: EvalSettings) -> dict[str, dict[str, Any]]:
     if is_saved(settings.model):
         saved = open_finished(settings)
         model: nn.Module = saved.model
-        batches = _held_out_of(saved, settings)
+        batches = held_out_of(saved, settings)
         evaluator = Evaluator(saved.reference, batches, saved.task, saved.placement)
     else:
         model, evaluator = _round_and_read(settings)
@@ -71,7 +71,7 @@ def _round_and_read(settings: EvalSettings) -> tuple[nn.Module, Evaluator]:
     return model, Evaluator(source.model, batches, source.task, reader.placement)
 
 
-def _held_out_of(saved: Finished, settings: EvalSettings) -> Sequence[Inputs]:
+def held_out_of(saved: Finished, settings: EvalSettings) -> Sequence[Inputs]:
     """Return the given text, or else that on which the model's run was scored."""
     data = settings.eval_data or settings.data
     folder = saved.folder

@@ -122,7 +122,7 @@ def _as_stored(config_class: type["PreTrainedConfig"], stored: Json, rewritten: 
         if _values_read(config_class, settings) == after:
             return settings
     # No edit of the source's file gives this model, so it is written whole, for both versions.
-    return rewritten | _older_rope_keys(rewritten.get("rope_parameters"))
+    return rewritten | older_rope_keys(rewritten.get("rope_parameters"))
 
 
 def _values_read(config_class: type["PreTrainedConfig"], settings: Json) -> Json:
@@ -154,7 +154,7 @@ def _respell(settings: Json, stored: Json, before: Json, after: Json) -> None:
             if key not in stored:
                 del settings[key]
             if key not in stored or "rope_theta" in stored or "rope_scaling" in stored:
-                settings.update(_older_rope_keys(value))
+                settings.update(older_rope_keys(value))
         elif isinstance(stored.get(key), dict) and isinstance(before.get(key), dict):
             _respell(settings[key], stored[key], before[key], value)
         elif key == "text_config":  # older files have its values at the top
@@ -163,12 +163,12 @@ def _respell(settings: Json, stored: Json, before: Json, after: Json) -> None:
                     settings[text_key] = text_value
 
 
-def _older_rope_keys(rope: Json | None) -> Json:
+def older_rope_keys(rope: Json | None) -> Json:
     """Translate transformers 5's `rope_parameters` to the keys that transformers 4 reads."""
     if not rope:
         return {}
     if "rope_theta" not in rope:  # each kind of layer has its own, as in Gemma 3
-        keys = _older_rope_keys(rope.get("full_attention"))
+        keys = older_rope_keys(rope.get("full_attention"))
         if rope.get("sliding_attention"):
             keys["rope_local_base_freq"] = rope["sliding_attention"].get("rope_theta")
         return keys

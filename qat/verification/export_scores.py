@@ -12,7 +12,7 @@ from qat.config.command_settings import EvalSettings
 from qat.conversion.modes import evaluating
 from qat.pipeline.evaluator import Evaluator
 from qat.pipeline.forward import ForwardPass
-from qat.runs.scoring import _held_out_of, open_finished, score
+from qat.runs.scoring import held_out_of, open_finished, score
 from qat.tasks.base import Prediction
 from qat.utils.batches import Inputs, as_dict
 from qat.utils.devices import device_of
@@ -35,7 +35,7 @@ def score_export(settings: EvalSettings, named: str | None) -> dict[str, dict[st
     if served is None:
         return score(for_trained_model(settings, named))
     task, reference = saved.task, saved.reference
-    batches = _held_out_of(saved, settings)
+    batches = held_out_of(saved, settings)
 
     def predict(model: nn.Module, batch: Inputs, expected: Any = None) -> Prediction:
         batch = as_dict(batch, device_of(model))

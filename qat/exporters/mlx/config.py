@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from qat.exporters.mlx.families import FAMILIES, derived_settings
 from qat.exporters.mlx.schemes import scheme_of
 from qat.qtypes import QType
-from qat.storage.configs import _older_rope_keys
+from qat.storage.configs import older_rope_keys
 from qat.storage.json_files import encoded, read_json
 from qat.storage.known_files import CONFIG
 
@@ -52,4 +52,4 @@ def _spelled_out(stored: Mapping[str, Any], config: "PreTrainedConfig") -> dict[
     defaults = json.loads(config.to_json_string(use_diff=False))
     for key in _NO_SETTINGS:
         defaults.pop(key, None)
-    return defaults | dict(stored) | _older_rope_keys(defaults.get("rope_parameters"))
+    return defaults | dict(stored) | older_rope_keys(defaults.get("rope_parameters"))
