@@ -34,6 +34,10 @@ def check_machine(settings: TrainSettings, machine: Machine) -> None:
         AdamW8bit.library()  # It raises if torchao is missing.
     if settings.low_bit_products and machine.tp_size > 1:
         raise ValueError("--low-bit-products takes whole layers; use --parallel fsdp")
+    if settings.compile and (machine.tp_size > 1 or machine.mode == "shard"):
+        raise ValueError("--compile takes whole blocks; use --parallel fsdp, or --no-compile")
+    if settings.compile and settings.monitor_every:
+        raise ValueError("compiled blocks cannot be monitored; pass --no-compile")
     if settings.backend == "apex":
         apex.chosen("apex", machine.device)
     fsdp_options()  # It refuses an Accelerate config whose FSDP options we cannot follow.

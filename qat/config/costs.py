@@ -29,7 +29,7 @@ from qat.structure.sizes import Sizes
 from qat.structure.stacks import blocks_or_none
 from qat.training.loop import usual_micro_batch
 from qat.training.stage import TrainingConfig
-from qat.utils.devices import sampling_dtype
+from qat.utils.devices import product_dtype, sampling_dtype
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -166,7 +166,8 @@ class Costs:
             if file_bytes:
                 tokens = min(tokens, 4 * file_bytes)  # Even if they are compressed.
         tokens += min(retained, settings.sample_tokens)
-        return 4 * self._teacher_of(config).width * tokens
+        itemsize = product_dtype(config.options.mixed_precision).itemsize
+        return itemsize * self._teacher_of(config).width * tokens
 
     def export_bytes(self) -> int | None:
         """Return the size of all the run's exports, if it makes any."""
@@ -399,10 +400,11 @@ class Costs:
         tokens = micro_batch * self.settings.seq_len
         is_mixed = options.mixed_precision != "no"
         itemsize = 2 if is_mixed else 4
-        if micro_batch < rows and not (recomputes or machine.splits_model):
-            memory += itemsize * self._quantized  # Fast-forward mode keeps the rounded weights.
+        fast_forwards = micro_batch < rows and not machine.splits_model
+        if (fast_forwards or options.compile) and not recomputes:
+            memory += itemsize * self._quantized  # Both keep the rounded weights.
         saved_by_a_block = itemsize * tokens * sizes.features
-        if not options.policies:
+        if options.compile or not options.policies:
             saved_by_a_block *= 2
         if recomputes:
             memory += 4 * tokens * sizes.width * sizes.blocks + saved_by_a_block

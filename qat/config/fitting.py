@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 # A choice leaves so much room for the estimate's error, if any choice does.
 _MARGIN = 1.1
+_LEAST_COMPILED_SECONDS = 600  # of training
 
 Choices = dict[str, Any]
 
@@ -45,6 +46,8 @@ def fit(costs: Costs, source: SourceModel) -> tuple[Layout, Forecast]:
         if not _can_cache_teacher(costs, source, free_disk):
             choices["cache_teacher"] = False
         choices = _fit_training(costs, choices)
+        if settings.compile is None and _compiling_pays(costs, choices):
+            choices["compile"] = True
         choices = {
             name: value for name, value in choices.items() if value != getattr(settings, name)
         }
@@ -65,6 +68,18 @@ def fit(costs: Costs, source: SourceModel) -> tuple[Layout, Forecast]:
     )
     _check_disk(forecast.disk, free_disk, settings.dry_run)
     return layout, forecast
+
+
+def _compiling_pays(costs: Costs, choices: Choices) -> bool:
+    """Return whether training is long, on a GPU, and fits with compiled blocks as it is."""
+    machine = costs.machine
+    is_split = machine.tp_size > 1 or machine.mode == "shard"
+    if not machine.has_gpu or is_split or costs.settings.monitor_every:
+        return False
+    compiled = costs.settings.model_copy(update=choices | {"compile": True})
+    parts = [costs.training(config) for config in training_configs(compiled, costs.dtype)]
+    is_long = sum(part.seconds for part in parts) >= _LEAST_COMPILED_SECONDS
+    return is_long and all(part.memory * _MARGIN <= machine.memory for part in parts)
 
 
 def _check_stages_fit(settings: TrainSettings, parts: Sequence[Estimate], limit: int) -> None:

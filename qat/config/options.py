@@ -142,6 +142,7 @@ def _training_options(settings: TrainSettings, dtype: torch.dtype) -> TrainingOp
         mixed_precision=settings.mixed_precision,
         activation_checkpointing=settings.activation_checkpointing,
         policies=settings.policies,
+        compile=bool(settings.compile),
         backend=settings.backend,
         checkpoint_every=settings.checkpoint_every,
         checkpoint_seconds=60 * settings.checkpoint_minutes,

@@ -274,6 +274,8 @@ class TrainSettings(FormatSettings, DataSettings):
     """Recompute each block in backward, to save memory."""
     policies: bool = True
     """Train with fused norms, attention, MLPs and loss."""
+    compile: bool | None = None
+    """Compile the blocks for training; by default on a GPU, if that is long and has the memory."""
     low_bit_products: bool = False
     """Train with real FP8, int8, MXFP8, MXFP4 or NVFP4 products, where the device has them."""
     backend: Literal["auto", "torch", "apex"] = "auto"

@@ -19,6 +19,7 @@ _REMEMBERED = {
     "micro_batch_size",
     "activation_checkpointing",
     "policies",
+    "compile",
     "low_bit_products",
     "cache_teacher",
     "max_memory",

@@ -31,8 +31,10 @@ from qat.numerics.run_log import RunLog
 from qat.structure.sites import ROUTER, survey, tower_modules
 from qat.tasks.base import Task
 from qat.training.checkpoints import Checkpoints
+from qat.training.compilation import BlockCompilation
 from qat.training.engines import Engine, MicroBatch, Replicated, Sharded
 from qat.training.gradients import by_layout, scale_gradients
+from qat.training.held_out import held_out_batches
 from qat.training.launcher import asks_for_activation_checkpointing
 from qat.training.objective import Objective
 from qat.training.optimizers import AdamW, AdamW8bit, ApexAdamW, rate_factor
@@ -96,6 +98,7 @@ class TrainingOptions:
     mixed_precision: str = "no"
     activation_checkpointing: bool = False
     policies: bool = False
+    compile: bool = False
     backend: str = "auto"
     checkpoint_every: int | None = None
     checkpoint_seconds: float | None = None
@@ -222,6 +225,8 @@ class Loop:
         with_apex = self._uses_apex()
         if options.policies:
             self._fuse(with_apex)
+        if options.compile:
+            BlockCompilation().apply(student)
         # The backward pass would otherwise hold every compact weight in fp32 after all.
         recomputes = (
             is_compact or options.activation_checkpointing or asks_for_activation_checkpointing()
@@ -262,7 +267,7 @@ class Loop:
             self._take_steps(caught=[])
             return
         self._restore(self.checkpoints)
-        with deferred_signals() as caught:
+        with deferred_signals() as caught, self.checkpoints.finishing_on_failure():
             self._take_steps(caught)
 
     def time_passes(self) -> float:
@@ -323,7 +328,10 @@ class Loop:
         # Under fp16 an overflowing gradient is routine: the scaler skips the update.
         gradient_is_usable = math.isfinite(norm) or self.scaler.is_enabled()
         if not (math.isfinite(loss) and gradient_is_usable):
-            where = self._numerics.explain(lambda: self.engine.backward(batches, loss_scale))
+            if self.checkpoints is not None:
+                self.checkpoints.finish()
+            with torch.compiler.set_stance("force_eager"):  # A graph would not run new hooks.
+                where = self._numerics.explain(lambda: self.engine.backward(batches, loss_scale))
             raise Diverged(self._explain_divergence(step, where))
         numerics = self._numerics.end_step(is_skipped=not math.isfinite(norm))
         if norm > options.max_grad_norm:
@@ -403,8 +411,8 @@ class Loop:
         self.objective.student.eval()
         total = torch.zeros((), device=self.world.device)
         predictions = 0
-        for row in range(len(held_out.examples)):
-            inputs = held_out.inputs([row])
+        tokens = self.micro_batch_size * self._positions_of_a_row()
+        for inputs in held_out_batches(held_out, self.objective, tokens, self.world):
             total += self.objective(as_dict(inputs, self.world.device), held_out.distils)
             predictions += int(self.task.count(inputs))
         self.objective.student.train(self.options.dropout)
@@ -421,9 +429,12 @@ class Loop:
     ) -> None:
         """Write a checkpoint if one is due, and raise `Stopped` if the run must end here."""
         options = self.options
+        checkpoints.finish_if_written()
         is_saved = self._checkpoint_is_due(done)
         if is_saved:
             self._save(checkpoints)
+        if done == options.steps:
+            checkpoints.finish()
         if not stop_signal and (is_saved or done == options.steps):
             # A launcher allows little time, so no further step starts after a late signal.
             signal_counts = self.world.sum(self._votes_on_device(signal_votes(caught)))
@@ -432,6 +443,7 @@ class Loop:
             return
         if not is_saved:
             self._save(checkpoints)
+        checkpoints.finish()
         status = 0
         if stop_signal:
             status = 128 + stop_signal  # A shell reports a death by signal in this way.
@@ -467,7 +479,7 @@ class Loop:
             "scores": self.scores,
         }
         self._numerics.save()
-        checkpoints.save(len(self.losses), self._state_tensors(), record)
+        checkpoints.save(len(self.losses), self._state_tensors(), record, background=True)
         self._last_saved_at = time.monotonic()
 
     def _restore(self, checkpoints: Checkpoints) -> None:

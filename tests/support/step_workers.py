@@ -92,16 +92,10 @@ def compare_compiled_shards():
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    def fuse_and_compile(fuse, training, with_apex):
-        fuse(training, with_apex)
-        compilation.BlockCompilation().apply(training.objective.student)
-
     options = {"trainable": "lora", "activation_checkpointing": True, "train_embeddings": True}
     expected = distil(world, **options)
     compilation._BACKEND = backend
-    fuse = loop.Loop._fuse
-    loop.Loop._fuse = lambda training, with_apex: fuse_and_compile(fuse, training, with_apex)
-    losses, weights = distil(world, **options)
+    losses, weights = distil(world, compile=True, **options)
     assert losses == pytest.approx(expected[0], rel=1e-4)
     tiny.close(weights, expected[1], 1e-2)
     assert len(graphs) == 2  # The first block's input needs no gradient.

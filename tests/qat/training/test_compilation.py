@@ -5,6 +5,7 @@ import torch
 
 import qat
 import tiny
+from qat.config.machine import Machine
 from qat.fusion.policies import fuse, unfuse
 from qat.layers import adapter
 from qat.methods.adapters import add_adapters
@@ -98,3 +99,22 @@ def test_a_failure_after_the_first_graph_is_named_once_and_training_goes_on(
     ActivationCheckpointing().apply(model)
     tiny.close(two_steps(model)[1], expected, 1e-4)
     assert len(graphs) == 1 and caplog.text.count("cannot be compiled") == 1
+
+
+def test_a_compiled_run_scores_in_batches_and_has_the_eager_losses(graphs, run_settings, tmp_path):
+    given = run_settings | {"stages": "train", "weights": "int4g32", "steps": 2, "eval_every": 2}
+    eager = qat.train(**given)
+    assert not graphs
+    assert eager["held_out"] == [[2, pytest.approx(eager["stages"]["train"]["kl"], rel=1e-3)]]
+    compiled = qat.train(**given | {"output": str(tmp_path / "compiled")}, compile=True)
+    assert graphs and compiled["losses"] == pytest.approx(eager["losses"], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "given, compiles",
+    [({"steps": 10**7}, True), ({"steps": 2}, False), ({"steps": 10**7, "compile": False}, False)],
+)
+def test_a_gpu_compiles_only_a_long_run(given, compiles, run_settings, monkeypatch):
+    monkeypatch.setattr(Machine, "has_gpu", True)
+    forecast = qat.train(**run_settings | given, dry_run=True)
+    assert forecast["choices"].get("compile", False) is compiles
