@@ -55,9 +55,8 @@ def _print_summary(metrics: "RunMetrics") -> None:
 
     header, rows = run_table(metrics)
     print(f"\n{table(header, rows)}\n")
-    for sentence in verdict(metrics):
-        print(sentence)
     sample = metrics["sample"]
     if sample:
         print(f"Sample: {sample['prompt']!r} -> {sample['continuation']!r}")
-    print(f"The model, metrics.json and report.html are in {metrics['output']}")
+    print(f"The model, metrics.json and report.html are in {metrics['output']}\n")
+    print("\n".join(verdict(metrics)))

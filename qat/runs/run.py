@@ -159,6 +159,7 @@ def _review_folder(settings: TrainSettings, folder: RunFolder) -> RunMetrics | N
         inputs.check_remaining_inputs(settings, folder)
         logger.info("%s has finished already.", folder.path)
         folder.tidy()
+        metrics["output"] = str(folder.path)  # It may have moved, or be named from elsewhere.
         return metrics
     inputs.check_inputs(settings, folder)
     if not settings.dry_run:

@@ -55,7 +55,7 @@ def page_of(metrics, folder):
 
 def test_the_page_opens_with_what_the_log_ends_with(metrics, capsys):
     assert qat.main(["train", "--resume", metrics["output"]]) == 0
-    assert "\n".join(verdict(metrics)) in capsys.readouterr().out
+    assert capsys.readouterr().out.endswith("\n".join(verdict(metrics)) + "\n")
     page = BeautifulSoup(Path(metrics["output"], "report.html").read_text(), "html.parser")
     opening, _ = page.text.split("Stage by stage")
     result = Verdict.of(metrics)
