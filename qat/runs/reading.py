@@ -1,6 +1,7 @@
 """Reading a command's data: the user's, and the text that the model samples beside it."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from qat.data.text import keeps_documents_apart, read_given_evaluation
 from qat.pipeline.managed import Managed
 from qat.runs.writers import Writers
 from qat.structure.sizes import Sizes
+from qat.tasks.base import Task
 from qat.tasks.writing import end_tokens
 from qat.utils.heap import Heap
 
@@ -121,7 +123,7 @@ class DataReader:
         in_place_of_data = None
         if options.data is None:
             in_place_of_data = self._sampled(options, batch_size)
-        with self.placement.probing(source.model):
+        with ready_to_read(source.task, self.placement, source.model):
             return source.task.split(
                 options, source.model, source.processor, batch_size, steps, in_place_of_data
             )
@@ -151,6 +153,15 @@ class DataReader:
             self.written[ANSWERS], self.written[_HELD_OUT_ANSWERS] = answers
         answers = Answers(self.written[ANSWERS], self.written[_HELD_OUT_ANSWERS])
         return split_answers(prompts, answers, options, evaluation, pack)
+
+
+def ready_to_read(
+    task: Task, placement: Managed, model: nn.Module
+) -> AbstractContextManager[object]:
+    """Make a model ready for its task to read data. One that writes targets needs every block."""
+    if task.writes_targets:
+        return placement.whole(model)
+    return placement.probing(model)
 
 
 def limit_heap(placement: Managed, model: nn.Module) -> None:

@@ -18,7 +18,7 @@ from qat.methods.observers import InputCalibration
 from qat.pipeline.evaluator import Evaluator
 from qat.runs.finished import Finished
 from qat.runs.inputs import check_inputs
-from qat.runs.reading import DataReader, open_for_reading
+from qat.runs.reading import DataReader, open_for_reading, ready_to_read
 from qat.storage.saved import is_saved
 from qat.utils.batches import Inputs
 
@@ -64,7 +64,7 @@ def _round_and_read(settings: EvalSettings) -> tuple[nn.Module, Evaluator]:
     source = reader.source
     model, splits = round_to_nearest(settings, reader)
     if splits is None and settings.eval_data:
-        with reader.placement.probing(source.model):
+        with ready_to_read(source.task, reader.placement, source.model):
             batches = source.task.evaluation(reader.options, source.model, source.processor)
     else:
         batches = (splits or reader.split()).evaluation
@@ -89,7 +89,7 @@ def held_out_of(saved: Finished, settings: EvalSettings) -> Sequence[Inputs]:
         options = data_options(saved.original, folder.started())
         options = replace(options, trust_remote_code=settings.trust_remote_code)
     model = saved.reference or saved.model
-    with saved.placement.probing(model):
+    with ready_to_read(saved.task, saved.placement, model):
         if options.eval_data:
             return saved.task.evaluation(options, model, saved.processor)
         return saved.task.split(options, model, saved.processor).evaluation

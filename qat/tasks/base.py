@@ -39,6 +39,8 @@ class Task(ABC):
     """Transformers lists this task's models under `MODEL_{mapping}_NAMES`."""
     needs_data: ClassVar[bool] = True
     """False if the model can write its own data, through `synthesize`."""
+    writes_targets: ClassVar[bool] = False
+    """Whether `split` and `evaluation` may keep what the model answers."""
 
     @classmethod
     def recognises(cls, classes: Collection[str], config: "PreTrainedConfig") -> bool:

@@ -42,6 +42,8 @@ _TRANSCRIPT_COLUMNS = ("text", "sentence", "transcription", "transcript")
 class EncoderDecoder(ByExample):
     """A model that writes a target for each input. The float model writes missing ones."""
 
+    writes_targets = True
+
     @classmethod
     def recognises(cls, classes: Collection[str], config: "PreTrainedConfig") -> bool:
         return super().recognises(classes, config) and config.is_encoder_decoder
