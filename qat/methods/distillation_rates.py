@@ -12,12 +12,12 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from qat.layers.linear import Projection
+from qat.layers.linear import Projection, QConv1D
 from qat.methods.adapters import projections
 from qat.methods.rates import learning_rates, nearest_half_octave
 from qat.qtypes import fake_quantize
 
-_WALK = 0.26
+_WALK = 0.24
 """Rate x sqrt(steps), in grid steps, with one token for each weight."""
 _WALK_EXPONENT = 0.25
 _FEWEST_STEPS = 64
@@ -27,6 +27,7 @@ _USUAL_RATE = 0.004
 """The rate in grid steps beside which `learning_rates` suits the scales, norms and biases."""
 _LORA_SHARE = 0.2
 """A low-rank update moves many weights at once, and so flips more codes at the same rate."""
+_LARGEST_FACTOR = 16
 _FINEST_BITS = 5
 """A finer grid is not what limits a model, so its weights keep the rate of `learning_rates`."""
 
@@ -59,6 +60,25 @@ def distillation_rates(model: nn.Module, steps: int, tokens: int) -> dict[str, f
     factor = math.sqrt(rate / _USUAL_RATE)
     parameters = dict(model.named_parameters())
     return {name: of_latents.get(parameters[name], factor * usual[name]) for name in usual}
+
+
+@torch.no_grad()
+def row_factors(model: nn.Module) -> dict[Tensor, Tensor]:
+    """Return, for each weight that trains, the size of each of its rows relative to their mean.
+
+    A row's grid step follows its size, and the rows of one matrix can differ many times over. The
+    factors are powers of two, and broadcast over their weight, which may be sharded.
+    """
+    factors = {}
+    for layer in projections(model):
+        weight = layer.weight
+        if not (_has_coarse_grid(layer) and weight.requires_grad):
+            continue
+        inputs_axis = 0 if isinstance(layer, QConv1D) else 1
+        sums = weight.abs().sum(inputs_axis, keepdim=True)
+        ratios = (sums * sums.numel() / sums.sum()).nan_to_num(1.0)
+        factors[weight] = ratios.clamp(1 / _LARGEST_FACTOR, _LARGEST_FACTOR).log2().round().exp2()
+    return factors
 
 
 def _has_coarse_grid(layer: Projection) -> bool:

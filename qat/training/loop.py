@@ -24,7 +24,7 @@ from qat.fusion.policies import fuse
 from qat.layers import apex
 from qat.methods.adapters import add_adapters
 from qat.methods.compaction import compact_frozen
-from qat.methods.distillation_rates import distillation_rates
+from qat.methods.distillation_rates import distillation_rates, row_factors
 from qat.methods.rates import learning_rates
 from qat.numerics.findings import Diverged
 from qat.numerics.run_log import RunLog
@@ -91,6 +91,7 @@ class TrainingOptions:
     lora_rank: int = 16
     train_embeddings: bool = False
     lr_scale: float = 1.0
+    lr_rule: str = "grid"
     warmup: float = 0.0
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
@@ -252,6 +253,8 @@ class Loop:
         if accumulates and not saves_memory:
             set_fastforward(student)  # Each weight is rounded once for all the micro-batches.
         self.optimizer = self._build_optimizer(rates, with_apex)
+        if self._has_grid_rates():
+            self.optimizer.rate_factors = row_factors(student)
         self.scaler = torch.amp.GradScaler(
             world.device.type, enabled=options.mixed_precision == "fp16"
         )
@@ -527,10 +530,15 @@ class Loop:
         for model in self.objective.models:
             fuse(model, norms=norms)
 
+    def _has_grid_rates(self) -> bool:
+        options = self.options
+        only_distils = all(term.distils for term in self.terms)
+        return only_distils and options.lr is None and options.lr_rule == "grid"
+
     def _rates_of(self, student: nn.Module) -> dict[str, float]:
         """Return the peak rates. Those of a run that only distils follow its length."""
         options = self.options
-        if options.lr is not None or not all(term.distils for term in self.terms):
+        if not self._has_grid_rates():
             return learning_rates(student, options.lr)
         step_tokens = self._positions_of_a_row() * sum(term.size for term in self.terms)
         return distillation_rates(student, options.steps, options.steps * step_tokens)

@@ -24,10 +24,15 @@ def rate_factor(step: int, steps: int, warmup: float) -> float:
 
 
 class AdamW:
-    """Torch's fused AdamW. The "lr" of each parameter group is its peak rate."""
+    """Torch's fused AdamW. The "lr" of each parameter group is its peak rate.
+
+    Attributes:
+        rate_factors: For some parameters, powers of two that multiply the rates of their values.
+    """
 
     def __init__(self, groups: list[dict[str, Any]]) -> None:
         self.inner = self._build([group | {"peak": group["lr"]} for group in groups])
+        self.rate_factors: dict[Tensor, Tensor] = {}
 
     def _build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         return torch.optim.AdamW(groups, betas=_BETAS, fused=True)
@@ -39,7 +44,13 @@ class AdamW:
 
     def step(self, scaler: torch.amp.GradScaler) -> None:
         """Update the parameters unless their fp16 gradients overflowed, and clear the gradients."""
+        # A fused step has one rate for a tensor. Adam's update does not depend on the values, so
+        # stepping on the divided values multiplies the update, and needs no copy of them.
+        for parameter, factors in self.rate_factors.items():
+            parameter.detach().div_(factors)
         scaler.step(self.inner)
+        for parameter, factors in self.rate_factors.items():
+            parameter.detach().mul_(factors)
         scaler.update()
         self.inner.zero_grad()
 

@@ -10,13 +10,14 @@ import tiny
 from qat import LayerSpec
 from qat.methods import layer_fit, rounding
 from qat.methods.adapters import projections
-from qat.methods.distillation_rates import distillation_rates, grid_rate
+from qat.methods.distillation_rates import distillation_rates, grid_rate, row_factors
 from qat.methods.fisher import input_balance, output_fisher
 from qat.methods.rates import learning_rates
 from qat.pipeline.managed import placement_for_reading
 from qat.pipeline.placement import InPlace
 from qat.qtypes.fitting import search_ranges
 from qat.qtypes.ops import quantize
+from qat.training.optimizers import AdamW
 from tiny import close
 
 TRAIN, HELD_OUT = tiny.batches(12), tiny.batches(3, seed=9)
@@ -226,3 +227,20 @@ def test_distillation_rates_are_in_grid_steps_and_follow_the_length():
     assert grid_rate(4096, 1) == pytest.approx(grid_rate(1024, 1) / 2)
     assert grid_rate(1024, 0.001) < grid_rate(1024, 1) / 4
     assert grid_rate(4, 0.001) == grid_rate(64, 0.001)
+
+
+@pytest.mark.parametrize("family, name", [("llama", "up_proj"), ("gpt2", "c_fc")])
+def test_a_larger_row_takes_larger_steps(family, name):
+    qat.prepare(net := tiny.model(family), LayerSpec("int4g32"))
+    layer = next(module for path, module in net.named_modules() if path.endswith(name))
+    with torch.no_grad():
+        layer.matrix().copy_(layer.matrix().sign() / 64)
+        layer.matrix()[0] *= 8
+    before = layer.matrix().detach().clone()
+    optimizer = AdamW([{"params": [layer.weight], "lr": 1e-3, "weight_decay": 0}])
+    optimizer.rate_factors = row_factors(net)
+    layer.weight.grad = torch.ones_like(layer.weight)
+    optimizer.step(torch.amp.GradScaler("cpu", enabled=False))
+    moved = before - layer.matrix()
+    close(moved[0], torch.full_like(moved[0], 8e-3), 1e-3)
+    close(moved[1:], torch.full_like(moved[1:], 1e-3), 1e-3)
