@@ -8,6 +8,7 @@ from torch import nn
 
 from qat.config.machine import Machine
 from qat.config.options import data_options, stage_options, training_configs
+from qat.config.routing import Routing
 from qat.config.settings import TrainSettings
 from qat.config.source import SourceModel
 from qat.data.batch_sizes import row_bytes
@@ -98,15 +99,22 @@ class Costs:
         self.machine = machine
         self.dtype = source.pretrained.dtype
         self.sizes = Sizes.of(meta_model)
+        self._routing = Routing.of(meta_model)
         self._model = meta_model
         self._idle = machine.idle_bytes()
         self._rate = machine.operations_a_second("no")
         self._mixed_rate = machine.operations_a_second(settings.mixed_precision)
+        self._calibration_rate = self._rate  # Calibration does not take fp16.
+        if settings.mixed_precision == "bf16":
+            self._calibration_rate = self._mixed_rate
         self._activation_bytes = least_activation_bytes(machine.device, machine.memory)
         self._has_plain_head = source.task.head(meta_model) is not None
         self._other_teacher = None
+        self._active_other_teacher = self._routing.active
         if source.other_teacher is not None:
-            self._other_teacher = Sizes.of(source.other_teacher.meta_model())
+            teacher = source.other_teacher.meta_model()
+            self._other_teacher = Sizes.of(teacher)
+            self._active_other_teacher = Routing.of(teacher).active
 
         layers = [module for module in meta_model.modules() if isinstance(module, Projection)]
         self._matrices = [(layer.matrix().shape, layer.spec.weight) for layer in layers]
@@ -288,7 +296,7 @@ class Costs:
         rows = options.sample_tokens // length
         rows += held_out_samples(options, length, options.sample_tokens)
         rows = math.ceil(rows / machine.processes)
-        seconds = 4 * self.sizes.total * rows * length / self._rate
+        seconds = 4 * self._routing.active.total * rows * length / self._rate
         source_bytes = self.dtype.itemsize * self.sizes.total
 
         capacity = sampling_capacity(machine.device, machine.memory, self.sizes, self.dtype)
@@ -326,9 +334,8 @@ class Costs:
             memory = max(memory, 4 * model.outside + max(4 * model.head + logits, 8 * model.block))
         memory += min(12 * tokens * sizes.width, self._activation_bytes) + self._uploaded_bytes()
         count = 2 + len(self._stages) + len(training_configs(settings, self.dtype))
-        operations = (
-            tokens * (2 * sizes.inside + 4 * sizes.head) + _OPERATIONS_A_WEIGHT * sizes.total
-        )
+        operations = tokens * (2 * self._routing.active.inside + 4 * sizes.head)
+        operations += _OPERATIONS_A_WEIGHT * sizes.total
         return self._estimate("evaluate", memory, count * operations / self._rate)
 
     def _blockwise(self, stage: BlockwiseStage, whole: bool = True) -> Estimate:
@@ -354,8 +361,23 @@ class Costs:
         ):
             memory = max(memory, upcast + 6 * BATCH_TOKENS * sizes.features * sizes.blocks)
         memory += min(4 * tokens * kept_a_token, self._activation_bytes)
-        operations = sizes.blocks * (cost.operations + _OPERATIONS_A_WEIGHT * sizes.block)
-        return self._estimate(stage.name, memory, operations / self._rate)
+        return self._estimate(stage.name, memory, sizes.blocks * self._block_seconds(stage, tokens))
+
+    def _block_seconds(self, stage: BlockwiseStage, tokens: int) -> float:
+        """Return a stage's time for one block.
+
+        The work on tokens runs in calibration's precision, and reaches only the experts that they
+        are routed to. The rest, such as GPTQ's solve, runs in fp32 and for every expert.
+        """
+        routing = self._routing
+
+        def on_tokens(sizes: Sizes) -> float:
+            return stage.cost(sizes, tokens).operations - stage.cost(sizes, 0).operations
+
+        routed = on_tokens(routing.active) + routing.top_k * on_tokens(routing.one_expert)
+        rest = stage.cost(self.sizes, 0).operations + _OPERATIONS_A_WEIGHT * self.sizes.block
+        rest += routing.experts * stage.cost(routing.one_expert, 0).operations
+        return routed / self._calibration_rate + rest / self._rate
 
     def _finishing(self) -> Estimate:
         """Return the estimate for saving, the export and the report."""
@@ -403,7 +425,8 @@ class Costs:
         fast_forwards = micro_batch < rows and not machine.splits_model
         if (fast_forwards or options.compile) and not recomputes:
             memory += itemsize * self._quantized  # Both keep the rounded weights.
-        saved_by_a_block = itemsize * tokens * sizes.features
+        features = sizes.features + self._routing.top_k * self._routing.one_expert.features
+        saved_by_a_block = itemsize * tokens * features
         if options.compile or not options.policies:
             saved_by_a_block *= 2
         if recomputes:
@@ -426,9 +449,11 @@ class Costs:
 
     def _training_time(self, config: TrainingConfig) -> float:
         options = config.options
-        sizes = self.sizes
+        sizes = self._routing.active
         length = self.settings.seq_len
-        teacher = self._teacher_of(config)
+        teacher = sizes
+        if config.has_other_teacher:
+            teacher = self._active_other_teacher
         is_compact = self._is_compact(config)
         student_rows = config.taught_rows
         if not config.distils:
@@ -444,7 +469,8 @@ class Costs:
             roundings = options.steps * rows / micro_batch
             if is_compact:  # Each pass unpacks the weights too, and the blocks run twice.
                 roundings *= 4
-            seconds += roundings * self._quantized * _OPERATIONS_A_WEIGHT / self._rate
+            weights = self._quantized + self._routing.parameters
+            seconds += roundings * weights * _OPERATIONS_A_WEIGHT / self._rate
         if options.eval_every:
             scored = self.settings.eval_windows * length * options.steps / options.eval_every
             seconds += 2 * (sizes.inside + sizes.head) * scored / self._mixed_rate

@@ -159,3 +159,35 @@ def test_the_time_left_follows_the_pace_however_wrong_the_forecast(
         clock.announce("reshape")
         clock.announce("initialise")
     assert least <= caplog.records[-1].args[1] <= most
+
+
+def test_calibration_is_forecast_at_its_own_precision(dry_run, monkeypatch):
+    rates = {"no": 1e12, "bf16": 1e13, "fp16": 1e13}
+    monkeypatch.setattr(machine, "_measure_rate", lambda device, precision: rates[precision])
+    monkeypatch.setattr("qat.config.resolve.precision_of", lambda precision, device: precision)
+    given = {"stages": "initialise", "max_memory": "1TB", "calibration_tokens": 2**17}
+    seconds = {
+        name: dry_run("8B", **given, mixed_precision=name)["stages"]["initialise"]["seconds"]
+        for name in rates
+    }
+    assert seconds["fp16"] == seconds["no"]
+    assert seconds["no"] / 10 < seconds["bf16"] < seconds["no"] / 3  # The solve stays in fp32.
+
+
+def test_tokens_pass_through_few_experts_but_all_are_solved(tmp_path, text_file, monkeypatch):
+    monkeypatch.setattr(machine, "_measure_rate", lambda device, precision: 1e12)
+
+    def seconds(experts, top_k):
+        sizes = {"num_experts": experts, "num_experts_per_tok": top_k, "num_hidden_layers": 2}
+        config = transformers.Qwen3MoeConfig(**sizes, hidden_size=2048, moe_intermediate_size=768)
+        config.save_pretrained(tmp_path / "moe")
+        given = {"model": tmp_path / "moe", "data": text_file, "output": tmp_path / "run"}
+        given |= {"max_memory": "1TB", "calibration_tokens": 1024, "steps": 8, "seq_len": 4096}
+        stages = qat.train(**given, mixed_precision="no", dry_run=True)["stages"]
+        return stages["initialise"]["seconds"], stages["train"]["seconds"]
+
+    few, many, all_active = seconds(8, 8), seconds(128, 8), seconds(128, 128)
+    assert many[1] < 1.2 * few[1] and all_active[1] > 2 * many[1]
+    factoring = 2 * 120 * 4 * (2048**3 + 768**3) / 1e12
+    sweeping = 2 * 120 * 8 * (3 * 768 * 2048) * 2048 / 1e12
+    assert many[0] - few[0] > factoring + sweeping
