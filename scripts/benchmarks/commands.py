@@ -30,7 +30,7 @@ CONFIG_OF_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim
 VOCABULARY = 512
 
 WITHOUT_INPUT = {
-    "--help": "--help",
+    "help": "--help",
     "train --help": "train --help",
     "a mistyped flag": "train --learning-rate 1e-4",
     "formats": "formats",
