@@ -1,6 +1,7 @@
 """`qat export`: writes a saved model for a runtime, with a card from the run that made it."""
 
 import logging
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypedDict
@@ -12,6 +13,8 @@ from qat.config.base import Location, Target, flag_of
 from qat.config.settings import DeviceSettings
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from qat.exporters.exporting import Exported
 
 logger = logging.getLogger(__name__)
@@ -102,6 +105,7 @@ def _export(settings: ExportSettings, output: str) -> "Exported":
     folder = model_folder(settings.model)
     card_facts = _card_facts(folder)
     model = open_saved(folder, None, mapped=True, trust_remote_code=settings.trust_remote_code)
+    _check_formats(model, settings.format, folder)
     logger.info("Working on %s.", device_name(device))
     return export(
         model,
@@ -112,6 +116,26 @@ def _export(settings: ExportSettings, output: str) -> "Exported":
         saved=folder,
         placement=placement_for_reading(device),
         **card_facts,
+    )
+
+
+def _check_formats(model: "nn.Module", target: str, model_folder: Path) -> None:
+    """Refuse formats that the target lacks. Only a new run can change them, so say how."""
+    from qat.exporters.exporting import exporter_for
+    from qat.exporters.problems import refusal
+    from qat.runs.folder import RunFolder
+
+    problems = exporter_for(target).problems_of_layers(model)
+    if not problems:
+        return
+    run_folder = RunFolder.around(model_folder)
+    float_model = "MODEL"
+    if run_folder is not None:
+        float_model = run_folder.float_model() or float_model
+    command = shlex.join(["qat", "train", "--model", float_model, "--export", target])
+    raise ValueError(
+        f"{refusal(target, problems)}. An export keeps the formats that were trained, so start "
+        f"from the float model: {command}"
     )
 
 

@@ -65,6 +65,12 @@ def _split_at_commas(value: object) -> object:
     return value
 
 
+def _one_target(alias: str) -> str:
+    if "," in alias:
+        raise ValueError("name one, and repeat the command for each of the others")
+    return EXPORTERS.name_of(alias)
+
+
 def _ordered_targets(aliases: list[str]) -> list[str]:
     """Return export targets under their main names and in one order, however they were given."""
     names = {EXPORTERS.name_of(alias) for alias in aliases}
@@ -86,7 +92,7 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Length = Annotated[int, Field(ge=2)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
-Target = Annotated[str, AfterValidator(EXPORTERS.name_of)]
+Target = Annotated[str, AfterValidator(_one_target)]
 Targets = Annotated[Names, AfterValidator(_ordered_targets)]
 Tokens = Annotated[int, Field(gt=0), BeforeValidator(_count_from_text)]
 Seconds = Annotated[
@@ -168,6 +174,9 @@ def _first_problem(error: ValidationError) -> str:
     message = problem["msg"].removeprefix("Value error, ")
     if not problem["loc"]:  # It is about several settings, and names them itself.
         return message
-    if problem["type"] not in ("missing", "value_error"):
+    flag = flag_of(str(problem["loc"][0]))
+    if problem["type"] == "missing":
+        return f"{flag} is required"
+    if problem["type"] != "value_error":
         message += f", not {problem['input']!r}"
-    return f"{flag_of(str(problem['loc'][0]))}: {message}"
+    return f"{flag}: {message}"

@@ -13,6 +13,7 @@ from qat.conversion.mixes import MIXES, mix_name
 from qat.conversion.modes import quantized_layers
 from qat.conversion.plan import Plan, mix_of, named_spec, resolve, split_schedule
 from qat.conversion.prepare import prepare, reconfigure, report
+from qat.conversion.presets import PRESETS
 from qat.conversion.report import Report
 from qat.layers import LayerSpec
 from qat.qtypes import QType
@@ -91,6 +92,9 @@ def spec_of(text: str) -> LayerSpec:
 def with_operands(weights: str, **operands: Any) -> LayerSpec:
     """Return the spec of a format or a preset, with those of the `operands` that are set."""
     changes = {name: value for name, value in operands.items() if value not in ("none", 0)}
+    for value in changes.values():
+        if str(value).lower() in PRESETS:
+            raise ValueError(f"{value} sets the weights' format too, so give it as --weights")
     return replace(named_spec(weights), **changes)
 
 

@@ -14,7 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from qat.exporters.weights import base_name, codes_of, rounded_layers, stored_weight
+from qat.layers import LayerSpec
 from qat.layers.base import QuantizedLayer
+from qat.layers.quantizer import Quantizer
 from qat.qtypes import PackedTensor, QType
 from qat.qtypes.codes import pack_bits
 
@@ -42,7 +44,7 @@ def layers_with_zero_points(model: nn.Module) -> set[QuantizedLayer]:
 @contextmanager
 def stored_formats(model: nn.Module) -> Iterator[None]:
     """Give the layers the formats in which they are stored. They cannot run within this context."""
-    trained = {}
+    trained: dict[Quantizer, LayerSpec] = {}
     for layer in layers_with_zero_points(model):
         trained |= {quantizer: quantizer.spec for quantizer in layer.quantizers().values()}
     try:

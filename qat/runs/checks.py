@@ -19,6 +19,8 @@ from qat.exporters.hub import Repository
 from qat.layers.loss import UNLABELLED
 from qat.pipeline.placement import Placement
 from qat.reports.metrics import RunMetrics
+from qat.runs.folder import RunFolder
+from qat.storage.known_files import CONFIG
 from qat.training.loop import FP16_OVERFLOW
 from qat.utils.batches import Inputs, as_dict
 from qat.utils.devices import autocast
@@ -50,6 +52,18 @@ def checked_repositories(settings: TrainSettings) -> dict[str, Repository]:
         own_name = name.replace(_TARGET, target)
         repositories[target] = Repository.checked(own_name, settings.public, is_folder)
     return repositories
+
+
+def check_model_is_no_run(settings: TrainSettings) -> None:
+    """Refuse a run's folder as `--model`, and name the two things that may have been meant."""
+    folder = RunFolder(settings.model)
+    if (folder.path / CONFIG).exists() or not folder.model.is_dir() or folder.read() is None:
+        return
+    advice = f"to train it further, give --continue-from {shlex.quote(settings.model)}"
+    float_model = folder.float_model()
+    if float_model is not None:
+        advice += f"; for other formats, give --model {shlex.quote(float_model)}"
+    raise ValueError(f"{settings.model} is the folder of a run; {advice}")
 
 
 def check_first_batch(

@@ -169,6 +169,7 @@ def _review_folder(settings: TrainSettings, folder: RunFolder) -> RunMetrics | N
 
 def _open_source(settings: TrainSettings, folder: RunFolder) -> SourceModel:
     """Return the float model. A resumed run takes each hub model at the commit it began with."""
+    checks.check_model_is_no_run(settings)
     commits = inputs.recorded_commits(folder)
     source = SourceModel(settings, commits.get("model"))
     if settings.teacher is not None:

@@ -37,7 +37,7 @@ def read_trace(path: Path) -> Trace:
     if metrics is not None and "trained" not in metrics:
         metrics = None  # It is another program's file of that name.
     if metrics is None and numerics is None and folder.read() is None:
-        raise ValueError(f"{path} is not the folder of a run")
+        raise ValueError(f"{path} is not the folder of a run; give a model as --model")
     if metrics is None and numerics is None:
         raise ValueError(f"{path} has not finished, and has no numerics; --resume it")
     if metrics is None:

@@ -161,7 +161,7 @@ def _obstacle(layer: QuantizedLayer) -> str | None:
         return None
     way_out = "exclude it"
     if size > 64:
-        way_out = "a mix such as --plan q4_k_m falls back there"
+        way_out = "take iq4_nl, or a mix such as --plan q4_k_m, which falls back there"
     return f"a width of {min(odd_widths)}, which {size} does not divide; {way_out}"
 
 

@@ -179,6 +179,10 @@ def test_calibrate_train_evaluate_and_export(
     assert qat.main(["export", "run", "--output", "packed"]) == 0
     assert qat.main(["eval", "packed", "--eval-data", run_settings["data"]]) == 0
     assert "perplexity" in capsys.readouterr().out
+    assert qat.main(["export", "run", "--format", "mlx", "--output", "mlx"]) == 1
+    assert f"qat train --model {run_settings['model']} --export mlx" in capsys.readouterr().err
+    assert qat.main(["train", "--model", "run", "--dry-run"]) == 1
+    assert "give --continue-from run; for other formats" in capsys.readouterr().err
 
     tiny.model(intermediate_size=64).save_pretrained("other")
     assert qat.main(flags(run_settings | mixed | {"model": "other", "output": "b"})) == 1

@@ -117,6 +117,8 @@ def test_a_stated_default_is_the_one_used(extra, run_settings, capsys):
         ("chat run --learning-rate 1", "`qat chat --help` lists its flags"),
         ("train Qwen/Qwen3-0.6B", "give it as --model"),
         ("train --finetune true", "--finetune is a switch"),
+        ("data --model m", "--data is required"),
+        ("export run --format mlx,onnx --output out", "name one"),
         ("train --exclude a b", "with commas"),
     ],
 )
@@ -150,6 +152,8 @@ def test_other_formats_go_with_a_preset_but_not_with_a_mix():
     assert set(planned(weights="q4_k").values()) == {qat.LayerSpec("q4_k")}
     with pytest.raises(ValueError, match="leave out --inputs"):
         planned(weights="q4_k_m", inputs="int8")
+    with pytest.raises(ValueError, match="give it as --weights"):
+        planned(inputs="w8a8")
 
 
 def test_the_listing_of_formats_is_what_is_measured(capsys):

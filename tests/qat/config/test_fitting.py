@@ -52,8 +52,9 @@ def test_llama_3_fits_24_gb_by_its_config_alone(dry_run, tmp_path, caplog):
     assert (
         small["choices"]["trainable"] in ("lora", "scales") and "Chose --trainable" in caplog.text
     )
-    given = {"stages": "reshape,initialise", "weights": "nvfp4", "export": "compressed-tensors"}
-    large = dry_run("70B", max_memory="24GB", **given)
+    large = dry_run(
+        "70B", max_memory="24GB", stages="reshape,initialise", export="compressed-tensors"
+    )
     assert 8e9 < small["memory"] <= 24e9 and 12e9 < large["memory"] <= 24e9
     assert large["export"] == pytest.approx(39.5e9, rel=0.02)
     assert large["disk"] <= 150e9 and not large["resident"]
