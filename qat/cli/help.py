@@ -101,8 +101,8 @@ _GROUPS = {
     "reconstruct_steps",
     "What is learned": "finetune loss teacher retain continue_from from_scratch trainable "
     "lora_rank train_embeddings",
-    "Steps and the optimizer": "train_tokens steps epochs qat_steps batch_size lr lr_scale warmup "
-    "weight_decay max_grad_norm optimizer seed",
+    "Steps and the optimizer": "train_tokens steps epochs qat_steps batch_size lr lr_rule lr_scale "
+    "warmup weight_decay max_grad_norm optimizer seed",
     "Evaluation and logs": "eval_data eval_config eval_split eval_len eval_windows eval_every "
     "monitor_every log_with",
     "Devices, memory and speed": "device max_memory parallel tp_size micro_batch_size "

@@ -135,6 +135,7 @@ def _training_options(settings: TrainSettings, dtype: torch.dtype) -> TrainingOp
         lora_rank=settings.lora_rank,
         train_embeddings=settings.train_embeddings or settings.from_scratch,
         lr_scale=settings.lr_scale,
+        lr_rule=settings.lr_rule,
         warmup=settings.warmup,
         weight_decay=settings.weight_decay,
         max_grad_norm=settings.max_grad_norm,

@@ -254,8 +254,11 @@ class TrainSettings(FormatSettings, DataSettings):
     train_embeddings: bool = False
     """Also train the embeddings, the head, MoE routers and towers where they are not quantized."""
     lr: Rate | None = None
-    """The peak learning rate, with --finetune of tuning alone; by default each tensor's follows the
-    size of its values."""
+    """The peak learning rate, with --finetune of tuning alone; by default each tensor has its own,
+    by --lr-rule."""
+    lr_rule: Literal["grid", "magnitude"] = "grid"
+    """The rates of distillation: in grid steps, for the run's length; or a share of each tensor's
+    mean magnitude, as they always are when labels are learned."""
     lr_scale: Rate = 1.0
     """Multiplies every learning rate."""
     warmup: Share = 0.1

@@ -69,10 +69,12 @@ def row_factors(model: nn.Module) -> dict[Tensor, Tensor]:
     A row's grid step follows its size, and the rows of one matrix can differ many times over. The
     factors are powers of two, and broadcast over their weight, which may be sharded.
     """
+    # A stage of a pipeline keeps the other stages' layers, but not their weights.
+    trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
     factors = {}
     for layer in projections(model):
         weight = layer.weight
-        if not (_has_coarse_grid(layer) and weight.requires_grad):
+        if not (weight in trained and _has_coarse_grid(layer)):
             continue
         inputs_axis = 0 if isinstance(layer, QConv1D) else 1
         sums = weight.abs().sum(inputs_axis, keepdim=True)

@@ -29,6 +29,7 @@ _INHERITED = {
     "eval_config",
     "eval_split",
     "eval_len",
+    "eval_windows",
     "text_column",
     "prompt_column",
     "learn_prompts",

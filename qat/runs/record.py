@@ -56,4 +56,7 @@ class RunRecord(ContentDigests, total=False):
 def recorded_settings(record: RunRecord) -> TrainSettings:
     """Return the settings of a run, with each path as it was given."""
     implied_by_version_1 = {"task": "causal-lm", "shuffle": False}
-    return TrainSettings.checked(implied_by_version_1 | record["settings"])
+    implied_up_to_version_3 = {"lr_rule": "magnitude"}
+    return TrainSettings.checked(
+        implied_by_version_1 | implied_up_to_version_3 | record["settings"]
+    )

@@ -2,7 +2,8 @@
 
     python scripts/benchmarks/recovery.py wiki.valid.raw wiki.test.raw [--only int4g32 gptq]
 
-Each result is also scored on Python source code, as text from another field.
+Each result is also scored on Python source code, as text from another field. Other flags, such as
+`--steps 512`, go to `qat train`.
 """
 
 import argparse
@@ -27,12 +28,12 @@ CURVE = "int2g64"
 FLAGS = {CURVE: ["--eval-every", "20"], "nvfp4-w4a4": ["--mix", "0.5"]}
 
 
-def run_config(name: str, args: argparse.Namespace) -> None:
+def run_config(name: str, args: argparse.Namespace, flags: list[str]) -> None:
     """Run a shipped config, or resume it, and print its KL after each stage and on code."""
     folder = Path(args.output, name)
     command = ["train", "--config", str(CONFIGS / f"{name}.yaml")]
     command += ["--data", args.train, "--eval-data", args.test]
-    command += FLAGS.get(name, [])
+    command += [*FLAGS.get(name, []), *flags]
     command += ["--resume", str(folder)]
     start = time.perf_counter()
     if qat.main(command) != 0:
@@ -109,7 +110,7 @@ def plot(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("train")
     parser.add_argument("test")
     parser.add_argument("--only", nargs="*", default=NAMES, help=f"or {', '.join(RIVALS)}")
@@ -117,12 +118,12 @@ def main() -> None:
     parser.add_argument("--plot", help="where to save a picture of all the configs")
     parser.add_argument("--curve", help="where to save one of KL against training tokens")
     add_flags(parser)
-    args = parser.parse_args()
+    args, flags = parser.parse_known_args()
     for name in args.only:
         if name in RIVALS:
             run_rival(name, args)
         else:
-            run_config(name, args)
+            run_config(name, args, flags)
     plot(args)
 
 

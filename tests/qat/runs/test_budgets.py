@@ -75,7 +75,7 @@ def test_slow_steps_shorten_a_timed_run_and_it_resumes_exactly(run_settings, tmp
 def test_a_finished_run_is_trained_further(first, run_settings, tmp_path):
     earlier = qat.train(**run_settings | {"weights": "int3g32"} | first)
     before = qat.load(earlier["output"]).state_dict()
-    sizes = {name: run_settings[name] for name in ("eval_windows", "calibration_tokens")}
+    sizes = {"calibration_tokens": run_settings["calibration_tokens"]}
     further = qat.train(
         continue_from=earlier["output"], steps=40, mix=0, output=str(tmp_path / "further"), **sizes
     )
