@@ -150,7 +150,7 @@ def test_an_ignored_window_is_on_the_card(tmp_path):
         ("mlx", 96, "affine4g32"),
         ("gguf", 256, "q4_k"),
         ("gguf", 96, "iq4_nl"),
-        ("vllm", 256, "int4g32"),
+        ("vllm", 256, "int4g32:pos"),
     ],
 )
 def test_default_weights_follow_the_widths(target, width, expected):
