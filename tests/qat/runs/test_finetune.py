@@ -155,7 +155,8 @@ def test_a_run_that_dies_in_any_phase_resumes_to_the_same_bits(tuning, tmp_path,
 
 
 def test_retaining_limits_forgetting(tuning, model_folder, tmp_path):
-    given = tuning | {"steps": 20, "lr": 3e-3, "stages": "rtn", "seq_len": 50, "eval_windows": 1}
+    given = tuning | {"steps": 20, "lr": 1e-3, "stages": "rtn", "seq_len": 50, "eval_windows": 1}
+    given |= {"batch_size": 8}  # With less of the model's own text, the result follows the seed.
     moved, source = [], opened(model_folder)
     for weight in (0, 10):
         metrics = qat.train(**given | {"output": f"{tmp_path}/{weight}"}, retain=weight)
