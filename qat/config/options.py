@@ -66,6 +66,7 @@ def stage_options(settings: TrainSettings) -> StageOptions:
         reconstruct_steps=settings.reconstruct_steps,
         trainable=settings.trainable,
         mixed_precision=settings.mixed_precision,
+        keeps_block_outputs="reconstruct" in settings.methods,
         # From scratch the ranges grow, and are frozen after training.
         calibrates_inputs=not settings.from_scratch,
     )

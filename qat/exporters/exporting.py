@@ -287,6 +287,8 @@ def packed_bytes(parameter: Tensor, qtype: QType) -> int:
     bits = parameter.numel() * qtype.bits
     if fmt.span == "row":  # `qtype.bits` leaves out such scales, whose share depends on the width.
         rows = parameter.numel() // parameter.shape[-1]
+        if parameter.ndim == 4:  # A convolution has one for each output channel.
+            rows = len(parameter)
         bits += rows * fmt.rule.bits(fmt)
     return int(bits) // 8
 

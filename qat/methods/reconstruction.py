@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from qat.conversion.modes import quantizers
 from qat.methods.adapters import add_adapters, merge_adapters
+from qat.methods.equalisation import EQUALISED
 from qat.methods.rates import learning_rates
 from qat.pipeline.block_step import BlockStep
 from qat.pipeline.blockwise import BlockwiseStage, StageOptions
@@ -26,6 +27,11 @@ class Reconstruction(BlockwiseStage):
     def check(self, model: nn.Module) -> None:
         if self.options.reconstruct_steps < 1:
             raise ValueError(f"steps must be at least 1, not {self.options.reconstruct_steps}")
+        if any(EQUALISED in quantizer.history for quantizer in quantizers(model)):
+            raise ValueError(
+                "this model's run has rescaled the channels between its blocks, so the teacher's "
+                "are no target for them; add reconstruct to that run's --stages"
+            )
 
     def apply(self, step: BlockStep) -> None:
         block = step.block

@@ -12,6 +12,7 @@ from qat.conversion.modes import in_float, quantized_layers, quantizers
 from qat.conversion.prepare import reconfigure
 from qat.layers import LayerSpec
 from qat.layers.linear import Projection
+from qat.methods.equalisation import equalise
 from qat.methods.fisher import check_fisher_tokens, input_balance, measure_on_sample
 from qat.methods.observers import InputCalibration
 from qat.methods.rotation import rotate_values
@@ -105,6 +106,8 @@ class Reshape(BlockwiseStage):
     def begin(self, model: nn.Module, placement: Placement, batches: Sequence[Batch]) -> None:
         self._strengths = _strengths_for(model, self.options.smoothing)
         self._shared_parameters = shared_parameters(model)
+        if not self.options.keeps_block_outputs:
+            equalise(model, batches, placement, self._strengths.by_magnitude)
         self._balances = {}
         tokens = self.options.fisher_tokens
         converted = quantized_layers(model).values()

@@ -55,10 +55,9 @@ def smooth(
         reader_specs = [specs.get(reader.module, LayerSpec()) for reader in fold.readers]
         if not all(wants_even_channels(spec) for spec in reader_specs):
             strength = 0.0
-        input_energy = relative_to_median(fold.mean_by_source(input_energy))
-        importance = relative_to_median(fold.mean_by_source(importance))
-        factors: Tensor = (input_energy / importance) ** (strength / 2)
-        return factors / factors.log().mean().exp()
+        return smoothing_factors(
+            fold.mean_by_source(input_energy), fold.mean_by_source(importance), strength
+        )
 
     for fold in folds:
         if fold.can_rotate:
@@ -68,6 +67,13 @@ def smooth(
     other_factors = [factors_for(fold) for fold in other_folds]
     for fold, factors in zip(other_folds, other_factors, strict=True):
         step.edits += fold.scale(factors)
+
+
+def smoothing_factors(input_energy: Tensor, importance: Tensor, strength: float) -> Tensor:
+    """Return the divisor of each input channel. Their geometric mean is 1."""
+    ratios = relative_to_median(input_energy) / relative_to_median(importance)
+    factors: Tensor = ratios ** (strength / 2)
+    return factors / factors.log().mean().exp()
 
 
 def wants_even_channels(spec: LayerSpec) -> bool:

@@ -54,6 +54,8 @@ class StageOptions:
     """The float original of the model."""
     calibrates_inputs: bool = False
     """Whether a stage that drops the frozen scales of inputs freezes them again."""
+    keeps_block_outputs: bool = True
+    """Whether each block must go on giving the teacher's outputs, as `reconstruct` needs."""
     has_successor: bool = False
     """Whether another block-wise stage follows."""
     then_trains: bool = False

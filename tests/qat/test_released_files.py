@@ -60,7 +60,8 @@ def test_a_stopped_run_ends_as_the_unbroken_one_did(name, runs):
     expected, unbroken = runs, "finished"
     if name == "stopped-between-stages":
         settings = json.loads(Path(name, "run.json").read_text())["settings"]
-        expected = qat.train(**settings | {"output": (unbroken := "today"), "mix": 0})
+        unbroken = "today"
+        expected = qat.train(**settings | {"output": unbroken, "mix": 0, "lr_rule": "magnitude"})
         assert expected["trained"]["kl"] <= runs["trained"]["kl"]
     metrics = qat.train(output=name, resume=True)
     assert metrics["losses"] == pytest.approx(expected["losses"], rel=1e-2)

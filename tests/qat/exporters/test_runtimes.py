@@ -166,7 +166,7 @@ def test_gguf_holds_nvfp4s_scale_and_the_tokenizer(tokenizer, tmp_path):
         ("compressed-tensors", LayerSpec("int8", kv="fp8"), "keys and values"),
         ("gguf", LayerSpec("int4g32", rotation=16), "rotation=16.*would work is weight=q4_0"),
         ("packed", LayerSpec("nvfp4:sr"), "would work is weight=nvfp4"),
-        ("onnx", LayerSpec("int8"), "choose from packed"),
+        ("tflite", LayerSpec("int8"), "choose from packed"),
     ],
 )
 def test_refusals_name_the_layer_and_the_way_out(target, spec, message, tmp_path):

@@ -57,7 +57,7 @@ def test_under_distillation_the_float_model_is_the_baseline(run_settings):
 @pytest.mark.parametrize(
     "given, message",
     [
-        ({"plans": "int4,itn4"}, "not a preset"),
+        ({"plans": "int4,itn4"}, "'itn4'.*Closest: int4"),
         ({"plans": "int4,int4"}, "two of the runs"),
         ({"plans": "int4", "grads": "int8"}, "leave out --grads"),
         ({"plans": "int4", "steps": 0}, "needs the stage"),

@@ -38,6 +38,7 @@ WHISPER |= {"begin_suppress_tokens": None, "init_std": 0.1}
 for side in ("encoder", "decoder"):
     WHISPER |= {f"{side}_layers": 2, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 64}
 RESNET = {"embedding_size": 32, "hidden_sizes": [32, 64], "depths": [1, 1], "layer_type": "basic"}
+RESNET |= {"num_labels": 16}  # The error of two logits is mostly chance.
 BART = {
     k: v for k, v in WHISPER.items() if k not in ("max_source_positions", "begin_suppress_tokens")
 }
@@ -135,7 +136,9 @@ def test_a_resnet_calibrates_in_bf16_and_runs_in_onnx(data, settings, tmp_path):
     pytest.importorskip("onnxruntime")
     saved("resnet", tmp_path / "model")
     given = {"weights": "int8", "inputs": "int8", "mixed_precision": "bf16", "steps": 0}
-    qat.train(**settings | given, data=str(data / "photos"), export="onnx")
+    metrics = qat.train(**settings | given, data=str(data / "photos"), export="onnx")
+    assert 8 < metrics["about"]["bits"] < 8.2
+    assert metrics["stages"]["reshape"]["kept"]
     assert qat.main(["verify", str(tmp_path / "run")]) == 0
 
 
@@ -199,6 +202,17 @@ def test_embeddings_are_pooled_as_the_model_records(tmp_path):
     net = hf.AutoModel.from_pretrained(tmp_path)
     found = TASKS["embeddings"]().predict(net, {"input_ids": tiny.ids()}).hidden
     tiny.close(found, torch.nn.functional.normalize(net(tiny.ids())[0][:, 0]))
+
+
+def test_a_run_rescales_a_residual_stream_unless_blocks_are_reconstructed(data, settings, tmp_path):
+    original = saved("resnet", tmp_path / "model")
+    settings |= {"data": str(data / "photos"), "weights": "int8", "inputs": "int8:tensor"}
+    first_norm = "resnet.embedder.embedder.normalization.weight"
+    for stages, is_rescaled in (("reshape,gptq", True), ("reshape,gptq,reconstruct", False)):
+        output = tmp_path / str(is_rescaled)
+        qat.train(**settings | {"output": str(output)}, stages=stages, reconstruct_steps=1)
+        gains = qat.load(output).get_parameter(first_norm)
+        assert torch.equal(gains, original.get_parameter(first_norm)) != is_rescaled
 
 
 def test_labels_train_and_a_stopped_run_resumes(data, settings, tmp_path):

@@ -44,7 +44,7 @@ def test_the_cached_teacher_is_the_live_one(kind, extra, run_settings, tmp_path,
 def test_lean_training_learns_and_resumes_exactly(extra, run_settings, tmp_path):
     tiny.model().bfloat16().save_pretrained(tmp_path / "bf16")
     given = run_settings | {"model": str(tmp_path / "bf16"), "tokenizer": run_settings["model"]}
-    given |= extra | {"weights": "int3g32", "stages": "train", "steps": 16, "lr_scale": 5}
+    given |= extra | {"weights": "int3g32", "stages": "train", "steps": 16}
     metrics = qat.train(**given)
     assert metrics["trained"]["kl"] < metrics["rounded"]["kl"]
     with pytest.raises(qat.Stopped) as stopped:
