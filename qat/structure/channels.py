@@ -23,8 +23,8 @@ from qat.utils.tensors import map_tensors
 # A subclass may compute something else, so only these very classes count.
 _READERS = (nn.Conv2d, QConv2d, nn.Linear, QLinear)
 _SUMS = ("add", "add_")
-_BY_CHANNEL = ("relu", "relu_", "leaky_relu", "dropout", "flatten")
-_BY_CHANNEL += ("max_pool2d", "avg_pool2d", "adaptive_avg_pool2d")
+_POOLS = ("max_pool2d", "avg_pool2d", "adaptive_avg_pool2d")
+_BY_CHANNEL = ("relu", "relu_", "leaky_relu", "dropout", "flatten", *_POOLS)
 _QUESTIONS = ("__get__", "dim", "size")
 """These only ask for a tensor's shape, dtype or device."""
 _FIXED = "fixed"
