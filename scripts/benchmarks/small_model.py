@@ -43,7 +43,8 @@ def commonest_tokens(model: Any, end: int) -> list[int]:
     torch.manual_seed(0)
     starts = torch.full((128, 1), end)
     samples = model.generate(starts, do_sample=True, top_k=0, max_length=64, pad_token_id=end)
-    probability = sum(model(rows).logits.softmax(-1).sum((0, 1)) for rows in samples.split(8))
+    sums = [model(rows).logits.softmax(-1).sum((0, 1)) for rows in samples.split(8)]
+    probability = torch.stack(sums).sum(0)
     probability[end] = torch.inf
     return probability.topk(VOCABULARY).indices.tolist()
 

@@ -13,6 +13,7 @@ import re
 import runpy
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -39,7 +40,7 @@ _SCHEMES = "vllm.model_executor.layers.quantization.compressed_tensors"
 _CHOOSER = re.compile(r"(choose|init)_\w+_kernel|select_\w+_backend")
 _EXPERT_SCHEME = re.compile(r"_moe_w(?!.*flydsl)")
 _NO_KERNEL = re.compile("(?i)kernel|backend|_C::|compatible scheme")
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": F.silu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu2_no_mul": lambda x: F.relu(x).square(),
@@ -114,7 +115,7 @@ def complete_cpu_build() -> None:
     cpu_moe.CPUExpertsMxfp4._supports_current_device = torch.cpu._is_avx512_bf16_supported
     # It builds experts without a gate only on other platforms.
     moe_config.current_platform = MagicMock(wraps=current_platform, is_xpu=lambda: True)
-    embedding = importlib.import_module(f"{_SCHEMES}.compressed_tensors_embedding")
+    embedding: Any = importlib.import_module(f"{_SCHEMES}.compressed_tensors_embedding")
     embedding._dequant_gather_triton = rows_of_embedding
     truncate_and_cache = ops.cpu_attn_reshape_and_cache
 
@@ -133,7 +134,7 @@ def complete_cpu_build() -> None:
 
 def supply_product_of_experts() -> None:
     """Where the CPU has no kernel for integer experts, multiply what vLLM has loaded, in torch."""
-    namespace = importlib.import_module(
+    namespace: Any = importlib.import_module(
         f"{_SCHEMES}.compressed_tensors_moe.compressed_tensors_moe_wna16"
     )
     method = namespace.CompressedTensorsWNA16MoEMethod

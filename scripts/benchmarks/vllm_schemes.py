@@ -5,7 +5,7 @@
 VLLM_PYTHON is the interpreter of an environment with vLLM. A case that this machine has working
 kernels for "ran", if its KL to our model is within the limit of `qat verify`. Any other is
 "loaded": vLLM chose its scheme, built the model without kernels, and found a parameter for every
-tensor in the file.
+tensor in the file. The multimodal cases need torchvision there.
 """
 
 import argparse
