@@ -211,9 +211,9 @@ def _gaps_table(gaps: Sequence[Gap]) -> Table:
         if gap.mean is not None:
             mean = f"{gap.mean:.4f}"
         if gap.gap is not None and gap.label != BASELINE:
-            difference = f"{gap.gap:+.4f}"
+            difference = f"{gap.gap:+.3g}"
             if gap.gap_error is not None:
-                difference += f" ± {gap.gap_error:.4f}"
+                difference += f" ± {gap.gap_error:.2g}"
         seeds = str(len(gap.values))
         if gap.diverged:
             seeds += f", and {len(gap.diverged)} diverged"

@@ -31,7 +31,7 @@ def test_each_gap_is_to_the_float_run_with_the_same_seed(run_settings, capsys):
     plan = gaps_in(settings)["int2:tensor"]
     assert gaps[0] != gaps[1] and plan["gap"] == pytest.approx(statistics.mean(gaps))
     assert plan["gap_error"] == pytest.approx(abs(gaps[0] - gaps[1]) / 2)
-    assert f"{plan['gap']:+.4f} ± {plan['gap_error']:.4f}" in capsys.readouterr().out
+    assert f"{plan['gap']:+.3g} ± {plan['gap_error']:.2g}" in capsys.readouterr().out
     plain, rounded = (
         recorded(name, 1, "run.json")["settings"] for name in ("float", "int2_tensor")
     )
