@@ -44,22 +44,22 @@ def resolved(tmp_path, caplog):
 @pytest.mark.parametrize(
     "given, formats",
     [
-        ({"export": "gguf"}, {"q4_k", "q6_k"}),
-        ({"export": "ollama", "width": 192}, {"iq4_nl"}),
-        ({"export": "vllm"}, {"int4g32"}),
-        ({"export": "mlx"}, {"affine4"}),
-        ({"export": "packed"}, {"nvfp4"}),
-        ({"export": "vllm", "weights": "nvfp4"}, {"nvfp4"}),
-        ({"export": "vllm", "inputs": "nvfp4"}, {"nvfp4"}),
-        ({"export": "mlx,vllm"}, {"int4g32"}),
-        ({"export": "gguf,mlx"}, {"q4_0"}),
-        ({"export": "gguf,vllm"}, {"nvfp4"}),
-        ({"export": "gguf,vllm,mlx"}, {"mxfp4"}),
+        ({"export": "gguf"}, ["q4_k", "q6_k"]),
+        ({"export": "ollama", "width": 192}, ["iq4_nl"]),
+        ({"export": "vllm"}, ["int4g32"]),
+        ({"export": "mlx"}, ["affine4"]),
+        ({"export": "packed"}, ["nvfp4"]),
+        ({"export": "vllm", "weights": "nvfp4"}, ["nvfp4"]),
+        ({"export": "vllm", "inputs": "nvfp4"}, ["nvfp4"]),
+        ({"export": "mlx,vllm"}, ["int4g32"]),
+        ({"export": "gguf,mlx"}, ["q4_0"]),
+        ({"export": "gguf,vllm"}, ["nvfp4"]),
+        ({"export": "gguf,vllm,mlx"}, ["mxfp4"]),
     ],
     ids=str,
 )
 def test_the_format_follows_the_runtimes_and_the_widths(given, formats, resolved):
-    assert resolved(**given) == formats
+    assert sorted(resolved(**given)) == formats
 
 
 def test_all_runtimes_but_llama_cpp_share_integers():
