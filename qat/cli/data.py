@@ -32,6 +32,8 @@ class PreviewSettings(DataSettings):
     """A file, folder, glob or hub data set."""
     samples: NonNegativeInt = 3
     """How many samples to show."""
+    all: bool = False
+    """Check and count all of the data, and not only its first 2,000 samples or 300,000 tokens."""
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -40,11 +42,12 @@ def run(arguments: Sequence[str]) -> None:
     set_up_process()
     from qat.config.options import data_options
     from qat.config.source import SourceModel
+    from qat.data.corpus import DOCUMENTS
     from qat.data.lengths import context_of, fitting_length
     from qat.data.preview import preview
     from qat.tasks.causal_lm import CausalLM
 
-    options = data_options(settings)
+    options = replace(data_options(settings), first_part_only=not settings.all)
     source = SourceModel(settings)
     if not isinstance(source.task, CausalLM):
         raise ValueError(f"qat data is for language models, and this one is for {source.task_name}")
@@ -58,7 +61,10 @@ def run(arguments: Sequence[str]) -> None:
         dropped = "; ".join(f"{name}: {count:,}" for name, count in _nonzero_counts(data).items())
         raise ValueError(f"{settings.data} holds nothing to learn ({dropped or 'it is empty'})")
     for number, sample in enumerate(data.samples, 1):
-        print(f"\n--- Sample {number}, {sample.tokens:,} tokens; the loss is on [[this]] ---")
+        length = f"{sample.tokens:,} tokens"
+        if not data.complete and number == data.counts[DOCUMENTS]:
+            length += " in the part that was read"
+        print(f"\n--- Sample {number}, {length}; the loss is on [[this]] ---")
         print(_marked_sample(sample, options.seq_len))
     print(f"\n{_counts_table(data)}")
 
@@ -68,6 +74,8 @@ def run(arguments: Sequence[str]) -> None:
         print(f"The longest sample has {longest:,}, which is more than the model takes.")
     elif longest > options.seq_len:
         print(f"--seq-len {longest} keeps all samples whole.")
+    if options.first_part_only and not data.complete:
+        print("Only the start of the data was read. Add --all to check and count the rest.")
 
 
 def _nonzero_counts(data: "Preview") -> dict[str, int]:

@@ -36,7 +36,7 @@ _LEADS = {
     ),
     "data": _Lead(
         {"See what --finetune would learn": "qat data chats.jsonl --model Qwen/Qwen3-0.6B"},
-        "data model seq_len learn_prompts",
+        "data model all seq_len learn_prompts",
     ),
     "eval": _Lead(
         {

@@ -53,6 +53,7 @@ def data_options(settings: DataSettings, today: datetime | None = None) -> DataO
         finetune=settings.finetune,
         loss=settings.loss,
         from_scratch=settings.from_scratch,
+        first_part_only=settings.dry_run,
     )
 
 

@@ -88,7 +88,10 @@ def resolve(
     settings = given.model_copy(update=defaults)
     checks.check_machine(settings, machine)
     checks.check_task(settings, source)
-    settings = _with_choices(settings, _length_of_data(settings, source, today), "For the data")
+    reason = "For the data"
+    if settings.dry_run:
+        reason = "For the start of the data, which is all that a dry run reads"
+    settings = _with_choices(settings, _length_of_data(settings, source, today), reason)
     formats = formats_for_exports(settings, source)
     settings = _with_choices(settings, formats, f"For {' and '.join(settings.export)}")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 
 def matches(pattern: str, name: str, role: str | None = None, *, to_end: bool = False) -> bool:
@@ -15,6 +16,9 @@ def matches(pattern: str, name: str, role: str | None = None, *, to_end: bool = 
             that ends in `*` names nothing.
     """
     name_parts = name.split(".")
+    # A plan may have a rule for each layer, so most patterns must be turned down quickly.
+    if not _literal_parts(pattern).issubset(name_parts):
+        return False
     pattern_parts = pattern.removeprefix("^").split(".")
     if pattern_parts[-1].startswith("@"):
         role_pattern = pattern_parts.pop().removeprefix("@")
@@ -30,6 +34,13 @@ def matches(pattern: str, name: str, role: str | None = None, *, to_end: bool = 
     if to_end:
         return len(name_parts) in ends
     return bool(ends)
+
+
+@lru_cache(2**16)
+def _literal_parts(pattern: str) -> frozenset[str]:
+    """Return the parts of a pattern that a name must hold as they are."""
+    parts = pattern.removeprefix("^").split(".")
+    return frozenset(part for part in parts if set(part).isdisjoint("*?[@"))
 
 
 def _match_ends(

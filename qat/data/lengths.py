@@ -13,7 +13,7 @@ from qat.data.columns import known_names
 from qat.data.corpus import Corpus
 from qat.data.options import USUAL_LENGTH, DataOptions
 from qat.data.rows import has_media
-from qat.data.tokens import LEARNED, Piece, pieces_of
+from qat.data.tokens import LEARNED, FirstPart, Piece, pieces_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -45,6 +45,8 @@ def fitting_length(
     if options.data is not None and not _has_images(options, config):
         source = options.source()
         pieces = pieces_of(source, options.interpreter(tokenizer), Counter(), only_answers=True)
+        if options.first_part_only:
+            pieces = iter(FirstPart(pieces))
         if source.is_on_hub():
             pieces = islice(pieces, _HUB_SAMPLES)
         with quietly():

@@ -49,6 +49,8 @@ class DataOptions:
     from_scratch: bool = False
     today: datetime | None = None
     """Chat templates that write a date get this one. A resumed run needs that of its start."""
+    first_part_only: bool = False
+    """Whether a look at the data, for a command that must answer at once, ends after its start."""
 
     def __post_init__(self) -> None:
         for name in (self.data, self.eval_data):  # a missing file fails before a model is loaded

@@ -13,7 +13,7 @@ from qat.data.corpus import DOCUMENTS, Corpus, count_labels
 from qat.data.lengths import check_length, truncated
 from qat.data.options import DataOptions
 from qat.data.text import checked_pieces
-from qat.data.tokens import ID, LEARNED, Piece
+from qat.data.tokens import ID, LEARNED, FirstPart, Piece
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -39,14 +39,14 @@ class Shown(NamedTuple):
 
 @dataclass
 class Preview:
-    """A preview holds the first samples, and counts for all the data."""
+    """A preview holds the first samples, and counts for the data that was read."""
 
     samples: list[Shown] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     longest_whole: int = 0
     """The longest chat or pair has this many tokens before it is cut."""
     complete: bool = True
-    """This is false if only a part of a hub data set was read."""
+    """This is false if only a part of the data was read."""
 
 
 @dataclass
@@ -78,6 +78,9 @@ def preview(
 
     embedding_rows = config.get_text_config().vocab_size
     pieces = checked_pieces(source, options, tokenizer, embedding_rows, counts)
+    first_part = FirstPart(pieces)
+    if options.first_part_only:
+        pieces = iter(first_part)
     pieces = _recording_longest(pieces, result)
     pieces = truncated(pieces, length, counts)
     pieces = _recording_heads(pieces, heads, count, head_length=sequences * length)
@@ -86,7 +89,7 @@ def preview(
         max_rows = _HUB_ROWS
     corpus = Corpus(pieces, length, counts, max_rows=max_rows)
 
-    result.complete = corpus.complete
+    result.complete = corpus.complete and first_part.is_all
     counts["tokens"] = corpus.tokens
     counts["learned tokens"] = sum(count_labels(corpus.stored(row)) for row in range(len(corpus)))
     for head in heads:

@@ -50,6 +50,27 @@ class Piece(NamedTuple):
         return len(self.tokens) > 0 and bool(self.tokens[0] & FIRST)
 
 
+class FirstPart:
+    """This iterable yields pieces until they hold 2,000 samples or 300,000 tokens."""
+
+    _SAMPLES = 2_000
+    _TOKENS = 300_000
+
+    def __init__(self, pieces: Iterable[Piece]) -> None:
+        self._pieces = pieces
+        self.is_all = True
+        """This is false once a piece has been left out."""
+
+    def __iter__(self) -> Iterator[Piece]:
+        tokens = 0
+        for earlier_pieces, piece in enumerate(self._pieces):
+            if earlier_pieces >= self._SAMPLES or tokens >= self._TOKENS:
+                self.is_all = False
+                return
+            tokens += len(piece.tokens)
+            yield piece
+
+
 class _Chunk(NamedTuple):
     """A chunk holds token ids, and the start and the end of each token in the text."""
 

@@ -40,6 +40,7 @@ _DRY_RUN = "train --model config --max-memory 1TB --output dry --dry-run"
 _READING = "--model model --data chats.jsonl --seq-len 64 --calibration-tokens 512 --eval-windows 2"
 WITH_INPUT = {
     "data": "data chats.jsonl --model config",
+    "data --all": "data chats.jsonl --model config --all",
     "train --dry-run": _DRY_RUN,
     "train --dry-run --export gguf": f"{_DRY_RUN} --export gguf",
     "train --dry-run --finetune": f"{_DRY_RUN} --finetune --data chats.jsonl",
