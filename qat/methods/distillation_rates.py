@@ -3,7 +3,7 @@
 Near the float model a weight's gradient is mostly noise. Under Adam its latent value then walks at
 random, by about rate x sqrt(steps). A code that such a walk flips does harm, so the walk must stay
 short, and the rate falls with the root of the steps. More tokens for each weight make more of the
-flips right ones, and so allow a longer walk.
+flips right ones, and so allow a longer walk, up to a limit.
 """
 
 import math
@@ -15,11 +15,15 @@ from torch import Tensor, nn
 from qat.layers.linear import Projection, QConv1D
 from qat.methods.adapters import projections
 from qat.methods.rates import learning_rates, nearest_half_octave
-from qat.qtypes import fake_quantize
+from qat.qtypes import QType, fake_quantize
 
 _WALK = 0.24
-"""Rate x sqrt(steps), in grid steps, with one token for each weight."""
+"""Rate x sqrt(steps), in grid steps, is this times a power of the tokens for each weight."""
 _WALK_EXPONENT = 0.25
+_MOST_TOKENS_A_WEIGHT = 0.125
+"""More do not lengthen the walk. One that is too long costs far more than one that is too short."""
+_MOST_TOKENS_WITH_COARSE_INPUTS = 1
+"""Beside the noise of rounded inputs, a wrong flip does less harm."""
 _FEWEST_STEPS = 64
 """A shorter run gets the rate of so many steps, since Adam's first steps all point one way."""
 _LARGEST_RATE = 0.015
@@ -32,9 +36,12 @@ _FINEST_BITS = 5
 """A finer grid is not what limits a model, so its weights keep the rate of `learning_rates`."""
 
 
-def grid_rate(steps: int, tokens_a_weight: float) -> float:
+def grid_rate(steps: int, tokens_a_weight: float, coarse_inputs: bool = False) -> float:
     """Return the peak rate of a latent weight, in grid steps."""
-    walk: float = _WALK * tokens_a_weight**_WALK_EXPONENT
+    most_tokens = _MOST_TOKENS_A_WEIGHT
+    if coarse_inputs:
+        most_tokens = _MOST_TOKENS_WITH_COARSE_INPUTS
+    walk: float = _WALK * min(tokens_a_weight, most_tokens) ** _WALK_EXPONENT
     return min(walk / math.sqrt(max(steps, _FEWEST_STEPS)), _LARGEST_RATE)
 
 
@@ -42,11 +49,12 @@ def grid_rate(steps: int, tokens_a_weight: float) -> float:
 def distillation_rates(model: nn.Module, steps: int, tokens: int) -> dict[str, float]:
     """Return the rate of each trainable parameter, by name, for `tokens` in so many `steps`."""
     usual = learning_rates(model)
-    layers = [layer for layer in projections(model) if _has_coarse_grid(layer)]
+    layers = [layer for layer in projections(model) if _is_coarse(layer.spec.weight)]
     if not layers:
         return usual
     weights = sum(layer.weight.numel() for layer in layers)
-    rate = grid_rate(steps, tokens / weights)
+    coarse_inputs = 2 * sum(_is_coarse(layer.spec.input) for layer in layers) > len(layers)
+    rate = grid_rate(steps, tokens / weights, coarse_inputs)
 
     of_latents: dict[Tensor, float] = {}
     for layer in layers:
@@ -74,7 +82,7 @@ def row_factors(model: nn.Module) -> dict[Tensor, Tensor]:
     factors = {}
     for layer in projections(model):
         weight = layer.weight
-        if not (weight in trained and _has_coarse_grid(layer)):
+        if not (weight in trained and _is_coarse(layer.spec.weight)):
             continue
         inputs_axis = 0 if isinstance(layer, QConv1D) else 1
         sums = weight.abs().sum(inputs_axis, keepdim=True)
@@ -83,8 +91,7 @@ def row_factors(model: nn.Module) -> dict[Tensor, Tensor]:
     return factors
 
 
-def _has_coarse_grid(layer: Projection) -> bool:
-    qtype = layer.spec.weight
+def _is_coarse(qtype: QType | None) -> bool:
     return qtype is not None and qtype.bits <= _FINEST_BITS
 
 

@@ -225,8 +225,20 @@ def test_distillation_rates_are_in_grid_steps_and_follow_the_length():
         rate = distillation_rates(net, steps=1024, tokens=count)[name]
         assert rate / step == pytest.approx(grid_rate(1024, 1), rel=0.3)
     assert grid_rate(4096, 1) == pytest.approx(grid_rate(1024, 1) / 2)
-    assert grid_rate(1024, 0.001) < grid_rate(1024, 1) / 4
+    assert grid_rate(1024, 0.1 / 256) == pytest.approx(grid_rate(1024, 0.1) / 4)
+    assert grid_rate(1024, 8) == grid_rate(1024, 0.125)
     assert grid_rate(4, 0.001) == grid_rate(64, 0.001)
+
+
+@pytest.mark.parametrize("inputs, growth", [(None, 1), ("int8", 1), ("nvfp4", 8**0.25)])
+def test_only_coarse_inputs_raise_the_rate_of_a_long_run(inputs, growth):
+    qat.prepare(net := tiny.model(), LayerSpec("nvfp4", inputs))
+    name = "model.layers.0.mlp.up_proj.weight"
+    count = sum(each.weight.numel() for each in projections(net))
+    short, long = (
+        distillation_rates(net, 1024, tokens)[name] for tokens in (count // 8, 8 * count)
+    )
+    assert long / short == pytest.approx(growth)
 
 
 @pytest.mark.parametrize("family, name", [("llama", "up_proj"), ("gpt2", "c_fc")])
