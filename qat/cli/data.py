@@ -33,7 +33,7 @@ class PreviewSettings(DataSettings):
     samples: NonNegativeInt = 3
     """How many samples to show."""
     all: bool = False
-    """Check and count all of the data, and not only its first 2,000 samples or 300,000 tokens."""
+    """Check and count local files whole, not only their first 2,000 samples or 300,000 tokens."""
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -73,8 +73,9 @@ def run(arguments: Sequence[str]) -> None:
     if longest > context_of(config):
         print(f"The longest sample has {longest:,}, which is more than the model takes.")
     elif longest > options.seq_len:
-        print(f"--seq-len {longest} keeps all samples whole.")
-    if options.first_part_only and not data.complete:
+        samples = "all samples" if data.complete else "the samples that were read"
+        print(f"--seq-len {longest} keeps {samples} whole.")
+    if not data.complete and not options.source().is_on_hub():
         print("Only the start of the data was read. Add --all to check and count the rest.")
 
 

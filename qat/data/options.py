@@ -50,7 +50,7 @@ class DataOptions:
     today: datetime | None = None
     """Chat templates that write a date get this one. A resumed run needs that of its start."""
     first_part_only: bool = False
-    """Whether a look at the data, for a command that must answer at once, ends after its start."""
+    """Whether a preview and the search for a length read only the `FirstPart` of the data."""
 
     def __post_init__(self) -> None:
         for name in (self.data, self.eval_data):  # a missing file fails before a model is loaded

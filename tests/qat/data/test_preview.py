@@ -80,6 +80,13 @@ def test_a_large_file_is_read_whole_only_on_request(many_chats, model_folder, ca
     assert "In all" in printed and "--all" not in printed
 
 
+def test_advice_on_the_length_covers_only_what_was_read(model_folder, tmp_path, capsys):
+    long = chat("And?", " ".join(tiny.sentences(4)))
+    (tmp_path / "a.jsonl").write_text(long + chat("Who?", "I") * 2000)
+    run([str(tmp_path / "a.jsonl"), "--model", str(model_folder), "--seq-len", "40"])
+    assert "keeps the samples that were read whole" in capsys.readouterr().out
+
+
 def test_a_file_that_ends_at_the_limit_is_complete(model_folder, tmp_path, capsys):
     (tmp_path / "a.jsonl").write_text(chat("Who?", "I") * 2000)
     run([str(tmp_path / "a.jsonl"), "--model", str(model_folder)])
